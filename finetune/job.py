@@ -83,12 +83,11 @@ def _design(config: FinetuneConfig, tokenizer: TextTokenizer) -> Design:
 def _check_lengths(config: FinetuneConfig, design: Design, positions: int) -> None:
     if design.longest_text > positions:
         together = "together" if config.arch == "cross" else "each"
-        room = positions - (
-            design.layout.special.pair_specials if config.arch == "cross" else design.layout.special.single_specials
-        )
+        special = design.layout.special
+        room = positions - (special.pair_specials if config.arch == "cross" else special.single_specials)
         raise UserError(
-            f"--max-context-tokens {config.max_context_tokens} and --max-candidate-tokens "
-            f"{config.max_candidate_tokens} "
+            f"--max-context-tokens {config.max_context_tokens} and "
+            f"--max-candidate-tokens {config.max_candidate_tokens} "
             f"do not fit the {positions} positions of {config.init}. Lower them to {room} {together}."
         )
 

@@ -60,9 +60,11 @@ def answer_lines(rank: Rank, clean: Clean) -> None:
             turns = context_turns(list(map(clean, _context_of(line))))
         except UserError as error:
             warn(f"line {number}: {error}")
-            say(json.dumps({"results": [], "error": str(error)}))
+            answer = json.dumps({"results": [], "error": str(error)})
         else:
-            say(json.dumps({"results": list(map(dataclasses.asdict, rank(turns)))}, ensure_ascii=False))
+            answer = json.dumps({"results": list(map(dataclasses.asdict, rank(turns)))}, ensure_ascii=False)
+        if not say(answer):
+            return
 
 
 def chat(rank: Rank, clean: Clean) -> None:

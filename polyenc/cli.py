@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from polyenc import __version__
-from shards.common.console import log
+from shards.common.console import log, say
 from shards.common.errors import EXIT_UNFINISHED, UserError, suggestion
 
 # A command's module, and its line of help. The module holds a `Command` under the command's name in capitals.
@@ -87,7 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if argv[:1] == ["--verbose"]:
         argv[:2] = argv[1::-1]
     if not argv or argv[0] in ("-h", "--help", "--version"):
-        print(f"polyenc {__version__}" if argv == ["--version"] else _overview())
+        say(f"polyenc {__version__}" if argv == ["--version"] else _overview())
         return 0
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -108,7 +108,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         log("Interrupted. The same command goes on from here.")
         return EXIT_UNFINISHED
-    except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0

@@ -83,9 +83,8 @@ def _examine_as(placement: Placement, folder: Path) -> None:
         names = ", ".join(name for _, name in socket.if_nameindex())
         raise UserError(
             f"Rank {placement.rank} on {probes.host_name()} could not reach the others ({first_line(error)[-200:]}). "
-            "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the network that joins the nodes (this one has "
-            f"{names}), "
-            "and check that no firewall stands between them."
+            "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the network that joins the nodes "
+            f"(this one has {names}), and check that no firewall stands between them."
         ) from None
     facts = ranks.gather(probes.rank_facts(ranks.device))
     folder_faults = probes.shared_folder(folder, ranks)

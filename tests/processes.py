@@ -57,6 +57,15 @@ def _command(*argv):
     return main([str(argument) for argument in argv])
 
 
+def with_nobody_reading(descriptor, *argv):
+    """For `started`: a command whose output goes to a pipe that its reader has left, as `head` does."""
+    reading, writing = os.pipe()
+    os.close(reading)
+    os.dup2(writing, descriptor)
+    sys.stdout, sys.stderr = (open(number, "w", closefd=False) for number in (1, 2))  # noqa: SIM115
+    return _command(*argv)
+
+
 class Child:
     def __init__(self, folder, function, args, env, cwd, stdin):
         self._folder = folder

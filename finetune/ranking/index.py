@@ -13,10 +13,10 @@ from torch import Tensor
 
 from finetune.ragged import Ragged, mapped
 from finetune.ranking.clusters import Clusters
+from finetune.ranking.texts import Id
 from shards.common.errors import UserError, first_line
 from shards.common.storage import INDEX, is_plain_name, sha256_of, staged
 
-Id = str | int
 VECTORS_FILE = "vectors.npy"
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune.ranking.clusters import Clusters
-from finetune.ranking.index import VECTORS_FILE, Id, Index, check_files, records_of
+from finetune.ranking.index import VECTORS_FILE, Index, check_files, records_of
 from finetune.ranking.stored import StoredModel
+from finetune.ranking.texts import Id
 from shards.common.console import Progress, log
 from shards.common.errors import UserError
 from shards.common.storage import INDEX, fingerprint, replacing, staged, work_folder

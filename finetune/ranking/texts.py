@@ -11,6 +11,8 @@ from shards.layout import Layout
 from shards.stream.draws import Keys
 from shards.tokenizer import Ints, TextTokenizer
 
+# What a user calls a candidate.
+Id = str | int
 # No vocabulary averages this many characters a token, so a text can be cut here before it is tokenized.
 _CHARACTERS_PER_TOKEN = 32
 _TOKENIZED_AT_ONCE = 8192

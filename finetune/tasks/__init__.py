@@ -7,7 +7,7 @@ from functools import lru_cache
 from finetune.tasks import convai2, corpora, dstc7, labelled, pairs, parlai
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, TaskTally, cleaned
 from shards.common.console import log, warn
-from shards.common.errors import UserError, suggestion
+from shards.common.errors import UserError
 from shards.text.inputs import InputFile, expand_inputs
 from shards.text.tally import BadRecord, Tally
 
@@ -26,15 +26,7 @@ TASK_READERS: dict[str, TaskReader] = {
 
 
 def detect_task_format(source: InputFile) -> str | None:
-    named = source.options.format
-    if named is not None and named not in TASK_READERS:
-        raise UserError(f"There is no task format '{named}'. {suggestion(named, TASK_READERS)}")
-    if source.is_empty:
-        raise UserError(f"{source.path} is empty. Check the path, or save the file again.")
-    if source.container == "binary":
-        raise UserError(
-            f"{source.path} is not text, nor any other format that polyenc reads. Convert it to JSON Lines or CSV."
-        )
+    named = source.named_format(TASK_READERS, "task")
     if named is None and "response" in source.options.named_columns and not labelled.UBUNTU_READER.recognises(source):
         return "pairs"
     return named or next((name for name, reader in TASK_READERS.items() if reader.recognises(source)), None)

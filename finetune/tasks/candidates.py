@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from finetune.ranking.texts import Id
 from finetune.tasks import detect_task_format, examples_in, report_skipped
 from finetune.tasks.examples import RowOptions, TaskOptions, TaskTally
 from shards.common.errors import UserError
@@ -14,8 +15,6 @@ from shards.text.inputs import InputFile, expand_inputs
 from shards.text.options import valid_unicode
 from shards.text.tables import Table, cell_text, find_roles, missing_columns, open_table
 from shards.text.tally import BadRecord, Tally
-
-Id = str | int
 
 
 class _Found(NamedTuple):

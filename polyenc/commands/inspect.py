@@ -95,6 +95,12 @@ def _describe(path: Path, given: Json, verify: bool) -> Json:
     raise UserError(f"{path} is no finished shard set, run, model or index. {cure}.")
 
 
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return " | ".join(map(str, value))
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
 def _rows(value: object, name: str = "") -> Iterator[tuple[str, object]]:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         value = dict(enumerate(value, 1))
@@ -103,14 +109,7 @@ def _rows(value: object, name: str = "") -> Iterator[tuple[str, object]]:
             if key != "special":
                 yield from _rows(item, f"{name} {key}".strip())
     elif value is not None and value != []:
-        text = (
-            " | ".join(map(str, value))
-            if isinstance(value, list)
-            else f"{value:.4g}"
-            if isinstance(value, float)
-            else str(value)
-        )
-        yield name, value if type(value) is int else text[:_SHOWN_CHARACTERS]
+        yield name, value if type(value) is int else _shown(value)[:_SHOWN_CHARACTERS]
 
 
 def _define(parser: argparse.ArgumentParser) -> None:

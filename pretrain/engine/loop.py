@@ -123,19 +123,15 @@ class _Loop:
 
     def finish(self) -> None:
         run, progress = self.run, self.progress
-        self.job.export(run, run.checkpoints.for_export(progress.best_step or progress.step), run.model)
+        chosen = progress.best_step or progress.step
+        self.job.export(run, run.checkpoints.for_export(chosen), run.model)
         run.update(finished={"step": progress.step, "seconds": progress.seconds, "stopped_early": self.stopped_early})
-        reason = (
-            " Validation had stopped improving."
-            if self.stopped_early
-            else ""
-            if progress.step >= self.job.total_steps
-            else " --max-hours was reached."
-        )
-        log(
-            f"Finished at step {progress.step:,}.{reason} The model of step "
-            f"{progress.best_step or progress.step:,} is in {run.model}."
-        )
+        reason = ""
+        if self.stopped_early:
+            reason = " Validation had stopped improving."
+        elif progress.step < self.job.total_steps:
+            reason = " --max-hours was reached."
+        log(f"Finished at step {progress.step:,}.{reason} The model of step {chosen:,} is in {run.model}.")
         self.job.conclude(run)
 
 

@@ -152,9 +152,9 @@ class Monitor:
             if hours := self._job.config.max_hours:
                 left = max(0, min(left, hours * 3600 - progress.seconds))
             log(
-                f"step {progress.step:,}/{self._job.total_steps:,}  loss {line.get('loss', math.nan):.3f}  lr "
-                f"{rate:.2e}  "
-                f"{line['tokens_per_second']:,.0f} tokens/s  MFU {line['mfu']:.0%}  {format_duration(left)} left"
+                f"step {progress.step:,}/{self._job.total_steps:,}  loss {line.get('loss', math.nan):.3f}  "
+                f"lr {rate:.2e}  {line['tokens_per_second']:,.0f} tokens/s  MFU {line['mfu']:.0%}  "
+                f"{format_duration(left)} left"
             )
 
     def log_validation(self, validation: Validation, seconds: float) -> None:

@@ -35,48 +35,28 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     shape, step_tokens, data_rows = job.describe(ranks)
     share = step_tokens / ranks
     micro = min(share, config.micro_batch_tokens or LARGEST_MICRO_BATCH["cuda" if on_gpu else "cpu"])
-    states, activations = (
-        state_bytes(shape, layout, ranks),
-        micro * activation_bytes(shape, layout, config.activation_checkpointing, on_gpu),
-    )
+    states = state_bytes(shape, layout, ranks)
+    activations = micro * activation_bytes(shape, layout, config.activation_checkpointing, on_gpu)
     # Weights and two moments in fp32, once by name and once in DeepSpeed's files, which also hold the model.
     checkpoint = shape.parameters * (24 + (DTYPES[layout.precision].itemsize if layout.stage in (1, 2) else 0))
     disk = checkpoint * (config.keep_checkpoints + 1) + 4 * shape.parameters
     files = ranks + (1 if layout.stage == 0 else 2 * ranks if layout.stage == 3 else ranks + 1) + 1
     continues = run.earlier() is not None and resume_step(run)
-    show_table(
-        [
-            ("parameters", shape.parameters),
-            *data_rows,
-            ("steps", f"{job.total_steps:,}" + (f", or {config.max_hours:g} hours" if config.max_hours else "")),
-            (
-                "tokens",
-                f"{step_tokens * job.total_steps:,.0f} in all, {step_tokens:,.0f} a step, {share:,.0f} for each rank",
-            ),
-            ("epochs", f"{job.total_steps / job.steps_per_epoch:,.2f}"),
-            ("learning rate", f"{config.lr:g}, {config.warmup_steps:,} warm-up steps, then {config.schedule}"),
-            ("layout", f"{ranks} x {'GPU' if on_gpu else 'CPU'}, {layout}"),
-            (
-                "memory",
-                f"about {format_bytes(states + activations)} for each rank: {format_bytes(states)} of state, "
-                f"{format_bytes(activations)} for {micro:,.0f} tokens at once",
-            ),
-            (
-                "disk",
-                f"about {format_bytes(disk)}: {config.keep_checkpoints} checkpoints of "
-                f"{format_bytes(checkpoint)}, one being written, and the model",
-            ),
-            ("files", f"{files} in each checkpoint, under {run.checkpoints.folder}"),
-            (
-                "start",
-                "already finished"
-                if run.is_finished(job)
-                else f"continues from step {continues:,}"
-                if continues
-                else "step 0",
-            ),
-        ]
-    )
+    start = f"continues from step {continues:,}" if continues else "step 0"
+    rows = {
+        "steps": f"{job.total_steps:,}" + (f", or {config.max_hours:g} hours" if config.max_hours else ""),
+        "tokens": f"{step_tokens * job.total_steps:,.0f} in all, {step_tokens:,.0f} a step, {share:,.0f} for each rank",
+        "epochs": f"{job.total_steps / job.steps_per_epoch:,.2f}",
+        "learning rate": f"{config.lr:g}, {config.warmup_steps:,} warm-up steps, then {config.schedule}",
+        "layout": f"{ranks} x {'GPU' if on_gpu else 'CPU'}, {layout}",
+        "memory": f"about {format_bytes(states + activations)} for each rank: {format_bytes(states)} of state, "
+        f"{format_bytes(activations)} for {micro:,.0f} tokens at once",
+        "disk": f"about {format_bytes(disk)}: {config.keep_checkpoints} checkpoints of {format_bytes(checkpoint)}, "
+        "one being written, and the model",
+        "files": f"{files} in each checkpoint, under {run.checkpoints.folder}",
+        "start": "already finished" if run.is_finished(job) else start,
+    }
+    show_table([("parameters", shape.parameters), *data_rows, *rows.items()])
     for note in layout.notes:
         warn(note)
     if share < BUSY_GPU_TOKENS:

@@ -1,9 +1,11 @@
 """The terminal: results go to stdout, and everything else to stderr."""
 
+import os
 import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Self, TextIO
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -15,21 +17,32 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def say(message: str = "") -> None:
-    print(printable(message), flush=True)
+def write(stream: TextIO, text: str) -> bool:
+    """Whether anyone still reads. Work must neither end nor pass for finished because a `head` or `tee` has left."""
+    try:
+        stream.write(text)  # At once, so that the lines of several ranks do not mix.
+        stream.flush()
+    except BrokenPipeError:
+        # Other libraries write there too, and Python flushes again at exit.
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return False
+    return True
+
+
+def say(message: str = "") -> bool:
+    return write(sys.stdout, printable(message) + "\n")
 
 
 def log(message: str) -> None:
-    # One write, so that the lines of several ranks do not mix.
-    sys.stderr.write(printable(message) + "\n")
-    sys.stderr.flush()
+    write(sys.stderr, printable(message) + "\n")
 
 
 def warn(message: str) -> None:
     log(f"warning: {message}")
 
 
-def show_table(rows: Iterable[Sequence[object]], header: Sequence[str] = (), file: TextIO | None = None) -> None:
+def show_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
     from rich.console import Console
     from rich.table import Table
 
@@ -38,11 +51,10 @@ def show_table(rows: Iterable[Sequence[object]], header: Sequence[str] = (), fil
         column.overflow = "fold"
     for row in rows:
         table.add_row(*(f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row))
-    file = file or sys.stdout
-    console = Console(file=file, markup=False, emoji=False, highlight=False, width=None if file.isatty() else 10_000)
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
         console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=file, flush=True)
+    write(sys.stdout, "".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 
 
 def format_bytes(count: float) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shards.common.errors import UserError, suggestion
+from shards.common.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers import chat, convokit, mediawiki, plain, reddit, rows, tars, wikiextractor
 from shards.readers.records import Document, Reader, Record
@@ -29,15 +29,7 @@ READERS: dict[str, Reader] = {
 
 
 def detect_format(source: InputFile) -> str:
-    named = source.options.format
-    if named is not None and named not in READERS:
-        raise UserError(f"There is no corpus format '{named}'. {suggestion(named, READERS)}")
-    if source.is_empty:
-        raise UserError(f"{source.path} is empty. Leave it out, or download it again.")
-    if source.container == "binary":
-        raise UserError(
-            f"{source.path} is not text, nor any other format that polyenc reads. Leave it out, or convert it."
-        )
+    named = source.named_format(READERS, "corpus")
     if (
         named is None
         and {".json", ".jsonl"} & {suffix.lower() for suffix in source.path.suffixes}

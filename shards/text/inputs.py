@@ -6,12 +6,12 @@ import hashlib
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from shards.common.errors import UserError
+from shards.common.errors import UserError, suggestion
 from shards.common.storage import SHARDS, TOKENIZER
 from shards.text.encodings import looks_like_utf8, wide_encoding
 from shards.text.json_values import array_items, parse_json
@@ -125,6 +125,20 @@ class InputFile:
     @property
     def is_empty(self) -> bool:
         return self.container == "text" and not self.first_line and len(self.head) < HEAD_BYTES
+
+    def named_format(self, formats: Collection[str], kind: str) -> str | None:
+        """The one of `formats` that the user chose, if any. A file that no format could read is refused."""
+        named = self.options.format
+        if named is not None and named not in formats:
+            raise UserError(f"There is no {kind} format '{named}'. {suggestion(named, formats)}")
+        if self.is_empty:
+            raise UserError(f"{self.path} is empty. Check the path, or save or download the file again.")
+        if self.container == "binary":
+            raise UserError(
+                f"{self.path} is not text, nor any other format that polyenc reads. "
+                "Leave it out, or convert it to JSON Lines or CSV."
+            )
+        return named
 
     @cached_property
     def is_json_lines(self) -> bool:

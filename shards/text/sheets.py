@@ -45,7 +45,8 @@ def _too_large(path: Path) -> UserError:
     )
 
 
-def read_sheets(path: Path) -> Iterator[list[list[Any]]]:
+def read_sheets(path: Path) -> Iterator[tuple[str, list[list[Any]]]]:
+    """Each sheet's name and rows."""
     from python_calamine import CalamineWorkbook
 
     with open_bytes(path) as file:
@@ -57,7 +58,7 @@ def read_sheets(path: Path) -> Iterator[list[list[Any]]]:
             _check_size(content, path)
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
         for name in workbook.sheet_names:
-            yield workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            yield name, workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
     except (UserError, KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:  # A panic in calamine is no Exception.

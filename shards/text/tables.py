@@ -6,11 +6,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from shards.common.console import warn
 from shards.common.errors import UserError, first_line
 from shards.text.inputs import InputFile
 from shards.text.opening import MAX_RECORD_SIZE, open_bytes, too_large
@@ -35,6 +36,7 @@ class Table:
 
     header: list[str]
     rows: Callable[[Tally], Rows]
+    sheet: str | None = None
 
 
 def find_roles(header: Iterable[str], options: ReadOptions) -> dict[str, str]:
@@ -149,8 +151,9 @@ def _below_header(source: InputFile, grid: Callable[[Tally], Iterator[tuple[int,
 
 
 def _sheets(source: InputFile) -> Iterator[Table]:
-    for cells in read_sheets(source.path):
-        yield from _below_header(source, lambda _, cells=cells: enumerate(cells, 1))  # type: ignore[misc]
+    for name, cells in read_sheets(source.path):
+        for table in _below_header(source, lambda _, cells=cells: enumerate(cells, 1)):  # type: ignore[misc]
+            yield replace(table, sheet=name)
 
 
 def _delimited(source: InputFile, delimiter: str) -> Iterator[Table]:
@@ -213,7 +216,21 @@ def _readings(source: InputFile) -> Iterator[Table]:
 
 def open_table(source: InputFile, accepts: Callable[[list[str]], bool]) -> Table | None:
     """The file as a table whose header `accepts` agrees to, if there is such a reading."""
-    return next((table for table in _readings(source) if accepts(table.header)), None)
+    fitting = (table for table in _readings(source) if accepts(table.header))
+    first = next(fitting, None)
+    if first is None or first.sheet is None:
+        return first
+
+    def rows(tally: Tally) -> Rows:
+        # They may be more topics, or as well a test set or an old version, so they are not simply added.
+        if others := dict.fromkeys(f"'{table.sheet}'" for table in fitting if table.sheet != first.sheet):
+            warn(
+                f"Of {source.path}, only the sheet '{first.sheet}' is read, and not {', '.join(others)}. "
+                "To use those rows too, move them to that sheet, or save each sheet as a file."
+            )
+        return first.rows(tally)
+
+    return replace(first, rows=rows)
 
 
 def is_regular(table: Table) -> bool:

@@ -14,7 +14,7 @@ from finetune.ranking.stored import load_model
 from polyenc import Index, Ranker
 from polyenc.cli import main
 from tests.corpora import topic_pairs, write_lines
-from tests.processes import polyenc, refusal, started
+from tests.processes import polyenc, refusal, started, with_nobody_reading
 
 
 def json_lines(text):
@@ -129,6 +129,13 @@ def test_a_bad_line_is_reported_and_the_stream_goes_on(trained, replies):
     assert all(f"line {number}:" in ended.err and answers[number - 1]["error"] for number in (2, 3, 4, 5))
     assert not {"\x1b", "\x9b"} & set(ended.out)
     assert "cats \x1b[2J\x9b31m" in [result["text"] for result in answers[0]["results"]]
+
+
+def test_rank_ends_quietly_when_its_reader_has_left(trained, replies):
+    words = ("rank", trained("poly"), "--candidates", replies)
+    with started(with_nobody_reading, 1, *words, stdin="cats\n{ bad, and never reached\n\n") as (child,):
+        ended = child.wait()
+    assert (ended.code, ended.value, ended.err) == (0, 0, "")
 
 
 def rank_between(source, sink, *argv):

@@ -15,7 +15,7 @@ import pytest
 from pretrain.engine.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder
 from tests.pretrain.runs import assert_identical, logged, steps_saved, wait_until
-from tests.processes import TIME_LIMIT, polyenc, refusal, start_polyenc, started, wait_for_all
+from tests.processes import TIME_LIMIT, polyenc, refusal, start_polyenc, started, wait_for_all, with_nobody_reading
 
 ENDLESS = 10**7
 KEYS = {"dropout": 0.1, "objectives": "alternate", "zero_stage": 2, "micro_batch_tokens": 100, "loader_workers": 2}
@@ -36,6 +36,12 @@ def unbroken(tmp_path_factory, command):
     run = tmp_path_factory.mktemp("unbroken")
     polyenc(*command(run, 24, save_steps=3, **KEYS), ranks=2)
     return run
+
+
+def test_a_run_goes_on_when_the_reader_of_its_log_has_left(tmp_path, command):
+    with started(with_nobody_reading, 2, *command(tmp_path, 3)) as (child,):
+        assert child.wait().value == 0
+    assert describe_run(RunFolder(tmp_path), False)["state"] == "finished"
 
 
 def test_sigkill_at_random_moments_ends_bit_identical(tmp_path, command, unbroken):

@@ -50,12 +50,16 @@ def parquet(rows, **options):
     return file.getvalue()
 
 
-def workbook(rows):
+def workbook(rows, **more_sheets):
     import openpyxl
 
     book, file = openpyxl.Workbook(), io.BytesIO()
     for row in rows:
         book.active.append(row)
+    for name, more_rows in more_sheets.items():
+        sheet = book.create_sheet(name)
+        for row in more_rows:
+            sheet.append(row)
     book.save(file)
     return file.getvalue()
 
