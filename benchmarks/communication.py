@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from tempfile import TemporaryDirectory
 
 from benchmarks.contenders import contender
 from shards.common.console import say, show_table
@@ -78,9 +77,9 @@ def efficiency(ring_bytes, gpus, batch):
     return compute / (max(compute, passes * LEAST_SECONDS_A_PASS) + sent / rate)
 
 
-def report(data):
+def communication(args, _, folder):
     cpu = {"CUDA_VISIBLE_DEVICES": ""}
-    with TemporaryDirectory() as out, contender(_count_bytes, data, out, threads=1, ranks=2, env=cpu) as ranks:
+    with contender(_count_bytes, args.data, folder, threads=1, ranks=2, env=cpu) as ranks:
         measured = ranks.receive()[0]
     ring = {stage: [measured[stage, passes][0] for passes in (1, 2)] for stage, _ in LAYOUTS}
     say("\nBytes for each parameter in a step, measured on a tiny BERT and 2 CPU ranks.")
@@ -105,3 +104,4 @@ def report(data):
         ],
         ("batch tokens", "GPUs", *(f"ZeRO-{stage}" for stage in ring)),
     )
+    return []

@@ -1,5 +1,6 @@
 """Training loops in processes of their own, which take turns, so that a machine's moods hit them alike."""
 
+import ctypes
 import multiprocessing
 import os
 import re
@@ -7,15 +8,17 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from shards.common import console
 from shards.common.processes import die_with_parent
 
-# One-off costs are lost in a turn this long, so it needs no warm-up, and no repeat.
-LONG_TURN_SECONDS = 100
+# Set for a contender that is to hand back its free memory between turns, so that large ones fit side by side.
+FREES_MEMORY = "POLYENC_BENCHMARK_FREES_MEMORY"
 
 
 def one_device():
@@ -29,7 +32,11 @@ class Turn:
     tokens: int = 0
     flops: float = 0.0
     waited: float = 0.0
+    # In collectives, waiting for other ranks included. On a GPU they do not block, and this says nothing.
+    exchanging: float = 0.0
     peak_bytes: int = 0
+    # Each operator's own seconds, if the turn was profiled.
+    operators: dict = field(default_factory=dict)
 
 
 class Gate:
@@ -37,36 +44,55 @@ class Gate:
 
     def __init__(self, pipe):
         self.pipe, self.turn = pipe, Turn()
-        self._steps_left, self._started = 0, time.perf_counter()
+        self._steps_left, self._started, self._profile = 0, time.perf_counter(), None
+
+    def _end_turn(self):
+        import torch
+
+        if on_gpu := torch.cuda.is_available():
+            torch.cuda.synchronize()
+            self.turn.peak_bytes = torch.cuda.max_memory_allocated()
+        else:
+            self.turn.peak_bytes = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+        self.turn.tokens = int(self.turn.tokens)
+        self.turn.seconds = time.perf_counter() - self._started
+        if self._profile:
+            self._profile.stop()
+            self.turn.operators = {
+                event.key: (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6
+                for event in self._profile.key_averages()
+                if event.device_type == torch.autograd.DeviceType.CPU  # A GPU's kernels count under their operators.
+            }
+        if os.environ.get(FREES_MEMORY):
+            ctypes.CDLL(None).malloc_trim(0)
+        self.pipe.send(self.turn)
 
     def between_steps(self):
         import torch
 
         if not self._steps_left:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-                self.turn.peak_bytes = torch.cuda.max_memory_allocated()
-            else:
-                self.turn.peak_bytes = 1024 * int(
-                    re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-                )
-            self.turn.tokens = int(self.turn.tokens)
-            self.turn.seconds = time.perf_counter() - self._started
-            self.pipe.send(self.turn)
-            self._steps_left = self.pipe.recv()
+            self._end_turn()
+            self._steps_left, profiled = self.pipe.recv()
+            self._profile = torch.profiler.profile() if profiled else None
+            if self._profile:
+                self._profile.start()
             self.turn, self._started = Turn(), time.perf_counter()
             if not self._steps_left:
                 signal.raise_signal(signal.SIGTERM)
         self._steps_left -= 1
 
 
-def polyenc_loop(gate, words):
+def polyenc_loop(gate, words, warm_up_pairs=None):
     """The real command. A turn of no steps makes it save, and report how long that took."""
+    import numpy as np
+    import torch.distributed as dist
+
     from polyenc.cli import main
     from pretrain.engine.monitor import Monitor
     from pretrain.engine.saving import state
+    from pretrain.task import PretrainTask
 
-    record, waiting, save = Monitor.record, Monitor.waiting_for_data, state.save
+    record, waiting, save, load = Monitor.record, Monitor.waiting_for_data, state.save, PretrainTask.load
 
     def counted(monitor, work, *outcome):
         gate.turn.tokens += work.tokens
@@ -86,7 +112,19 @@ def polyenc_loop(gate, words):
         save(*arguments)
         gate.pipe.send(Turn(time.perf_counter() - started))
 
-    Monitor.record, Monitor.waiting_for_data, state.save = counted, gated, timed
+    def short_at_first(task, step):
+        share = load(task, step)
+        return share if step else share.select(np.arange(len(share.lengths))[:warm_up_pairs])
+
+    def exchange(collective, *arguments, **options):
+        started = time.perf_counter()
+        result = collective(*arguments, **options)
+        gate.turn.exchanging += time.perf_counter() - started
+        return result
+
+    Monitor.record, Monitor.waiting_for_data, state.save, PretrainTask.load = counted, gated, timed, short_at_first
+    for name in ("all_reduce", "all_gather_into_tensor"):
+        setattr(dist, name, partial(exchange, getattr(dist, name)))
     main([str(word) for word in words])
 
 
@@ -155,11 +193,11 @@ class Contender:
         except EOFError:
             sys.exit(f"A contender failed:\n{self._log.read_text()}")
 
-    def take_turn(self, steps):
+    def take_turn(self, steps, profiled=False):
         for pipe in self._pipes:
-            pipe.send(steps)
-        seconds, tokens, flops, waited, peaks = zip(*(vars(turn).values() for turn in self.receive()), strict=True)
-        return Turn(max(seconds), sum(tokens), sum(flops), max(waited), max(peaks))
+            pipe.send((steps, profiled))
+        seconds, tokens, flops, waited, exchanging, peaks, operators = zip(*map(astuple, self.receive()), strict=True)
+        return Turn(max(seconds), sum(tokens), sum(flops), max(waited), fmean(exchanging), max(peaks), operators[0])
 
 
 @contextmanager
@@ -190,7 +228,7 @@ def _end(process):
     process.join()
 
 
-def race(contenders, rounds, steps, between_rounds=lambda: None):
+def race(contenders, rounds, steps, between_turns=lambda: None):
     """Each contender's turns, after one for warming up."""
     turns = {name: [] for name in contenders}
     for each in contenders.values():
@@ -199,11 +237,9 @@ def race(contenders, rounds, steps, between_rounds=lambda: None):
         for name, each in contenders.items():
             turns[name].append(turn := each.take_turn(steps))
             console.log(
-                f"{f'round {number}' if number else 'first turn'}: {name}, {turn.tokens / turn.seconds:,.0f} tokens/s"
+                f"{f'round {number}' if number else 'warm-up'}: {name}, {turn.tokens / turn.seconds:,.0f} tokens/s"
             )
-        between_rounds()
-        if not number and min(own[0].seconds for own in turns.values()) > LONG_TURN_SECONDS:
-            return turns
+            between_turns()
     return {name: own[1:] for name, own in turns.items()}
 
 

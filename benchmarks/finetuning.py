@@ -1,16 +1,11 @@
 """Fine-tuning speed: polyenc's bi-encoder against sentence-transformers, and its poly-encoder against its bi-encoder.
 
-    python -m benchmarks.finetuning --train FILE
-
 All train the same encoder on pairs of one file, with in-batch negatives, dropout, the paper's limits of 360 and 72
-tokens, and equal precision and threads. Only real tokens count, over whole steps with loading and optimizer.
+tokens, and equal precision and threads.
 """
 
-import argparse
 import itertools
 from contextlib import ExitStack
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from benchmarks.accuracy import BERT_TINY
 from benchmarks.contenders import contender, one_device, per_second, polyenc_loop, race
@@ -58,23 +53,13 @@ def write_encoder(folder, size):
     AutoTokenizer.from_pretrained(locate_model(BERT_TINY)).save_pretrained(folder)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--train", required=True, metavar="FILE")
-    parser.add_argument("--size", choices=SIZES, help="Default: small, or base on a GPU.")
-    parser.add_argument("--batch", type=int, help="Default: 32, or 128 on a GPU.")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="Steps in a turn. Default: 1, or 20 on a GPU.")
-    args = parser.parse_args()
-    import torch
-
-    on_gpu = torch.cuda.is_available()
+def finetuning(args, device, folder):
+    on_gpu = device.type == "cuda"
     size = args.size or ("base" if on_gpu else "small")
     batch, steps = args.batch or (128 if on_gpu else 32), args.steps or (20 if on_gpu else 1)
     examples = list(itertools.islice(read_examples(args.train, TaskOptions()), 10_000))
     options = {"threads": usable_cores(), "env": one_device()}
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory()))
         write_encoder(folder / "init", size)
         write_native(examples, folder / "train.jsonl")
         write_native([Example(["yes?"], ["yes"], ["no"])], folder / "valid.jsonl")
@@ -94,9 +79,7 @@ def main():
         [(name, round(rates[name]), format_bytes(own[-1].peak_bytes)) for name, own in turns.items()],
         ("contender", "tokens/s", "peak memory"),
     )
-    say(f"bi against {PEER}: {rates['bi'] / rates[PEER]:.2f} times as fast (target 1.5)")
-    say(f"A poly 64 step against a bi step: {rates['bi'] / rates['poly 64']:.2f} times the time (target 1.1)")
-
-
-if __name__ == "__main__":
-    main()
+    return [
+        (f"Bi-encoder speed against {PEER}", f"{rates['bi'] / rates[PEER]:.2f} times"),
+        ("A poly-64 step against a bi-encoder's", f"{rates['bi'] / rates['poly 64']:.2f} times the time"),
+    ]

@@ -1,35 +1,38 @@
-"""Pre-training speed and memory against transformers' Trainer, and scaling, on whatever device is found.
-
-    python -m benchmarks.pretraining --data SHARDS
+"""Pre-training speed and memory against transformers' Trainer, and two ranks against one.
 
 All contenders train the same model on pairs of the same set, with joint objectives, dropout, and equal precision and
-threads. Only real tokens count, over whole steps with loading and optimizer.
+threads.
 """
 
-import argparse
-import platform
+import re
 import time
+from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from statistics import harmonic_mean
 
 import numpy as np
 
-from benchmarks import communication
-from benchmarks.contenders import contender, one_device, per_second, polyenc_loop, race, trainer_loop
-from pretrain.config import SIZES, PretrainConfig
+from benchmarks.contenders import FREES_MEMORY, contender, one_device, per_second, polyenc_loop, race, trainer_loop
+from pretrain.config import PretrainConfig
 from shards.common.console import format_bytes, say, show_table
 from shards.common.processes import usable_cores
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
 
-PARTS = ("speed", "scaling", "communication")
 OURS, PADDED, GROUPED = "polyenc", "Trainer, padded", "Trainer, grouped by length"
+PRODUCT_SECONDS = 3
+# An operator counts under the first pattern that its name matches.
+KINDS_OF_WORK = {
+    "Matrix products of the linear layers": r"aten::(add)?mm$",
+    "Attention's products and softmax": r"(?i)bmm|attention|::_softmax",
+    "Copies, which are mostly ZeRO's; clipping; Adam": r"copy_|::cat|adam|vector_norm",
+    "GELU, layer norm, dropout, bias and the rest": "",
+}
 
 
 def pretrain_words(args, out, batch_tokens, **keys):
     keys = {"objectives": "joint", "valid_tokens": 1, "valid_steps": 10**9, "save_minutes": 10**9, **keys}
-    words = ["pretrain", "--data", args.data, "--out", out, "--size", args.size, "--steps", 10**6]
+    words = ["pretrain", "--data", args.data, "--out", out, "--size", args.size or "base", "--steps", 10**6]
     return [*words, "--global-batch-tokens", batch_tokens, *(f"--set={key}={value}" for key, value in keys.items())]
 
 
@@ -62,26 +65,47 @@ def padding_share(batches):
     return 1 - lengths.mean() / lengths.max(1).mean()
 
 
-def matrix_product_rate(device, dtype):
-    """On a CPU, the best of several shapes, since a low figure here would flatter the share."""
-    import torch
+class ProductRates:
+    """The device's FLOP/s in large matrix products, sampled throughout a race."""
 
-    from pretrain.engine.timing import peak_flops
+    def __init__(self, device, dtype):
+        self._device, self._dtype = device, dtype
+        self._rates = {(2048, 768, 3072): [], (2048, 2048, 2048): []} if device.type == "cpu" else {}
 
-    rates = [peak_flops.__wrapped__(device, dtype)]
-    for rows, inner, columns in [(2048, 768, 3072), (2048, 2048, 2048)] * 2 if device.type == "cpu" else ():
-        left, right, out = torch.randn(rows, inner), torch.randn(inner, columns), torch.ones(rows, columns)
-        started = time.perf_counter()
-        torch.mm(left, right, out=out)
-        rates.append(2 * rows * inner * columns / (time.perf_counter() - started))
-    return max(rates)
+    def sample(self):
+        import torch
+
+        for (rows, inner, columns), rates in self._rates.items():
+            left, right, out = torch.randn(rows, inner), torch.randn(inner, columns), torch.ones(rows, columns)
+            deadline = time.perf_counter() + PRODUCT_SECONDS / len(self._rates)
+            while (started := time.perf_counter()) < deadline:
+                torch.mm(left, right, out=out)
+                rates.append(2 * rows * inner * columns / (time.perf_counter() - started))
+
+    def by_name(self):
+        """Each is of the better shape, since a low figure here would flatter the share."""
+        from pretrain.engine.timing import peak_flops
+
+        if not self._rates:
+            return {"peak": peak_flops(self._device, self._dtype)}
+        rates = self._rates.values()
+        return {"sustained product": max(map(harmonic_mean, rates)), "fastest single product": max(map(max, rates))}
+
+
+def show_profile(turn):
+    seconds = Counter(dict.fromkeys(KINDS_OF_WORK, 0.0))
+    for operator, own in turn.operators.items():
+        seconds[next(kind for kind, pattern in KINDS_OF_WORK.items() if re.search(pattern, operator))] += own
+    seconds["In no operator: Python, and waiting"] = turn.seconds - seconds.total()
+    say()
+    show_table([(kind, f"{own / turn.seconds:.1%}") for kind, own in seconds.items()], (f"{OURS}'s work", "time"))
 
 
 def speed(args, device, folder):
     from pretrain.blueprint import write_blueprint
     from pretrain.engine.zero.engine import DTYPES, layout_on
 
-    shards, config = ShardSet(args.data), PretrainConfig(data=[args.data], size=args.size)
+    shards, config = ShardSet(args.data), PretrainConfig(data=[args.data], size=args.size or "base")
     on_gpu, precision = device.type == "cuda", layout_on(device, config).precision
     pairs, steps = args.pairs or (256 if on_gpu else 16), args.steps or (20 if on_gpu else 1)
     batch_tokens = round(pairs * shards.manifest["train"]["tokens"] / shards.manifest["train"]["pairs"])
@@ -90,7 +114,7 @@ def speed(args, device, folder):
     variants = {OURS: {}}
     if on_gpu:
         variants |= {f"{OURS}, no attention dropout": {"attention_dropout": 0}, f"{OURS}, compile": {"compile": True}}
-    rates, options = [], {"threads": usable_cores(), "env": one_device()}
+    rates, options = ProductRates(device, DTYPES[precision]), {"threads": usable_cores(), "env": one_device()}
     with ExitStack() as stack:
         contenders = {}
         for number, (name, keys) in enumerate(variants.items()):
@@ -103,11 +127,12 @@ def speed(args, device, folder):
             contenders[name] = stack.enter_context(
                 contender(trainer_loop, folder / "blueprint", own, precision, **options)
             )
-        turns = race(
-            contenders, args.rounds, steps, lambda: rates.append(matrix_product_rate(device, DTYPES[precision]))
-        )
+        turns = race(contenders, args.rounds, steps, rates.sample)
+        profiled = contenders[OURS].take_turn(3 * steps, profiled=True)
         save_seconds = contenders[OURS].take_turn(0).seconds
-    say(f"\n{precision}; {pairs} pairs or {batch_tokens:,} tokens a step; {len(turns[OURS]) * steps} steps each.")
+    say(
+        f"\nBERT-{config.size}, {precision}; {pairs} pairs or {batch_tokens:,} tokens a step; {len(turns[OURS]) * steps} steps each."
+    )
     padding = {name: padding_share(own[steps:-1]) for name, own in batches.items()}
     show_table(
         [
@@ -116,15 +141,14 @@ def speed(args, device, folder):
         ],
         ("contender", "tokens/s", "padding", "peak memory"),
     )
-    ours = turns[OURS]
+    show_profile(profiled)
+    ours, flops = turns[OURS], {name: per_second(turns[name], "flops") for name in variants}
     return [
         *((f"Speed against {name}", f"{per_second(ours) / per_second(turns[name]):.2f} times") for name in batches),
         *(
-            (
-                f"{name}: useful FLOP/s of {max(rates) / 1e9:,.0f} G",
-                f"{per_second(turns[name], 'flops') / max(rates):.0%}",
-            )
+            (f"{name}: useful FLOP/s of the {kind}, {rate / 1e9:,.0f} G", f"{flops[name] / rate:.0%}")
             for name in variants
+            for kind, rate in rates.by_name().items()
         ),
         ("Time waiting for data", f"{per_second(ours, 'waited'):.2%}"),
         (f"Time lost to checkpoints ({save_seconds:.1f} s each)", f"{save_seconds / config.save_minutes / 60:.2%}"),
@@ -140,48 +164,17 @@ def scaling(args, device, folder):
     if (torch.cuda.device_count() if on_gpu else usable_cores()) < 2:
         return [(name, "needs two devices")]
     keys = {"zero_stage": 2, "micro_batch_tokens": 32_768 if on_gpu else 4096}
+    options = {"threads": 1, "env": {FREES_MEMORY: "1"}}
     with ExitStack() as stack:
-        contenders = {
-            f"{ranks} rank(s)": stack.enter_context(
-                contender(
-                    polyenc_loop,
-                    pretrain_words(args, folder / f"ranks-{ranks}", args.scaling_tokens, nproc=ranks, **keys),
-                    threads=1,
-                    ranks=ranks,
-                )
-            )
-            for ranks in (1, 2)
-        }
-        one, two = map(per_second, race(contenders, args.rounds, args.steps or (20 if on_gpu else 1)).values())
-    return [(name, f"{two / one:.2f} times ({two:,.0f} and {one:,.0f} tokens/s)")]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", required=True, metavar="SHARDS")
-    parser.add_argument("--size", choices=SIZES, default="base")
-    parser.add_argument("--part", choices=PARTS, action="append", help="Default: all.")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="Steps in a turn. Default: 1, or 20 on a GPU.")
-    parser.add_argument("--pairs", type=int, help="Pairs in a step. Default: 16, or 256 on a GPU.")
-    parser.add_argument("--scaling-tokens", type=int, default=32_000, help="Default: the paper's batch.")
-    args = parser.parse_args()
-    import torch
-
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    torch.set_num_threads(usable_cores())
-    hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{usable_cores()} {platform.machine()} cores"
-    say(f"BERT-{args.size} on {hardware}, torch {torch.__version__}, pairs from {args.data}.")
-    parts, rows = args.part or PARTS, []
-    for part in (speed, scaling):
-        if part.__name__ in parts:
-            with TemporaryDirectory() as folder:
-                rows += part(args, device, Path(folder))
-    say()
-    show_table(rows)
-    if "communication" in parts:
-        communication.report(args.data)
-
-
-if __name__ == "__main__":
-    main()
+        contenders = {}
+        for ranks in (1, 2):
+            words = pretrain_words(args, folder / f"ranks-{ranks}", args.scaling_tokens, nproc=ranks, **keys)
+            # On a CPU a whole step takes minutes, and a part of one is warm-up enough.
+            loop = contender(polyenc_loop, words, None if on_gpu else 24, ranks=ranks, **options)
+            contenders[f"{ranks} rank(s)"] = stack.enter_context(loop)
+        one, two = race(contenders, args.scaling_rounds, args.steps or (20 if on_gpu else 1)).values()
+    alone, together = per_second(one), per_second(two)
+    rows = [(name, f"{together / alone:.2f} times ({together:,.0f} and {alone:,.0f} tokens/s)")]
+    if not on_gpu:
+        rows.append(("The two ranks' time in exchanges, with waiting", f"{per_second(two, 'exchanging'):.1%}"))
+    return rows
