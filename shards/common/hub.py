@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from shards.common.errors import UserError, first_line
+from shards.common.model_guard import check_self_contained
 from shards.common.storage import RUN
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -35,7 +36,7 @@ def _download(model: str, weights: bool) -> Path:
         ) from None
 
 
-def locate_model(model: str | Path, weights: bool = True) -> Path:
+def _folder_of(model: str | Path, weights: bool) -> Path:
     folder = Path(model)
     if RUN.is_at(folder):
         if not (folder / "model" / "polyenc.json").exists():
@@ -51,3 +52,11 @@ def locate_model(model: str | Path, weights: bool = True) -> Path:
             f"{model} {'is a file' if folder.exists() else 'does not exist'}. Give a model's folder, a run or a Hub id."
         )
     return _download(model, weights)
+
+
+def locate_model(model: str | Path, weights: bool = True) -> Path:
+    """Its folder, checked. `weights` says whether more than its tokenizer will be loaded."""
+    folder = _folder_of(model, weights)
+    for part in ("", "tokenizer", "context", "candidate"):
+        check_self_contained(folder / part, weights)
+    return folder

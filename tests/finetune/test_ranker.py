@@ -2,7 +2,9 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from finetune.ranking.model import ContextVectors
 from polyenc import Index, Ranker, UserError
 from tests.corpora import topic_pairs
 from tests.finetune import paper
+from tests.processes import refusal
 
 ARCHS = ("bi", "poly", "cross")
 CONTEXTS = [
@@ -188,6 +191,34 @@ def test_damage_is_named(ranker, trained, small_encoder, tmp_path):
             ranker.rank("cats", Index.open(copy), top=99) if kind == "index" else Ranker.load(copy)
     with pytest.raises(UserError, match="polyenc finetune --init"):
         Ranker.load(small_encoder)
+
+
+def test_a_strangers_model_cannot_name_code_pickles_or_other_files(trained, small_encoder, task_files, tmp_path):
+    outside = str(tmp_path / "config.1.0.json")
+    cases = [
+        ("config.json", {"attn_implementation": "someone/kernel"}, "download a kernel"),
+        ("config.json", {"text_config": {"attn_implementation": {"": "someone/kernel"}}}, "download a kernel"),
+        ("config.json", {"transformers_weights": "adapter_model.bin"}, "may be a pickle"),
+        ("config.json", {"configuration_files": [outside]}, "read another file"),
+        ("tokenizer_config.json", {"vocab": outside}, "read another file"),
+        ("model.safetensors.index.json", {"weight_map": {"w": "w.bin"}}, "no safetensors beside it"),
+        ("model.safetensors.index.json", {"weight_map": {"w": "../w.safetensors"}}, "no safetensors beside it"),
+        ("adapter_config.json", {}, "adds an adapter"),
+    ]
+
+    def altered(model, name, keys):
+        copy = shutil.copytree(model, tempfile.mkdtemp(dir=tmp_path), dirs_exist_ok=True)
+        path = Path(copy, name)
+        path.write_text(json.dumps({**(json.loads(path.read_text()) if path.exists() else {}), **keys}))
+        return copy
+
+    for name, keys, message in cases:
+        with pytest.raises(UserError, match=message):
+            Ranker.load(altered(trained("poly") / "model", f"candidate/{name}", keys))
+        words = ("--train", task_files[0], "--init", altered(small_encoder, name, keys), "--out", tmp_path / "run")
+        assert message in refusal("finetune", *words, env={"HF_HUB_OFFLINE": "1"})
+    plain = altered(trained("poly") / "model", "context/config.json", {"attn_implementation": "eager"})
+    assert Ranker.load(plain).score("cats", REPLIES) == Ranker.load(trained("poly")).score("cats", REPLIES)
 
 
 def test_ranking_imports_neither_the_engine_nor_deepspeed(trained):
