@@ -6,7 +6,7 @@ threads.
 
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from statistics import harmonic_mean
 
@@ -123,16 +123,16 @@ def speed(args, device, folder):
                 args, folder / str(number), batch_tokens, micro_batch_tokens=9 * batch_tokens, **keys
             )
             contenders[name] = stack.enter_context(contender(polyenc_loop, words, **options))
-        for name, own in batches.items():
-            contenders[name] = stack.enter_context(
-                contender(trainer_loop, folder / "blueprint", own, precision, **options)
-            )
-        turns = race(contenders, args.rounds, steps, rates.sample)
+        turns, against = defaultdict(list), {}
+        for name, own in batches.items():  # One peer at a time, since three BERT-bases would not fit in 24 GB.
+            with contender(trainer_loop, folder / "blueprint", own, precision, **options) as peer:
+                raced = race({**contenders, name: peer}, args.rounds, steps, rates.sample)
+            against[name] = per_second(raced[OURS]) / per_second(raced[name])
+            for each, taken in raced.items():
+                turns[each] += taken
         profiled = contenders[OURS].take_turn(3 * steps, profiled=True)
         save_seconds = contenders[OURS].take_turn(0).seconds
-    say(
-        f"\nBERT-{config.size}, {precision}; {pairs} pairs or {batch_tokens:,} tokens a step; {len(turns[OURS]) * steps} steps each."
-    )
+    say(f"\nBERT-{config.size}, {precision}; {pairs} pairs or {batch_tokens:,} tokens a step.")
     padding = {name: padding_share(own[steps:-1]) for name, own in batches.items()}
     show_table(
         [
@@ -144,7 +144,7 @@ def speed(args, device, folder):
     show_profile(profiled)
     ours, flops = turns[OURS], {name: per_second(turns[name], "flops") for name in variants}
     return [
-        *((f"Speed against {name}", f"{per_second(ours) / per_second(turns[name]):.2f} times") for name in batches),
+        *((f"Speed against {name}", f"{ratio:.2f} times") for name, ratio in against.items()),
         *(
             (f"{name}: useful FLOP/s of the {kind}, {rate / 1e9:,.0f} G", f"{flops[name] / rate:.0%}")
             for name in variants
