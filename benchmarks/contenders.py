@@ -184,7 +184,12 @@ def _in_child(loop, pipe, env, log, parent, arguments):
 
 class Contender:
     def __init__(self, pipes, log):
-        self._pipes, self._log = pipes, log
+        self._pipes, self._log, self._is_ready = pipes, log, False
+
+    def wait_until_ready(self):
+        if not self._is_ready:
+            self.receive()
+            self._is_ready = True
 
     def receive(self):
         """A message from each rank."""
@@ -232,7 +237,7 @@ def race(contenders, rounds, steps, between_turns=lambda: None):
     """Each contender's turns, after one for warming up."""
     turns = {name: [] for name in contenders}
     for each in contenders.values():
-        each.receive()
+        each.wait_until_ready()
     for number in range(rounds + 1):
         for name, each in contenders.items():
             turns[name].append(turn := each.take_turn(steps))
