@@ -14,6 +14,7 @@ from pretrain.engine.config import Precision, TrainingConfig
 from pretrain.engine.saving.tensors import load_weights
 from pretrain.engine.timing import Stopwatch
 from pretrain.engine.zero import internals
+from pretrain.engine.zero.gradient_order import GradientOrder
 from pretrain.engine.zero.layout import ZeroLayout, zero_layout
 from shards.common.errors import RunFailed, UserError
 from shards.common.storage import fingerprint
@@ -86,6 +87,7 @@ class Engine:
         )
         for name in self.trained if layout.precision != "fp32" else ():
             internals.set_full(self.deepspeed, self.trained[name], exact[name])
+        self._order = GradientOrder(self.trained.values(), ranks) if layout.needs_one_gradient_order else None
         self.deepspeed.train()
 
     def seed_dropout(self, chunk: int) -> None:
@@ -103,6 +105,8 @@ class Engine:
 
     def step(self, rate: float) -> tuple[Tensor, bool]:
         """Update the weights. Returns the gradient's norm before clipping, and whether the update was skipped."""
+        if self._order:
+            self._order.confirm()
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         norm = None
@@ -121,6 +125,7 @@ class Engine:
         if not self.deepspeed.was_step_applied():
             return torch.tensor(torch.nan), True
         norm = torch.as_tensor(self.deepspeed.get_global_grad_norm() if norm is None else norm).detach()
+        norm = norm.float()  # Stage 3 adds up in fp64, in an order that differs on a process's first step.
         return torch.where(norm < 0, torch.nan, norm), False  # DeepSpeed writes -1 for a norm that is not finite.
 
     @property
