@@ -1,10 +1,15 @@
 """The bytes that a step communicates at each ZeRO stage, and what they imply for larger clusters."""
 
+import itertools
 import math
 from collections import Counter
 
+import numpy as np
+
 from benchmarks.contenders import contender
 from shards.common.console import say, show_table
+from shards.shard_set import ShardSet
+from shards.stream.batches import PairStream
 
 # Stage 0 runs only in fp32.
 LAYOUTS = [(0, "fp32"), (1, "bf16"), (2, "bf16"), (3, "bf16")]
@@ -68,13 +73,21 @@ def _count_bytes(gate, data, out):
     gate.pipe.send(results)
 
 
-def efficiency(ring_bytes, gpus, batch):
+def fullest_share(shards, ranks, batch):
+    """The tokens of the rank that the others wait for, over the mean: pairs are whole, and false labels vary."""
+    stream = PairStream([shards], batch, seed=0)
+    steps = range(max(10, 3_000_000 // batch))
+    tokens = [[len(stream.batch(step, rank, ranks, masks=False).tokens) for rank in range(ranks)] for step in steps]
+    return np.max(tokens, 1).mean() / np.mean(tokens)
+
+
+def efficiency(ring_bytes, gpus, batch, fullest):
     """`ring_bytes` are a parameter's with one pass and with two. Nothing overlaps, which errs on the low side."""
     share = batch / gpus
     passes, compute = math.ceil(share / MICRO_BATCH_TOKENS), share / TOKENS_PER_SECOND
     sent = PARAMETERS * (ring_bytes[0] + (passes - 1) * (ring_bytes[1] - ring_bytes[0])) * (gpus - 1) / gpus
     rate = NODE_BYTES_PER_SECOND if gpus <= GPUS_PER_NODE else NETWORK_BYTES_PER_SECOND
-    return compute / (max(compute, passes * LEAST_SECONDS_A_PASS) + sent / rate)
+    return compute / (max(compute * fullest, passes * LEAST_SECONDS_A_PASS) + sent / rate)
 
 
 def communication(args, _, folder):
@@ -96,12 +109,10 @@ def communication(args, _, folder):
         f"{LEAST_SECONDS_A_PASS * 1000:.0f} ms a pass, {NODE_BYTES_PER_SECOND / 1e9:.0f} GB/s in a node of "
         f"{GPUS_PER_NODE}, {NETWORK_BYTES_PER_SECOND / 1e9:.0f} GB/s between nodes, and no overlap."
     )
-    show_table(
-        [
-            (batch, gpus, *(f"{efficiency(ring[stage], gpus, batch):.0%}" for stage in ring))
-            for batch in (32_000, 1_024_000)
-            for gpus in (8, 32, 256)
-        ],
-        ("batch tokens", "GPUs", *(f"ZeRO-{stage}" for stage in ring)),
-    )
+    shards, rows = ShardSet(args.data), []
+    for batch, gpus in itertools.product((32_000, 1_024_000), (2, 8, 32, 256)):
+        fullest = fullest_share(shards, gpus, batch)
+        estimates = (f"{efficiency(ring[stage], gpus, batch, fullest):.0%}" for stage in ring)
+        rows.append((batch, gpus, f"{fullest - 1:+.1%}", *estimates))
+    show_table(rows, ("batch tokens", "GPUs", "fullest rank, measured", *(f"ZeRO-{stage}" for stage in ring)))
     return []
