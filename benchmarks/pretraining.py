@@ -8,6 +8,7 @@ import re
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack
+from functools import partial
 from statistics import harmonic_mean
 
 import numpy as np
@@ -23,7 +24,7 @@ OURS, PADDED, GROUPED = "polyenc", "Trainer, padded", "Trainer, grouped by lengt
 PRODUCT_SECONDS = 3
 # An operator counts under the first pattern that its name matches.
 KINDS_OF_WORK = {
-    "Matrix products of the linear layers": r"aten::(add)?mm$",
+    "Matrix products of the linear layers": r"aten::(add)?mm$|_linear_pointwise",
     "Attention's products and softmax": r"(?i)bmm|attention|::_softmax",
     "Copies, which are mostly ZeRO's; clipping; Adam": r"copy_|::cat|adam|vector_norm",
     "GELU, layer norm, dropout, bias and the rest": "",
@@ -66,7 +67,7 @@ def padding_share(batches):
 
 
 class ProductRates:
-    """The device's FLOP/s in large matrix products, sampled throughout a race."""
+    """The device's FLOP/s in large matrix products by its quickest library, sampled throughout a race."""
 
     def __init__(self, device, dtype):
         self._device, self._dtype = device, dtype
@@ -75,11 +76,18 @@ class ProductRates:
     def sample(self):
         import torch
 
+        from pretrain.cpu_linear import onednn_is_quicker, onednn_product
+        from pretrain.engine.memory import reuse_freed_memory
+
+        reuse_freed_memory()  # Page faults would lower the rate.
         for (rows, inner, columns), rates in self._rates.items():
             left, right, out = torch.randn(rows, inner), torch.randn(inner, columns), torch.ones(rows, columns)
+            product = partial(torch.mm, left, right, out=out)
+            if onednn_is_quicker():
+                product = partial(onednn_product, left, right.T.contiguous())
             deadline = time.perf_counter() + PRODUCT_SECONDS / len(self._rates)
             while (started := time.perf_counter()) < deadline:
-                torch.mm(left, right, out=out)
+                product()
                 rates.append(2 * rows * inner * columns / (time.perf_counter() - started))
 
     def by_name(self):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrain.attention import PACKED_ATTENTION, flash_is_sound
+from pretrain.cpu_linear import use_quick_linear
 from pretrain.dropout import use_quick_dropout
 from pretrain.packing import Packed
 from shards.common.errors import UserError, first_line
@@ -43,7 +44,8 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> tuple[Any
     return model, set(report["missing_keys"])
 
 
-def use_packed_attention(model: Any) -> None:
+def use_own_kernels(model: Any) -> None:
+    use_quick_linear(model)
     if model.config.model_type in PACKABLE:
         model.set_attn_implementation(PACKED_ATTENTION)
 

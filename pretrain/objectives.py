@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pretrain.encoder import encode, use_packed_attention
+from pretrain.encoder import encode, use_own_kernels
 from pretrain.packing import Packed, to_device
 from pretrain.vocabulary_loss import AlignedDecoder
 from shards.stream.batches import NOT_MASKED, PairBatch
@@ -35,7 +35,7 @@ class PretrainingModel(nn.Module):
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        use_packed_attention(stock)
+        use_own_kernels(stock)
         self.bert, self.cls = stock.bert, stock.cls
         self.cls.predictions.decoder = AlignedDecoder(self.cls.predictions.decoder)
 

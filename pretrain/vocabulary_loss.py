@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pretrain.cpu_linear import linear
+
 ALIGNMENT = 64
 # Logits that are in fp32 at once: what a CPU's cache holds, or enough to keep a GPU busy.
 _CHUNK_LOGITS = {"cpu": 2**17, "cuda": 2**26}
@@ -27,7 +29,7 @@ class AlignedDecoder(nn.Module):
         if extra := -len(bias) % ALIGNMENT:
             weight = nn.functional.pad(weight, (0, 0, 0, extra))
             bias = nn.functional.pad(bias, (0, extra), value=-math.inf)
-        return nn.functional.linear(outputs, weight, bias)
+        return linear(outputs, weight, bias)
 
 
 def _chunks(*tensors: Tensor) -> Any:

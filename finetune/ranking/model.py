@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from finetune.ranking import heads
 from finetune.ranking.design import Design
 from finetune.ranking.texts import Texts
-from pretrain.encoder import encode, use_packed_attention
+from pretrain.encoder import encode, use_own_kernels
 from pretrain.packing import Packed, chunks_needed, split_by_length, to_device
 from shards.tokenizer import Ints
 
@@ -59,7 +59,7 @@ class RankingModel(nn.Module):
         super().__init__()
         self.design = design
         for tower in towers:
-            use_packed_attention(tower)
+            use_own_kernels(tower)
         self.towers = nn.ModuleDict(dict(zip(design.tower_names, towers, strict=True)))
         self.width: int = towers[0].config.hidden_size
         self.head = Head(design, self.width, code_range)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModel, BertForPreTraining
 from pretrain import cpu_attention, vocabulary_loss
 from pretrain.attention import disagreement, portable_attention
 from pretrain.dropout import QuickDropout, draw_kept
-from pretrain.encoder import PACKABLE, encode, set_dropout, training_flops, tune_for_training, use_packed_attention
+from pretrain.encoder import PACKABLE, encode, set_dropout, training_flops, tune_for_training, use_own_kernels
 from pretrain.objectives import PretrainingInputs, PretrainingModel
 from pretrain.packing import Packed, split_by_length
 from pretrain.vocabulary_loss import summed_loss
@@ -43,7 +43,7 @@ def stock_model(kind, dropout=0.0):
 
 def tuned(stock, activation_checkpointing=False, compile_layers=False):
     model = copy.deepcopy(stock)
-    use_packed_attention(model)
+    use_own_kernels(model)
     tune_for_training(model, activation_checkpointing, compile_layers)
     return model
 
@@ -183,7 +183,9 @@ def test_both_heads_equal_stock_bert_for_pretraining(toy_bert, batch):
 @pytest.mark.parametrize("places", [None, PLACES], ids=["everywhere", "at some places"])
 def test_the_flops_that_mfu_counts_are_those_that_run(places):
     model = tuned(stock_model("bert", dropout=0.1))
-    with FlopCounterMode(display=False) as counter:
+    onednn = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    formulas = {onednn: lambda rows, weight, *_, **__: 2 * rows.numel() * weight[0]} if onednn else {}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         encode(model, texts(), places).sum().backward()
     assert counter.get_total_flops() == training_flops(model.config, LENGTHS, None if places is None else len(places))
 

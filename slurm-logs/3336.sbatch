@@ -1,0 +1,118 @@
+#!/bin/bash
+# Written by `polyenc submit`. It can be edited, and given to sbatch by hand.
+#SBATCH --job-name=evaluate
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=1
+#SBATCH --output=/work/main/slurm-logs/%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+#SBATCH --dependency=afterok:3331:3334
+#SBATCH --kill-on-invalid-dep=yes
+
+say() { printf 'polyenc: %s\n' "$*" >&2; }
+
+# USR1 is Slurm's warning of the time limit. TERM means that Slurm has ended or requeued the job itself.
+# Either way the tasks are asked to save, and this shell waits for them.
+warned='' ending='' step=''
+on_warning() {
+    [[ $warned ]] && return
+    warned=1 woken=1
+    say "The time limit is near, so the tasks are asked to stop."
+    [[ $step ]] || return 0
+    kill -USR1 "$step"
+    # Tasks that hang must not hold the job until the limit, after which it could not requeue itself.
+    { for _ in $(seq 240); do sleep 1 && kill -0 "$step" || exit; done; kill -TERM "$step"; } 2>/dev/null &
+}
+on_term() {
+    ending=1 woken=1
+    # Slurm signals the tasks itself, unless TERM was sent to this shell alone.
+    [[ -z $step ]] || { sleep 2 && kill -USR1 "$step"; } 2>/dev/null &
+}
+trap on_warning USR1
+trap on_term TERM
+
+# Under its own id, the last task of an array would requeue all the others too.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+say "Job $job, start $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST at $(date '+%F %T')."
+
+set -e
+trap 'say "The job stops, since its set-up failed at: $BASH_COMMAND"' ERR
+cd /work/main
+logs=/work/main/slurm-logs
+mkdir -p "$logs"
+kept=$logs/${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}.sbatch
+[[ -e $kept ]] || cat "$0" >"$kept"
+
+# Ranks take their place, device and port from Slurm, never from the shell that submitted the job.
+unset RANK WORLD_SIZE LOCAL_RANK MASTER_PORT POLYENC_RENDEZVOUS
+# Slurm expands its own node lists, and a node's name need not resolve.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+export MASTER_ADDR=${MASTER_ADDR:-$first_node}
+export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK RAYON_NUM_THREADS=$SLURM_CPUS_PER_TASK
+export SLURM_EXPORT_ENV=ALL
+
+trap - ERR
+set +eu
+
+# What has been saved so far, and whether that is all.
+progress() { printf '%s\n' nothing | cksum; }
+is_finished() { true; }
+submit_again='cd /work/main && polyenc submit --nodes 1 --srun '"'"'output=/tmp/pytest-of-root/pytest-0/popen-gw2/paper0/the paper, 100%%/results/ubuntu.txt'"'"' --srun '"'"'error=/tmp/pytest-of-root/pytest-0/popen-gw2/paper0/the paper, 100%%/results/ubuntu.log'"'"' --srun open-mode=truncate -- evaluate '"'"'/tmp/pytest-of-root/pytest-0/popen-gw2/paper0/the paper, 100%/runs/ubuntu-wikibooks-poly'"'"' '"'"'/tmp/pytest-of-root/pytest-0/popen-gw2/paper0/the paper, 100%/runs/ubuntu-reddit-poly'"'"''
+
+before=$(progress) code=75
+if [[ -z $warned$ending ]]; then
+    # srun does not inherit --cpus-per-task in every version of Slurm.
+    srun --ntasks=$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1})) --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+        --kill-on-bad-exit=0 --wait=60 '--output=/tmp/pytest-of-root/pytest-0/popen-gw2/paper0/the paper, 100%%/results/ubuntu.txt' '--error=/tmp/pytest-of-root/pytest-0/popen-gw2/paper0/the paper, 100%%/results/ubuntu.log' --open-mode=truncate \
+        /work/main/.venv/bin/python -P -m polyenc evaluate '/tmp/pytest-of-root/pytest-0/popen-gw2/paper0/the paper, 100%/runs/ubuntu-wikibooks-poly' '/tmp/pytest-of-root/pytest-0/popen-gw2/paper0/the paper, 100%/runs/ubuntu-reddit-poly' &
+    step=$!
+    while woken=''; wait "$step"; code=$?; [[ $woken ]]; do :; done
+    step=''
+fi
+
+if ((code == 0)); then
+    is_finished && say "Finished." && exit 0
+    say "The tasks ended without an error, but the work is not finished."
+    code=1
+fi
+if [[ $ending ]]; then
+    say "Slurm stopped the job unfinished. Unless Slurm has requeued it, go on with: $submit_again"
+    exit 75
+fi
+if ((code == 2)); then
+    say "The job stops, since starting again would not mend the error above."
+    exit 2
+fi
+
+# A failure, or a stop with nothing gained, gets one more start from the same state.
+now=$(progress) setback=$logs/.$job.setback
+if [[ $warned ]]; then
+    what="reached its time limit"
+elif ((code == 75)); then
+    what="was asked to stop"
+else
+    what="failed with exit code $code"
+fi
+if [[ $(squeue --noheader --jobs="$job" --Format=PreemptTime) == *[0-9]* ]]; then
+    what="was pre-empted"
+elif [[ $now == "$before" || $what == failed* ]]; then
+    if [[ $(cat "$setback" 2>/dev/null) == "$now" ]]; then
+        say "The job $what, and has saved nothing since its last setback, so it stops here."
+        [[ -z $warned ]] || say "It needs a longer --time, or a larger warning_seconds if the save was cut short."
+        say "When the cause is mended, go on with: $submit_again"
+        exit "$code"
+    fi
+    echo "$now" >"$setback"
+fi
+
+say "The job $what, and requeues itself."
+# Without Incomplete, this would revive a job that has just been cancelled.
+for pause in 2 8 0; do
+    reason=$(scontrol requeue Incomplete "$job" 2>&1) && exit 75
+    [[ $ending ]] && exit 75
+    sleep "$pause"
+done
+say "Slurm would not requeue the job ($reason). What it has saved is kept. Go on with: $submit_again"
+exit "$code"
