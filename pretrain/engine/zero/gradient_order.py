@@ -17,7 +17,7 @@ class GradientOrder:
         self._ranks = ranks
         self._arrived: list[int] = []
         for number, parameter in enumerate(parameters) if ranks.size > 1 else ():
-            parameter.register_post_accumulate_grad_hook(partial(self._note, number))  # type: ignore[no-untyped-call]
+            parameter.register_post_accumulate_grad_hook(partial(self._note, number))
 
     def _note(self, number: int, _: Tensor) -> None:
         self._arrived.append(number)
