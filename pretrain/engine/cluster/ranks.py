@@ -1,8 +1,10 @@
 """The process group, and the few ways in which ranks agree on something."""
 
+import atexit
 import datetime
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -17,6 +19,7 @@ from shards.common.errors import UserError
 from shards.common.processes import usable_cores
 
 T = TypeVar("T")
+_EXIT_PAUSE_SECONDS = 0.3
 
 
 def _store(placement: Placement, timeout: datetime.timedelta) -> Store | None:
@@ -72,6 +75,8 @@ class Ranks:
                 world_size=placement.size,
                 timeout=timeout,
             )
+        # gloo's threads free the last collective's tensors a moment after it, and abort if Python is exiting by then.
+        atexit.register(time.sleep, _EXIT_PAUSE_SECONDS)
         ranks = cls(placement, device, dist.new_group(backend="gloo", timeout=timeout))
         if "OMP_NUM_THREADS" not in os.environ:
             sharing = 1 if "SLURM_CPUS_PER_TASK" in os.environ and placement.launcher == "srun" else ranks.on_this_host
