@@ -5,6 +5,8 @@ from functools import cache
 
 import torch
 
+from pretrain.cpu_linear import linear
+
 # Dense half-precision FLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_FLOPS = {
     "H100 PCIe": 756e12,
@@ -59,6 +61,6 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     matrix, watch, times = torch.ones(size, size, device=device, dtype=dtype), Stopwatch(device), []
     for _ in range(5):
         with watch:
-            matrix @ matrix
+            linear(matrix, matrix, None)
         times.append(watch.take())
     return 2 * size**3 / min(times)
