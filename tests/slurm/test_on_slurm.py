@@ -123,7 +123,8 @@ def paper(cluster, samples, tmp_path_factory):
         "PRETRAIN_FLAGS": "--size tiny --steps 4 --global-batch-tokens 512 --set valid_tokens=1000",
         "FINETUNE_FLAGS": "--steps 2 --global-batch-size 8 --max-context-tokens 32 --max-candidate-tokens 16",
     }
-    return out, cluster.run("bash", Path(slurm.__file__).with_name("paper.sh"), out, env=env, timeout=400)
+    script = Path(slurm.__file__).with_name("paper.sh")
+    return out, cluster.run("bash", script, out, env=env, cwd=out.parent, timeout=400)
 
 
 def test_the_slow_jobs_are_queued(doomed, paper):
