@@ -11,16 +11,22 @@ from shards.common.errors import RunFailed
 from tests.processes import on_ranks
 
 
-class Branches(nn.ModuleList):
+class Branches(nn.Module):
+    """One module, since ranks that call modules in different orders already hang at stage 3."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Parameter(torch.ones(4)) for _ in range(2))
+
     def forward(self, order):
-        return sum(self[number](torch.full((4,), number + 1.0)).sum() for number in order)
+        return sum(((self.first, self.second)[number] * (number + 1.0)).sum() for number in order)
 
 
 def outcomes_by_stage():
     ranks, outcomes = Ranks.join(find_placement(), 2), {}
-    for stage in (0, 1, 2):
+    for stage in (0, 1, 2, 3):
         config = PretrainConfig(data=["unused"], zero_stage=stage)
-        model = Branches(nn.Linear(4, 4) for _ in range(2))
+        model = Branches()
         engine = Engine(model, config, layout_on(ranks.device, config), ranks, 1)
         outcomes[stage] = []
         for order in ((0, 1), (ranks.rank, 1 - ranks.rank)):
@@ -38,8 +44,8 @@ def outcomes_by_stage():
 
 def test_another_order_stops_every_rank_before_the_update():
     first, second = on_ranks(2, outcomes_by_stage, env={"CUDA_VISIBLE_DEVICES": ""})
-    applied = (True, None)
-    assert second == {0: [applied, applied], 1: [applied, applied], 2: [applied, (False, "")]}
+    applied, stopped = (True, None), (False, "")
+    assert second == {0: [applied, applied], 1: [applied, applied], 2: [applied, stopped], 3: [applied, stopped]}
     moved, message = first[2][1]
     assert not moved
     assert "differs between ranks" in message

@@ -52,7 +52,7 @@ class ZeroLayout:
     def needs_one_gradient_order(self) -> bool:
         """Whether gradients are exchanged in the order in which the backward pass yields them."""
         overlaps = bool(self.deepspeed_config["zero_optimization"].get("overlap_comm"))
-        return self.stage == 2 or (self.stage == 1 and overlaps)
+        return self.stage >= 2 or (self.stage == 1 and overlaps)
 
     def __str__(self) -> str:
         return f"ZeRO-{self.stage}{' with offload' if self.offloads else ''}, {self.precision}"
