@@ -4,6 +4,7 @@ All contenders train the same model on pairs of the same set, with joint objecti
 threads.
 """
 
+import json
 import re
 import time
 from collections import Counter, defaultdict
@@ -127,9 +128,8 @@ def speed(args, device, folder):
         contenders = {}
         for number, (name, keys) in enumerate(variants.items()):
             # One pass a step, as for Trainer.
-            words = pretrain_words(
-                args, folder / str(number), batch_tokens, micro_batch_tokens=9 * batch_tokens, **keys
-            )
+            keys = {**keys, "micro_batch_tokens": 9 * batch_tokens, "zero_stage": json.dumps(args.zero_stage)}
+            words = pretrain_words(args, folder / str(number), batch_tokens, **keys)
             contenders[name] = stack.enter_context(contender(polyenc_loop, words, **options))
         turns, against = defaultdict(list), {}
         for name, own in batches.items():  # One peer at a time, since three BERT-bases would not fit in 24 GB.

@@ -34,7 +34,9 @@ class TrainingConfig(Settings):
     nproc: int | None = setting(
         None, "Ranks to start on this machine. Default: one for each GPU, or one.", flag="N", ge=1, runtime=True
     )
-    zero_stage: int | None = setting(None, "The ZeRO stage. Default: 1.", flag="0..3", ge=0, le=3, runtime=True)
+    zero_stage: int | None = setting(
+        None, "The ZeRO stage. Default: 1, or 0 for one rank in fp32.", flag="0..3", ge=0, le=3, runtime=True
+    )
     ds_config: str | None = setting(
         None, "A DeepSpeed JSON file, or a preset such as zero2-offload.", flag="FILE", runtime=True
     )

@@ -185,7 +185,7 @@ def _check_shared(run: RunFolder, ranks: Ranks) -> None:
 def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
     """Run or continue a job on these ranks. Returns the exit code."""
     config = job.config
-    layout = ranks.on_each(lambda: layout_on(ranks.device, config))[0]
+    layout = ranks.on_each(lambda: layout_on(ranks.device, config, alone=ranks.size == 1))[0]
     if ranks.device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, where the GPU has it.
     else:

@@ -28,9 +28,9 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     config = job.config
     if on_gpu is None:
         on_gpu = torch.cuda.is_available()
-        layout = layout_on(torch.device("cuda" if on_gpu else "cpu"), config)
+        layout = layout_on(torch.device("cuda" if on_gpu else "cpu"), config, alone=ranks == 1)
     else:
-        layout = zero_layout(config, "bf16" if on_gpu else "fp32", on_gpu)
+        layout = zero_layout(config, "bf16" if on_gpu else "fp32", on_gpu, alone=ranks == 1)
         check_with_deepspeed(layout, config)
     shape, step_tokens, data_rows = job.describe(ranks)
     share = step_tokens / ranks

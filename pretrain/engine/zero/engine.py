@@ -23,13 +23,13 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "adamax": ("exp_avg", "exp_inf")}
 
 
-def layout_on(device: torch.device, config: TrainingConfig) -> ZeroLayout:
+def layout_on(device: torch.device, config: TrainingConfig, alone: bool = False) -> ZeroLayout:
     """The layout for this hardware, or the reason that there is none."""
     fastest: Precision = "fp32"  # Most CPUs emulate half precision, many times slower.
     if device.type == "cuda":
         major = torch.cuda.get_device_capability(device)[0]
         fastest = "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
-    layout = zero_layout(config, fastest, on_gpu=device.type == "cuda")
+    layout = zero_layout(config, fastest, on_gpu=device.type == "cuda", alone=alone)
     if layout.precision == "fp16" and not internals.supports_fp16():
         raise UserError("DeepSpeed does not run fp16 on this device. Use --precision auto.")
     if layout.precision == "bf16" and device.type == "cuda" and fastest != "bf16":
@@ -61,6 +61,13 @@ def _optimizer(parameters: list[nn.Parameter], config: TrainingConfig) -> torch.
     return torch.optim.AdamW(groups, config.lr, (config.beta1, config.beta2), config.epsilon, fused=True)
 
 
+def _gradient_or_zeros(parameter: nn.Parameter) -> Tensor:
+    """An unused parameter is given zeros, as by ZeRO. Without a gradient it would miss its decay and its moments."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
 class Engine:
     def __init__(
         self, module: nn.Module, config: TrainingConfig, layout: ZeroLayout, ranks: Ranks, micro_batch_tokens: int
@@ -87,6 +94,8 @@ class Engine:
         )
         for name in self.trained if layout.precision != "fp32" else ():
             internals.set_full(self.deepspeed, self.trained[name], exact[name])
+        if layout.stage == 0 and ranks.size == 1:
+            internals.skip_exchange(self.deepspeed)
         self._order = GradientOrder(self.trained.values(), ranks) if layout.needs_one_gradient_order else None
         self.deepspeed.train()
 
@@ -111,7 +120,7 @@ class Engine:
             group["lr"] = rate
         norm = None
         if self.layout.stage == 0:  # DeepSpeed reports no norm at this stage.
-            norm = torch.nn.utils.get_total_norm([p.grad for p in self.trained.values() if p.grad is not None])
+            norm = torch.nn.utils.get_total_norm(map(_gradient_or_zeros, self.trained.values()))
         try:
             self.deepspeed.step()
         except Exception as error:

@@ -50,6 +50,11 @@ def initialize(
                 del os.environ[name]
 
 
+def skip_exchange(engine: Any) -> None:
+    """For stage 0 on one rank, which would copy all gradients into one buffer and back, to add nothing to them."""
+    engine.enable_backward_allreduce = False
+
+
 def save_sharded(engine: Any, folder: Path, tag: str) -> None:
     """DeepSpeed's own checkpoint. A failed write is raised only after its barriers, where the other ranks wait."""
     write, failures = engine.checkpoint_engine.save, []

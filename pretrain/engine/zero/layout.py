@@ -158,9 +158,19 @@ class _Checker:
         return chosen
 
 
-def zero_layout(config: TrainingConfig, fastest: Precision = "fp32", on_gpu: bool = False) -> ZeroLayout:
-    """`fastest` is what `auto` means on this hardware."""
-    stage = DEFAULT_STAGE if config.zero_stage is None else config.zero_stage
+def _stage(config: TrainingConfig, fastest: Precision, alone: bool) -> int:
+    if config.zero_stage is not None:
+        return config.zero_stage
+    precision = fastest if config.precision == "auto" else config.precision
+    # One rank has nobody to share with, and in fp32 ZeRO's master weights would only be a second copy.
+    return 0 if alone and precision == "fp32" and not config.ds_config else DEFAULT_STAGE
+
+
+def zero_layout(
+    config: TrainingConfig, fastest: Precision = "fp32", on_gpu: bool = False, alone: bool = False
+) -> ZeroLayout:
+    """`fastest` is what `auto` means on this hardware, and `alone` says that there is only one rank."""
+    stage = _stage(config, fastest, alone)
     name = config.ds_config or f"zero{stage}"
     checker, notes = _Checker(name, config), []
     content = checker.passed_on(_read(name))
