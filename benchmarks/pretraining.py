@@ -27,7 +27,7 @@ PRODUCT_SECONDS = 3
 KINDS_OF_WORK = {
     "Matrix products of the linear layers": r"aten::(add)?mm$|_linear_pointwise",
     "Attention's products and softmax": r"(?i)bmm|attention|::_softmax",
-    "Copies, which are mostly ZeRO's; clipping; Adam": r"copy_|::cat|adam|vector_norm",
+    "Copies, clipping and Adam": r"copy_|::cat|adam|vector_norm",
     "GELU, layer norm, dropout, bias and the rest": "",
 }
 
