@@ -21,7 +21,7 @@ from tests.processes import polyenc, refusal, started, wait_for_all
 @pytest.fixture(scope="module")
 def original(tmp_path_factory, command):
     run = tmp_path_factory.mktemp("original")
-    polyenc(*command(run, 6, save_steps=1, keep_checkpoints=3))
+    polyenc(*command(run, 6, save_steps=1, keep_checkpoints=3, zero_stage=1))
     return run
 
 
@@ -60,7 +60,7 @@ DAMAGES = {
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_checkpoint_falls_back_with_a_warning(damage, run, original, command):
     DAMAGES[damage](run / "checkpoints" / "step-6")
-    err = polyenc(*command(run, 6)).err
+    err = polyenc(*command(run, 6, zero_stage=1)).err
     assert "warning: The checkpoint of step 6 is" in err and "Falling back to step 5" in err
     assert_identical(run, original, 6)
 
