@@ -22,7 +22,8 @@ def expected(folder):
     return json.loads((folder / "expected.json").read_text())
 
 
-@pytest.mark.parametrize(("command", "stage"), [(PRETRAIN, 1), (PRETRAIN, 2), (FINETUNE, 1)])
+@pytest.mark.parametrize("command", [PRETRAIN, FINETUNE])
+@pytest.mark.parametrize("stage", [0, 1, 2])
 def test_a_stored_run_goes_on_as_it_would_have(stored, command, stage):
     kind = command.split()[0]
     ended = polyenc(*command.split(), "--steps", LAST_STEP, "--zero-stage", stage, cwd=stored)
