@@ -92,10 +92,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # polyenc and its libraries set variables that suit only this machine, and a submitted job must not get them.
+    shell_environment = dict(os.environ)
     if "--verbose" not in argv:
         _quieten_libraries()
     try:
         command, args = parse(argv)
+        args.shell_environment = shell_environment
         return command.run(args) or 0
     except UserError as error:
         if "--verbose" in argv:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,21 +52,23 @@ def require_sbatch() -> None:
         )
 
 
-def _environment() -> dict[str, str]:
-    stale = ("SQUEUE_", "SCANCEL_", *(("SLURM_", "SLURMD_") if "SLURM_JOB_ID" in os.environ else ()))
+def _for_slurm(environment: Mapping[str, str]) -> dict[str, str]:
+    stale = ("SQUEUE_", "SCANCEL_", *(("SLURM_", "SLURMD_") if "SLURM_JOB_ID" in environment else ()))
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in environment.items()
         if name in _ABOUT_THE_CLUSTER or not (name.startswith(stale) or name in _NOT_FOR_SBATCH)
     }
 
 
-def _run(command: Sequence[str], otherwise: str, script: str = "") -> tuple[str, str]:
+def _run(
+    command: Sequence[str], otherwise: str, script: str = "", environment: Mapping[str, str] = os.environ
+) -> tuple[str, str]:
     try:
         ended = subprocess.run(
             command,
             input=os.fsencode(script),
-            env=_environment(),
+            env=_for_slurm(environment),
             capture_output=True,
             timeout=TIME_LIMIT_SECONDS,
             check=False,
@@ -104,9 +106,9 @@ def known_jobs(also: Sequence[str]) -> list[QueuedJob]:
     return jobs
 
 
-def sbatch(script: str, options: Sequence[str]) -> tuple[str, str]:
+def sbatch(script: str, options: Sequence[str], environment: Mapping[str, str]) -> tuple[str, str]:
     """The job's id, and any remarks. The script's options are repeated, since SBATCH_ variables would beat them."""
-    out, remarks = _run(["sbatch", "--parsable", *options], "The job was not submitted", script)
+    out, remarks = _run(["sbatch", "--parsable", *options], "The job was not submitted", script, environment)
     # Some sites wrap sbatch, and print notices of their own.
     if not (ids := re.findall(r"^(\d+)(?:;\S+)?$", out, re.MULTILINE)):
         raise Refusal("sbatch gave no job id, so look at squeue before trying again", out + remarks)

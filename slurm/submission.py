@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -100,9 +100,13 @@ def _say_how_to_watch(scripts: Sequence[Script], ids: Sequence[str]) -> None:
 
 
 def submit(
-    scripts: Sequence[Script], after: Sequence[str], predecessors: Predecessors, jobs: Sequence[QueuedJob]
+    scripts: Sequence[Script],
+    after: Sequence[str],
+    predecessors: Predecessors,
+    jobs: Sequence[QueuedJob],
+    environment: Mapping[str, str],
 ) -> str:
-    """Queue each script after the one before. Returns the last job's id."""
+    """Queue each script after the one before, to run in `environment`. Returns the last job's id."""
     if job := _already_queued(scripts[-1], predecessors, jobs):
         log(f"This command is in the queue already, as job {job}.")
         _say_how_to_watch(scripts[-1:], [job])
@@ -113,7 +117,7 @@ def submit(
         for script in scripts:
             waits = queued[-1:] or after
             texts.append(script.text(waits))
-            job, remarks = client.sbatch(texts[-1], script.options(waits))
+            job, remarks = client.sbatch(texts[-1], script.options(waits), environment)
             queued.append(job)
             if remarks:
                 log(remarks)

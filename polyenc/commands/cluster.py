@@ -108,7 +108,7 @@ def _run_submit(args: argparse.Namespace) -> None:
     if args.dry_run:
         submission.print_scripts(scripts, args.after)
     else:
-        say(submission.submit(scripts, args.after, predecessors, jobs or []))
+        say(submission.submit(scripts, args.after, predecessors, jobs or [], args.shell_environment))
 
 
 def _define_doctor(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from pretrain.engine.cluster.placement import meeting_point
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from tests.processes import polyenc, refusal
 
-pytestmark = [pytest.mark.slurm, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.timeout(900)]
 
 AWKWARD = "a b 'c' \"d\" $HOME `e` %j #f;*한글"
 STEPS = 150

@@ -40,6 +40,18 @@ def test_the_papers_run_needs_neither_slurm_nor_a_gpu_to_be_checked(dry_run, sma
     subprocess.run(["bash", "-n"], input=ended.out, text=True, check=True, timeout=60)
 
 
+@pytest.mark.slow
+def test_the_job_gets_the_shells_environment_and_nothing_more(no_slurm, small_shards, tmp_path):
+    """In a new process, since libraries set their variables when they are imported."""
+    for name, shell in {"squeue": "", "sbatch": "/bin/cat /proc/$$/environ >environment; echo 7"}.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{shell}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    shell = {**no_slurm, "LANG": "C.UTF-8", "PYTHONPATH": str(EXAMPLE_PROFILE.parents[1]), "HF_HUB_VERBOSITY": "info"}
+    argv = ("submit", "--gpus-per-node", "8", "--", "pretrain", "--data", str(small_shards), "--out", "R")
+    subprocess.run(own_command(argv), env=shell, cwd=tmp_path, check=True, timeout=240)
+    assert dict(line.split("=", 1) for line in (tmp_path / "environment").read_text().split("\0")[:-1]) == shell
+
+
 def test_without_sbatch_the_message_says_so(no_slurm, tmp_path):
     assert "There is no sbatch on the PATH" in refusal("submit", "--", "doctor", env=no_slurm, cwd=tmp_path)
 
