@@ -8,13 +8,16 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 from tests.corpora import topic_pairs, write_conversations, write_lines
+from tests.gpu.choice import hide_gpus
 from tests.needs import hub_model, skip_unless
 from tests.processes import polyenc
+
+hide_gpus()
 
 
 def pytest_collection_modifyitems(items):
     """Slurm's tests take longest and mostly wait, so they start first, and the quickest come last."""
-    order = ["slurm", "pretrain", "finetune", "polyenc", "shards"]
+    order = ["slurm", "gpu", "pretrain", "finetune", "polyenc", "shards"]
     items.sort(key=lambda item: order.index(item.path.parent.name))
 
 

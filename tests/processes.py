@@ -1,6 +1,7 @@
 """Real processes for tests, forked from a server that has already imported torch, transformers and DeepSpeed.
 
 That takes a launch from ten seconds to a fraction of one. Tests of start-up itself use `subprocess`.
+Only a child that is started with `gpu=True` sees a GPU.
 """
 
 import gc
@@ -13,12 +14,19 @@ import time
 import traceback
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
+
+from tests.gpu import choice
 
 TIME_LIMIT = 240
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
+# DeepSpeed chooses its accelerator when it is imported, so the simulated GPU needs a server of its own.
+_SIMULATING_SERVER = forkserver.ForkServer()
+_SIMULATING_SERVER.set_forkserver_preload(["tests.gpu.preloaded"])
 
 
 @dataclass
@@ -29,7 +37,7 @@ class Ended:
     value: object = None
 
 
-def _in_child(folder, env, cwd, function, args):
+def _in_child(folder, env, cwd, call):
     gc.freeze()  # A collection would copy every page that the child shares with the server.
     os.environ.clear()
     os.environ.update(env)
@@ -42,6 +50,7 @@ def _in_child(folder, env, cwd, function, args):
 
     multiprocessing.set_start_method(None, force=True)
     torch.set_num_threads(int(env.get("OMP_NUM_THREADS", 1)))
+    function, args = pickle.loads(call)  # Only now, since the function's module may look for GPUs as it is imported.
     try:
         value = function(*args)
     except Exception:
@@ -66,14 +75,22 @@ def with_nobody_reading(descriptor, *argv):
     return _command(*argv)
 
 
+def _start_process(gpu, *args):
+    # CUDA does not survive a fork, and any library may initialise it. So a real GPU gets a new interpreter.
+    context = multiprocessing.get_context("spawn") if gpu and choice.IS_REAL else _CONTEXT
+    process, server = context.Process(target=_in_child, args=args), _SIMULATING_SERVER if gpu else forkserver
+    with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+        process.start()
+    return process
+
+
 class Child:
-    def __init__(self, folder, function, args, env, cwd, stdin):
+    def __init__(self, folder, function, args, env, cwd, stdin, gpu=False):
         self._folder = folder
         folder.mkdir()
         for name, text in (("in", stdin), ("out", ""), ("err", "")):
             (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        self.process = _CONTEXT.Process(target=_in_child, args=(folder, env, cwd, function, args))
-        self.process.start()
+        self.process = _start_process(gpu, folder, env, cwd, pickle.dumps((function, args)))
         self.pid = self.process.pid
 
     def read(self, name):
@@ -88,16 +105,17 @@ class Child:
 
 
 @contextmanager
-def started(function, *args, ranks=1, env=None, cwd=None, stdin=""):
+def started(function, *args, ranks=1, env=None, cwd=None, stdin="", gpu=False):
     """`function(*args)` in a child for each rank, placed as `--nproc` places them. None outlives the block."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        shared = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+        inherited = choice.environment_with_gpus() if gpu else os.environ
+        shared = {**inherited, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
         children = []
         for rank in map(str, range(ranks)):
             meeting = {"WORLD_SIZE": str(ranks), "POLYENC_RENDEZVOUS": str(folder / "rendezvous")}
             placement = {"RANK": rank, "LOCAL_RANK": rank, **meeting} if ranks > 1 else {}
-            child = Child(folder / rank, function, args, {**shared, **placement}, cwd or Path.cwd(), stdin)
+            child = Child(folder / rank, function, args, {**shared, **placement}, cwd or Path.cwd(), stdin, gpu)
             stack.callback(child.process.join)
             stack.callback(child.process.kill)
             children.append(child)

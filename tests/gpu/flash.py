@@ -1,0 +1,76 @@
+"""CUDA's variable-length flash attention for the CPU: its checks of the arguments, and its mathematics."""
+
+import itertools
+from functools import cache
+
+import torch
+
+from tests.gpu.cuda import CARD
+
+
+def _check(query, key, value, bounds, key_bounds, longest, is_causal):
+    width = query.shape[-1]
+    needs = {
+        "an Ampere GPU or a newer one": CARD.major >= 8,
+        "fp16 or bf16": query.dtype == key.dtype == value.dtype and query.dtype in (torch.float16, torch.bfloat16),
+        "contiguous int32 bounds": bounds.dtype == key_bounds.dtype == torch.int32 and bounds.is_contiguous(),
+        "a contiguous last dimension": query.stride(-1) == key.stride(-1) == value.stride(-1) == 1,
+        "a head size that is a multiple of 8, up to 256": width % 8 == 0 and width <= 256,
+        # The real kernel checks neither of these two, and leaves garbage in the rows that it misses.
+        "bounds that cover every row": len(bounds) > 1 and bounds[-1] == len(query),
+        "a bound on the longest text": (bounds.diff() <= longest).all(),
+        "self-attention without a mask, in this simulation": bounds.equal(key_bounds) and not is_causal,
+    }
+    for need, is_met in needs.items():
+        if not is_met:
+            raise RuntimeError(f"FlashAttention needs {need}")
+
+
+def _texts(query, key, bounds, dropout, scale, seed):
+    """Each text's rows, its attention weights [heads, queries, keys], and the factors by which dropout scales them."""
+    generator = torch.Generator().manual_seed(seed)
+    for rows in itertools.starmap(slice, itertools.pairwise(bounds.tolist())):
+        weights = (query[:, rows] @ key[:, rows].mT * scale).softmax(-1)
+        kept = (torch.rand(weights.shape, generator=generator) >= dropout) / (1 - dropout) if dropout else 1
+        yield rows, weights, kept
+
+
+def _by_head(*tensors):
+    return (tensor.transpose(0, 1).float() for tensor in tensors)
+
+
+def _forward(query, key, value, bounds, key_bounds, longest, longest_key, dropout, is_causal, debug, *, scale=None):
+    _check(query, key, value, bounds, key_bounds, min(longest, longest_key), is_causal)
+    seed, output = int(torch.randint(2**31, ())) if dropout else 0, torch.empty_like(query)
+    q, k, v = _by_head(query, key, value)
+    for rows, weights, kept in _texts(q, k, bounds, dropout, scale or q.shape[-1] ** -0.5, seed):
+        output[rows] = ((weights * kept).to(query.dtype).float() @ v[:, rows]).transpose(0, 1)
+    # The backward pass below needs no log-sum-exp, so only its shape is right.
+    log_sum_exp, random_state = torch.zeros(q.shape[:2]), torch.tensor([seed, 0]).to(torch.uint64)
+    return output, log_sum_exp, random_state, torch.empty((), dtype=torch.uint64), query.new_empty(0)
+
+
+def _backward(
+    gradient, query, key, value, output, log_sum_exp, bounds, key_bounds, longest, longest_key, dropout, is_causal,
+    random_state, unused, *, scale=None,
+):  # fmt: skip
+    _check(query, key, value, bounds, key_bounds, min(longest, longest_key), is_causal)
+    by_query, by_key, by_value = map(torch.empty_like, (query, key, value))
+    g, q, k, v = _by_head(gradient, query, key, value)
+    scale = scale or q.shape[-1] ** -0.5
+    for rows, weights, kept in _texts(q, k, bounds, dropout, scale, int(random_state.long()[0])):
+        by_weights = g[:, rows] @ v[:, rows].mT * kept
+        by_logits = weights * (by_weights - (by_weights * weights).sum(-1, keepdim=True)) * scale
+        by_query[rows] = (by_logits @ k[:, rows]).transpose(0, 1)
+        by_key[rows] = (by_logits.mT @ q[:, rows]).transpose(0, 1)
+        by_value[rows] = ((weights * kept).mT @ g[:, rows]).transpose(0, 1)
+    return by_query, by_key, by_value
+
+
+@cache  # The kernels stay registered for as long as the library object lives.
+def install():
+    """This also works without the rest of the simulation, on plain CPU tensors."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_forward", _forward, "CPU")
+    library.impl("_flash_attention_backward", _backward, "CPU")
+    return library

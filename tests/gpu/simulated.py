@@ -1,0 +1,28 @@
+"""A simulated GPU, on which polyenc and DeepSpeed take their CUDA branches with a CPU-only torch.
+
+    simulated.install()
+    counters.reset()
+    ...
+    counters.totals()
+
+It refuses mixed devices, NumPy views of GPU tensors and CPU tensors in NCCL, and counts kernels, host syncs and
+collectives. It cannot show races between streams, real kernels, real memory, compiled code or NCCL itself, and
+only the thread that installed it sees it.
+"""
+
+import importlib
+import sys
+
+from tests.gpu import cuda, device, flash, nccl
+
+
+def install(gpus=1):
+    """For the rest of this process. CUDA_VISIBLE_DEVICES says how many GPUs there are, or else `gpus` does."""
+    if "deepspeed" in sys.modules:
+        raise RuntimeError("DeepSpeed has chosen its accelerator already. Install the simulated GPU before it.")
+    for name in ("torch._dynamo", "transformers.modeling_utils"):  # Their imports need the real torch.cuda.
+        importlib.import_module(name)
+    flash.install()
+    cuda.install(gpus)
+    nccl.install()
+    device.install()
