@@ -1,4 +1,4 @@
-"""Attention within each text of a packed row, registered with transformers so that its own model classes use it."""
+"""Attention within each text of a packed row: a portable way, and one CUDA kernel that is checked against it."""
 
 from functools import cache
 from typing import Any
@@ -6,14 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
-from pretrain.cpu_attention import cpu_attention
 from pretrain.packing import Packed
 from shards.common.console import warn
 from shards.common.errors import first_line
-
-PACKED_ATTENTION = "polyenc_packed"
 
 
 def portable_attention(
@@ -31,13 +27,18 @@ def portable_attention(
     return torch.cat(outputs)
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float) -> Tensor:
+def flash_kernel(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, dropout: float, scale: float
+) -> Tensor:
     """One CUDA kernel for all lengths. `torch.nn.attention.varlen` wraps this operator, but without its dropout."""
-    longest = max(length for _, length in packed.runs)
-    outputs = torch.ops.aten._flash_attention_forward(
-        query, key, value, packed.bounds, packed.bounds, longest, longest, dropout, False, False, scale=scale
-    )
-    return torch.as_tensor(outputs[0])
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        query, key, value, bounds, bounds, longest, longest, dropout, False, False, scale=scale
+    )[0]
+    return output
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float) -> Tensor:
+    return flash_kernel(query, key, value, packed.bounds, packed.longest, dropout, scale)
 
 
 def disagreement(kernel: Any, device: torch.device, dtype: torch.dtype, width: int) -> str | None:
@@ -69,25 +70,13 @@ def disagreement(kernel: Any, device: torch.device, dtype: torch.dtype, width: i
 
 
 @cache
-def flash_is_sound(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+def flash_problem(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
+    """Why heads of this width cannot use flash attention here, if they cannot."""
     if device.type != "cuda" or dtype == torch.float32:
-        return False
+        return "it needs a GPU and half precision"
     # The check must leave the dropout of the pass that it interrupts as it was.
     with torch.random.fork_rng([device]), torch.inference_mode(False), torch.enable_grad():
         problem = disagreement(flash_attention, device, dtype, width)
     if problem:
-        warn(f"The fast attention kernel is not used ({problem}). Training is right, but slower.")
-    return problem is None
-
-
-def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, packed: Packed, flash: bool,
-    dropout: float = 0.0, scaling: float | None = None, **_: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
-    """transformers gives [1, heads, tokens, width], and takes [1, tokens, heads, width]."""
-    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    attention = flash_attention if flash else cpu_attention if dropout and query.is_cpu else portable_attention
-    return attention(query, key, value, packed, dropout, scaling or query.shape[-1] ** -0.5)[None], None
-
-
-AttentionInterface.register(PACKED_ATTENTION, _attend)
+        warn(f"The fast attention kernel is not used ({problem}). Results are right, but slower.")
+    return problem

@@ -1,4 +1,4 @@
-"""Dropout that is quick on a CPU, where torch's own takes a third of a small model's step."""
+"""Two quicker dropouts: for a CPU, where torch's own takes a third of a small model's step, and for compiled code."""
 
 from typing import Any
 
@@ -46,3 +46,26 @@ def use_quick_dropout(model: nn.Module) -> None:
         for name, child in parent.named_children():
             if type(child) is nn.Dropout:
                 setattr(parent, name, QuickDropout(child.p).train(child.training))
+
+
+def draw_keys(masks: int, rows: int, columns: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+    """For each mask of `keyed_dropout`, a random int32 for each row and for each column."""
+
+    def draw(count: int) -> Tensor:
+        return torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32, device=device)
+
+    return [(draw(rows), draw(columns)) for _ in range(masks)]
+
+
+def keyed_dropout(values: Tensor, probability: float, row_keys: Tensor, column_keys: Tensor) -> Tensor:
+    """Dropout by a hash of each element's two keys: MurmurHash3's finalizer, less its last step for the low bits.
+
+    The compiler's own generator differs from torch's, so its graphs could be neither checked nor safely replayed.
+    """
+    if not probability:
+        return values
+    bits = row_keys[:, None] + column_keys
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        # The mask makes the shift unsigned, and the factor is written as a signed int32.
+        bits = (bits ^ ((bits >> shift) & (2 ** (32 - shift) - 1))) * (factor - 2**32)
+    return values * (bits >= int(probability * 2**32) - 2**31) * (1 / (1 - probability))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrain.attention import PACKED_ATTENTION, flash_is_sound
 from pretrain.cpu_linear import use_quick_linear
 from pretrain.dropout import use_quick_dropout
+from pretrain.layers import PackedLayer, bert_parts, distilbert_parts
 from pretrain.packing import Packed
 from shards.common.errors import UserError, first_line
 
@@ -33,6 +33,7 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> tuple[Any
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # By default a CUDA model would fetch kernels from the Hub, and run them.
             output_loading_info=True,
             **options,
         )
@@ -44,29 +45,30 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> tuple[Any
     return model, set(report["missing_keys"])
 
 
+def _layers(model: Any) -> Any:
+    return (model.transformer if model.config.model_type == "distilbert" else model.encoder).layer
+
+
 def use_own_kernels(model: Any) -> None:
+    """`model` is an encoder, or one with heads on top."""
     use_quick_linear(model)
     if model.config.model_type in PACKABLE:
-        model.set_attn_implementation(PACKED_ATTENTION)
+        layers = _layers(model.base_model)
+        parts = distilbert_parts if model.config.model_type == "distilbert" else bert_parts
+        for number, layer in enumerate(layers):
+            layers[number] = PackedLayer(layer, parts, model.config.num_attention_heads)
 
 
-def tune_for_training(model: Any, activation_checkpointing: bool, compile_layers: bool) -> None:
-    if activation_checkpointing:
+def tune_for_training(model: Any, activation_checkpointing: bool) -> None:
+    """Call it after `use_own_kernels`."""
+    use_quick_dropout(model)
+    if model.config.model_type in PACKABLE:
+        for layer in _layers(model.base_model):
+            layer.checkpoints_activations = activation_checkpointing
+    elif activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"{model.config.model_type} has no activation checkpointing. Turn that key off.")
-        # The reentrant kind makes ZeRO reduce a gradient twice.
         model.activation_checkpointing_enable({"use_reentrant": False})
-    if not compile_layers:  # The compiler fuses torch's own dropout into its neighbours.
-        use_quick_dropout(model)
-    for module in model.modules() if compile_layers else ():
-        # These see only [tokens, width], so one graph serves every batch; attention's shapes never repeat.
-        if type(module).__name__.endswith(("Intermediate", "Output", "FFN")):
-            module.compile(dynamic=True)
-
-
-def _attention_arguments(model: Any, packed: Packed) -> dict[str, Any]:
-    width = model.config.hidden_size // model.config.num_attention_heads
-    return {"packed": packed, "flash": flash_is_sound(packed.tokens.device, model.dtype, width)}
 
 
 def encode(model: Any, packed: Packed, places: Tensor | None = None) -> Tensor:
@@ -75,33 +77,17 @@ def encode(model: Any, packed: Packed, places: Tensor | None = None) -> Tensor:
     has_segments = getattr(config, "type_vocab_size", 0) > 1
     if config.model_type not in PACKABLE:
         outputs = _encode_padded(model, packed, has_segments)
-    elif config.model_type == "distilbert":
-        inputs = {"input_ids": packed.tokens[None], "position_ids": packed.positions[None]}
-        outputs = model(**inputs, **_attention_arguments(model, packed)).last_hidden_state.squeeze(0)
-    else:
-        return _encode_like_bert(model, packed, has_segments, places)
-    return outputs if places is None else outputs.index_select(0, places)
-
-
-def _encode_like_bert(model: Any, packed: Packed, has_segments: bool, places: Tensor | None) -> Tensor:
-    first_position = model.config.pad_token_id + 1 if "roberta" in model.config.model_type else 0
-    hidden: Tensor = model.embeddings(
-        input_ids=packed.tokens[None],
-        token_type_ids=packed.segments[None] * has_segments,
-        position_ids=packed.positions[None] + first_position,
-    )
-    arguments = _attention_arguments(model, packed)
-    *layers, last = model.encoder.layer
+        return outputs if places is None else outputs.index_select(0, places)
+    inputs = {"input_ids": packed.tokens[None], "position_ids": packed.positions[None]}
+    if "roberta" in config.model_type:
+        inputs["position_ids"] = inputs["position_ids"] + config.pad_token_id + 1
+    if config.model_type != "distilbert":
+        inputs["token_type_ids"] = (packed.segments if has_segments else torch.zeros_like(packed.segments))[None]
+    hidden = model.embeddings(**inputs).squeeze(0)
+    *layers, last = _layers(model)
     for layer in layers:
-        hidden = layer(hidden, **arguments)
-    if places is None:
-        hidden = last(hidden, **arguments)
-    else:
-        # Once attention has mixed the tokens, the rest of the layer treats each by itself.
-        attended = last.attention.self(hidden, **arguments)[0]
-        hidden = last.attention.output(attended.index_select(1, places), hidden.index_select(1, places))
-        hidden = last.feed_forward_chunk(hidden)
-    return torch.squeeze(hidden, 0)
+        hidden = layer(hidden, packed)
+    return torch.as_tensor(last(hidden, packed, places))
 
 
 def _encode_padded(model: Any, packed: Packed, has_segments: bool) -> Tensor:

@@ -29,6 +29,7 @@ class Packed:
     bounds: Tensor  # [texts + 1], where each text starts.
     # Runs of texts of one length, as (texts, length). Texts sorted by length make few runs.
     runs: tuple[tuple[int, int], ...]
+    longest: int
 
     @classmethod
     def of(cls, tokens: NDArray[Any], segments: NDArray[Any], lengths: Ints, device: torch.device) -> Self:
@@ -36,7 +37,8 @@ class Packed:
         positions = np.arange(len(tokens)) - np.repeat(bounds[:-1], lengths)
         rows = to_device(np.stack([tokens, segments, positions]).astype(np.int64), device)
         runs = tuple((len(list(run)), length) for length, run in itertools.groupby(lengths.tolist()))
-        return cls(rows[0], rows[1], rows[2], to_device(bounds.astype(np.int32), device), runs)
+        longest = int(lengths.max(initial=0))
+        return cls(rows[0], rows[1], rows[2], to_device(bounds.astype(np.int32), device), runs, longest)
 
     @property
     def starts(self) -> Tensor:

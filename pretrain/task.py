@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pretrain.blueprint import shape_of, starting_model
@@ -31,14 +32,15 @@ def _filler(lengths: list[int], mask_share: float = 0.0) -> PairBatch:
 
 class PretrainTask(Task):
     measures = ("mlm_loss", "mlm_accuracy", "next_loss", "next_accuracy")
+    most_counts = 3
 
     def __init__(self, config: PretrainConfig, run: RunFolder, ranks: Ranks) -> None:
         self._config, self._ranks = config, ranks
         sets = open_sets(config)
         stock = starting_model(run.blueprint, config.init, announce=ranks.is_first)
         self._bert = stock.config
-        tune_for_training(stock, config.activation_checkpointing, config.compile)
         self.module = PretrainingModel(stock)
+        tune_for_training(stock, config.activation_checkpointing)
         self.shape = shape_of(stock.config, config, sets)
         self._tokenizer = sets[0].tokenizer
         self._stream = PairStream(sets, config.global_batch_tokens, config.seed, config.weights, config.mask_share)
@@ -58,12 +60,13 @@ class PretrainTask(Task):
         masks, false_labels = self._objectives(step)
         return self._stream.batch(step, self._ranks.rank, self._ranks.size, masks=masks, false_labels=false_labels)
 
-    def accumulate(self, engine: Engine, share: PairBatch) -> StepWork:
+    def count(self, share: PairBatch, micro_batch_tokens: int) -> tuple[int, int, int]:
+        masked = int((share.targets != NOT_MASKED).sum())
+        return masked, len(share.lengths), chunks_needed(len(share.tokens), micro_batch_tokens)
+
+    def accumulate(self, engine: Engine, share: PairBatch, counts: NDArray[np.float64]) -> StepWork:
         trains_next = self._objectives(engine.step_number - 1)[1]
-        masked, pairs = int((share.targets != NOT_MASKED).sum()), len(share.lengths) * trains_next
-        counts = self._ranks.gather_numbers(
-            [masked, pairs, chunks_needed(len(share.tokens), engine.micro_batch_tokens)]
-        )
+        masked, pairs = int(counts[self._ranks.rank, 0]), len(share.lengths) if trains_next else 0
         all_masked, all_pairs = (max(1.0, float(total)) for total in counts[:, :2].sum(0))
         chunks = split_by_length(share.lengths, max(1, int(counts[:, 2].max())))
         sums = torch.zeros(4, device=self._ranks.device)

@@ -99,7 +99,11 @@ def _loss_and_hits(scores: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([nn.functional.cross_entropy(scores, targets, reduction="sum"), hits.sum()])
 
 
-def dual_gradient(engine: Engine, share: DualShare, batch_size: int) -> Tensor:
+def dual_passes(share: DualShare, limit: int) -> list[int]:
+    return [chunks_needed(int(share.contexts.lengths.sum() + share.candidates.lengths.sum()), limit)]
+
+
+def dual_gradient(engine: Engine, share: DualShare, batch_size: int, passes: list[int]) -> Tensor:
     """Cross-entropy with all ranks' candidates as negatives. Returns this rank's summed loss and right answers."""
     device = engine.ranks.device
     own = slice(share.first_candidate, share.first_candidate + len(share.candidates))
@@ -123,9 +127,7 @@ def dual_gradient(engine: Engine, share: DualShare, batch_size: int) -> Tensor:
             sums += part.detach()
         return by_contexts, _summed_over_ranks(by_candidates, engine)[own], sums
 
-    tokens = int(share.contexts.lengths.sum() + share.candidates.lengths.sum())
-    count = int(engine.ranks.gather_numbers([chunks_needed(tokens, engine.micro_batch_tokens)]).max())
-    return _backpropagate(engine, share.contexts, share.candidates, count, differentiate)
+    return _backpropagate(engine, share.contexts, share.candidates, passes[0], differentiate)
 
 
 def _cross_entropy_by_example(sizes: Ints, batch_size: int) -> Differentiate:
@@ -139,8 +141,9 @@ def _cross_entropy_by_example(sizes: Ints, batch_size: int) -> Differentiate:
     return differentiate
 
 
-def _whole_examples(tokens: Ints, limit: int) -> list[list[int]]:
-    """Groups that each fit one pass. An example that alone does not is a group of its own."""
+def _whole_examples(share: CrossShare, limit: int) -> list[list[int]]:
+    """Groups that each fit one pass, those of the longest examples first. One that alone does not fit stands alone."""
+    tokens = np.diff(share.pairs.tokens.bounds[share.bounds])
     groups: list[list[int]] = []
     room = 0
     for example in tokens.argsort(kind="stable").tolist():
@@ -149,22 +152,24 @@ def _whole_examples(tokens: Ints, limit: int) -> list[list[int]]:
             room = limit
         groups[-1].append(example)
         room -= tokens[example]
-    return groups
+    return groups[::-1]
 
 
-def cross_gradient(engine: Engine, share: CrossShare, batch_size: int) -> Tensor:
-    """Examples do not depend on each other, so only one that overflows a micro-batch needs caching."""
-    sizes, limit = np.diff(share.bounds), engine.micro_batch_tokens
+def cross_passes(share: CrossShare, limit: int) -> list[int]:
+    """For each group of examples."""
     tokens = np.diff(share.pairs.tokens.bounds[share.bounds])
-    groups = _whole_examples(tokens, limit)[::-1]
-    needed = [chunks_needed(int(tokens[group].sum()), limit) for group in groups]
-    counts = engine.ranks.gather_numbers(needed + [0] * (batch_size - len(needed))).max(0).astype(int)
-    counts, sums = counts[counts > 0].tolist(), torch.zeros(2, device=engine.ranks.device)
-    for number, count in enumerate(counts):
+    return [chunks_needed(int(tokens[group].sum()), limit) for group in _whole_examples(share, limit)]
+
+
+def cross_gradient(engine: Engine, share: CrossShare, batch_size: int, passes: list[int]) -> Tensor:
+    """Examples do not depend on each other, so only one that overflows a micro-batch needs caching."""
+    sizes, groups = np.diff(share.bounds), _whole_examples(share, engine.micro_batch_tokens)
+    sums = torch.zeros(2, device=engine.ranks.device)
+    for number, count in enumerate(passes):
         examples = np.array(groups[number] if number < len(groups) else [], np.int64)
         pairs = share.pairs.take(concatenated_ranges(share.bounds[examples], sizes[examples]))
         differentiate = _cross_entropy_by_example(sizes[examples], batch_size)
         sums += _backpropagate(
-            engine, pairs, None, count, differentiate, sum(counts[:number]), number == len(counts) - 1
+            engine, pairs, None, count, differentiate, sum(passes[:number]), number == len(passes) - 1
         )
     return sums

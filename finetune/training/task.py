@@ -1,6 +1,7 @@
 """Fine-tuning as the engine sees it: a step's share, its gradient, and validation."""
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from finetune.config import FinetuneConfig
@@ -12,7 +13,7 @@ from finetune.ranking.model import RankingModel, pack
 from finetune.training.batches import Batches, CrossShare, DualShare
 from finetune.training.blueprint import assemble, read_blueprint, shape_of, starting_tower
 from finetune.training.data import open_cached
-from finetune.training.gradients import cross_gradient, dual_gradient, filler
+from finetune.training.gradients import cross_gradient, cross_passes, dual_gradient, dual_passes, filler
 from pretrain.encoder import training_flops, tune_for_training
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import StepWork, Task, Validation
@@ -31,7 +32,7 @@ class FinetuneTask(Task):
         tower = starting_tower(str(config.init), self._tower)
         model = assemble(design, tower, config.top_layers, config.freeze_embeddings, config.code_range)
         for tower in model.towers.values():
-            tune_for_training(tower, config.activation_checkpointing, config.compile)
+            tune_for_training(tower, config.activation_checkpointing)
         self.module = model
         train, tokens = open_cached(run.cache, "train")
         self._batches = Batches(train, tokens, design.layout, config)
@@ -39,17 +40,23 @@ class FinetuneTask(Task):
         self._questions = Questions(valid, config.candidate_count, config.valid_examples)
         self.valid_steps = max(1, round(config.valid_epochs * len(train) / config.global_batch_size))
         self.patience = config.patience
+        self.most_counts = -(-config.global_batch_size // ranks.size)
 
     def load(self, step: int) -> DualShare | CrossShare:
         return self._batches.share(step, self._ranks.rank, self._ranks.size)
 
-    def accumulate(self, engine: Engine, share: DualShare | CrossShare) -> StepWork:
-        size = self._config.global_batch_size
+    def count(self, share: DualShare | CrossShare, micro_batch_tokens: int) -> list[int]:
         if isinstance(share, CrossShare):
-            loss, hits = cross_gradient(engine, share, size)
+            return cross_passes(share, micro_batch_tokens)
+        return dual_passes(share, micro_batch_tokens)
+
+    def accumulate(self, engine: Engine, share: DualShare | CrossShare, counts: NDArray[np.float64]) -> StepWork:
+        size, passes = self._config.global_batch_size, [int(most) for most in counts.max(0) if most]
+        if isinstance(share, CrossShare):
+            loss, hits = cross_gradient(engine, share, size, passes)
             examples, lengths = len(share.bounds) - 1, share.pairs.lengths
         else:
-            loss, hits = dual_gradient(engine, share, size)
+            loss, hits = dual_gradient(engine, share, size, passes)
             examples, lengths = len(share.contexts), np.concatenate([share.contexts.lengths, share.candidates.lengths])
         return StepWork(
             loss / size, {"accuracy": (hits, examples)}, int(lengths.sum()), training_flops(self._tower, lengths)

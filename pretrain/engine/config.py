@@ -52,7 +52,9 @@ class TrainingConfig(Settings):
         None, "Tokens in one forward pass. Default: fitted to memory.", ge=1, runtime=True
     )
     activation_checkpointing: bool = setting(False, "Recompute activations, to save memory.", runtime=True)
-    compile: bool = setting(False, "Fuse the layers' element-wise work with torch.compile.", runtime=True)
+    compile: bool | Literal["auto"] = setting(
+        "auto", "Compile the layers: true, false, or auto for on a GPU below ZeRO stage 3.", runtime=True
+    )
     timeout_minutes: float = setting(30, "End the job if a rank waits this long for another.", gt=0, runtime=True)
 
     @model_validator(mode="after")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pretrain.engine.config import TrainingConfig
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor, nn
 
     from pretrain.engine.cluster.ranks import Ranks
@@ -61,14 +64,22 @@ class Task(ABC):
     patience: int | None = None
     # None where there is no validation data.
     valid_steps: int | None
+    most_counts: int
 
     @abstractmethod
     def load(self, step: int) -> Any:
         """This rank's share of a step, counted from 0. It runs in a loader process."""
 
     @abstractmethod
-    def accumulate(self, engine: Engine, share: Any) -> StepWork:
-        """Leave the global batch's gradient in the engine. Every rank must make the same calls."""
+    def count(self, share: Any, micro_batch_tokens: int) -> Sequence[float]:
+        """What the other ranks must know of this share, such as its number of passes. At most `most_counts` numbers."""
+
+    @abstractmethod
+    def accumulate(self, engine: Engine, share: Any, counts: NDArray[np.float64]) -> StepWork:
+        """Leave the global batch's gradient in the engine. Every rank must make the same calls.
+
+        `counts` has a row for each rank: the result of its `count`, and then zeros.
+        """
 
     @abstractmethod
     def validate(self, module: nn.Module, micro_batch_tokens: int) -> Validation:

@@ -6,12 +6,15 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
+from pretrain.engine.fast_paths import choose_fast_paths
 from pretrain.engine.job import Job, Task
 from pretrain.engine.loader import loading
 from pretrain.engine.memory import fit_micro_batch, reuse_freed_memory
@@ -21,11 +24,23 @@ from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.engine.schedule import Progress, learning_rate
 from pretrain.engine.zero.engine import Engine, layout_on
+from pretrain.engine.zero.gradient_order import confirm_one_order
 from pretrain.engine.zero.layout import ZeroLayout
 from shards.common.console import Progress as ProgressBar
 from shards.common.console import log, warn
 from shards.common.errors import EXIT_UNFINISHED, UserError, writing
 from shards.common.lease import Lease
+
+
+class _Agreement(NamedTuple):
+    """The same on every rank. Tables have a row for each rank."""
+
+    stop: int  # A signal's number, or 0.
+    load_failed: bool
+    unsaved_seconds: float
+    seconds: float
+    counts: NDArray[np.float64]
+    log_numbers: NDArray[np.float64]
 
 
 class _Loop:
@@ -37,6 +52,8 @@ class _Loop:
         if self.saved_step is not None:
             load_weights(task.module, StoredTensors(run.checkpoints.path(self.saved_step)))
         micro_batch_tokens = self.config.micro_batch_tokens or _micro_batch_tokens(job, run, task, ranks, layout)
+        fast_paths = choose_fast_paths(task.module, self.config, layout, ranks, micro_batch_tokens)
+        ranks.on_first(lambda: run.update(fast_paths=fast_paths))
         self.engine = Engine(task.module, self.config, layout, ranks, micro_batch_tokens)
         self.progress = (
             Progress() if self.saved_step is None else state.restore(self.engine, run.checkpoints, self.saved_step)
@@ -59,40 +76,58 @@ class _Loop:
         config, progress, engine = self.config, self.progress, self.engine
         if progress.step == 0 and self.task.valid_steps:
             self.validate()
-        while not self.is_finished:
-            with self.monitor.waiting_for_data():
-                share = next(shares)
-            # Signals and clocks differ between ranks, so what follows from them is decided together.
-            own = [
-                stopping.received(),
-                isinstance(share, UserError),
-                time.monotonic() - self.saved_at,
-                time.monotonic() - self.clock_start,
-            ]
-            stop, failed, unsaved_seconds, seconds = self.ranks.gather_numbers(own).max(0)
-            if stop or failed or unsaved_seconds >= config.save_minutes * 60:
+        rate, is_best, first_step = 0.0, False, progress.step
+        while True:
+            has_stepped = progress.step > first_step
+            logs = has_stepped and (progress.step % config.log_steps == 0 or self.is_finished)
+            share = None
+            if not self.is_finished:
+                with self.monitor.waiting_for_data():
+                    share = next(shares)
+            agreed = self.agree(share, logs)
+            if logs:
+                self.monitor.log_step(rate, agreed.log_numbers)
+            is_due = self.is_finished or (config.save_steps and progress.step % config.save_steps == 0)
+            is_overdue = agreed.unsaved_seconds >= config.save_minutes * 60
+            if is_best or is_due or is_overdue or agreed.stop or agreed.load_failed:
                 self.save()
-            if failed:
+            if agreed.load_failed:
                 self.ranks.on_each(partial(_raise_if_error, share))
-            if stop:
-                return int(stop)
+            if self.is_finished or agreed.stop:
+                return 0 if self.is_finished else agreed.stop
 
-            progress.step, progress.seconds = progress.step + 1, float(seconds)
+            progress.step, progress.seconds = progress.step + 1, agreed.seconds
             engine.step_number = progress.step
             rate = learning_rate(progress.step, self.job.total_steps, progress.plateau_scale, config)
-            work = self.task.accumulate(engine, share)
+            work = self.task.accumulate(engine, share, agreed.counts)
             self.monitor.record(work, *engine.step(rate))
             bar.advance()
 
             is_best = False
             if self.task.valid_steps and (progress.step % self.task.valid_steps == 0 or self.is_finished):
                 is_best = self.validate()
-            if progress.step % config.log_steps == 0 or self.is_finished:
-                self.ranks.on_first(self.confirm_lease)
-                self.monitor.log_step(rate)
-            if is_best or self.is_finished or (config.save_steps and progress.step % config.save_steps == 0):
-                self.save()
-        return 0
+
+    def agree(self, share: Any, logs: bool) -> _Agreement:
+        """A step's one exchange between hosts, about the step before and the share for the next.
+
+        Signals and clocks differ between ranks, so what follows from them is decided together.
+        """
+        load_failed, now = isinstance(share, UserError), time.monotonic()
+        own_counts = [] if share is None or load_failed else self.task.count(share, self.engine.micro_batch_tokens)
+        is_replaced = logs and self.lease is not None and not self.lease.is_held()
+        parts = [
+            [stopping.received(), load_failed, is_replaced, now - self.saved_at, now - self.clock_start],
+            [self.engine.gradient_order.take_digest()],
+            [*own_counts, *[0] * (self.task.most_counts - len(own_counts))],
+            self.monitor.own_numbers() if logs else [],
+        ]
+        table = self.ranks.gather_numbers([number for part in parts for number in part])
+        flags, digests, counts, log_numbers = np.hsplit(table, np.cumsum([len(part) for part in parts[:-1]]))
+        stop, any_failed, any_replaced, unsaved_seconds, seconds = flags.max(0).tolist()
+        confirm_one_order(digests.flatten().tolist(), self.ranks.is_first)
+        if any_replaced:
+            self.ranks.on_first(self.confirm_lease)
+        return _Agreement(int(stop), bool(any_failed), unsaved_seconds, seconds, counts, log_numbers)
 
     def confirm_lease(self) -> None:
         """A job that was frozen, and has been replaced, must not add to its successor's logs."""

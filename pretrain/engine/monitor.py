@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.engine.board import Board
@@ -40,12 +41,13 @@ class Monitor:
         self._ranks = engine.ranks
         self._names = ("loss", *measures, "grad_norm", "skipped_share")
         self._peak = peak_flops(self._ranks.device, DTYPES[engine.layout.precision])
-        # Sums stay on the device until a line is written.
-        self._window = torch.zeros(len(self._names), 2, dtype=torch.float64, device=self._ranks.device)
+        # A sum and a count for each name, since the last line. Those on the device wait there until they are needed.
+        self._window = np.zeros((len(self._names), 2))
+        self._unread: list[tuple[tuple[int, int], Tensor]] = []
         self._board: Board | None = None
         self._last_shown = -math.inf
         if self._ranks.is_first:
-            self._window += self._window.new_tensor([progress.window.get(name, [0, 0]) for name in self._names])
+            self._window += [progress.window.get(name, [0, 0]) for name in self._names]
             self._open_logs()
         self._restart_clock()
         self._new_tokens = 0
@@ -80,7 +82,10 @@ class Monitor:
             measures["grad_norm"] = (norm * once, once)
         for name, measure in measures.items():
             for column, value in enumerate(measure):
-                self._window[self._names.index(name), column] += value
+                if isinstance(value, Tensor):
+                    self._unread.append(((self._names.index(name), column), value))
+                else:
+                    self._window[self._names.index(name), column] += value
         self._steps += 1
         self._tokens += work.tokens
         self._new_tokens += work.tokens
@@ -93,32 +98,41 @@ class Monitor:
         )
         return RunFailed(message if self._ranks.is_first else "")
 
-    def settle(self) -> None:
-        """Add the ranks' sums into the progress, and stop if any is not finite. Call before saving."""
-        table = self._ranks.gather_numbers([*self._window.flatten().tolist(), self._new_tokens]).sum(0)
-        if not np.isfinite(table).all():
+    def _own_sums(self) -> list[float]:
+        if self._unread:
+            cells, values = zip(*self._unread, strict=True)
+            for cell, value in zip(cells, torch.stack(values).tolist(), strict=True):
+                self._window[cell] += value
+            self._unread.clear()
+        return [*self._window.flatten().tolist(), self._new_tokens]
+
+    def _add_up(self, sums: NDArray[np.float64]) -> None:
+        totals = sums.sum(0)
+        if not np.isfinite(totals).all():
             raise self._diverged()
-        self._progress.window = dict(zip(self._names, table[:-1].reshape(-1, 2).tolist(), strict=True))
-        self._progress.tokens += int(table[-1])
+        self._progress.window = dict(zip(self._names, totals[:-1].reshape(-1, 2).tolist(), strict=True))
+        self._progress.tokens += int(totals[-1])
         self._new_tokens = 0
 
-    def _speed(self) -> dict[str, float]:
-        seconds, device = time.perf_counter() - self._started, self._ranks.device
+    def settle(self) -> None:
+        """Add the ranks' sums into the progress, and stop if any is not finite. Call before saving."""
+        self._add_up(self._ranks.gather_numbers(self._own_sums()))
+
+    def own_numbers(self) -> list[float]:
+        """This rank's row of the table that `log_step` takes."""
+        sums, device = self._own_sums(), self._ranks.device
         memory = (
             torch.cuda.max_memory_allocated(device)
             if device.type == "cuda"
             else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         )
         # Backward passes wait for each other, so only loading and forward passes show which rank is behind.
-        own = [
-            self._tokens,
-            self._flops,
-            self._peak,
-            self._waited,
-            self._waited + self._engine.forward_time.take(),
-            memory,
-        ]
-        tokens, flops, peak, waited, busy, memories = self._ranks.gather_numbers(own).T
+        busy = self._waited + self._engine.forward_time.take()
+        return [*sums, self._tokens, self._flops, self._peak, self._waited, busy, memory]
+
+    def _speed(self, table: NDArray[np.float64]) -> dict[str, float]:
+        seconds = time.perf_counter() - self._started
+        tokens, flops, peak, waited, busy, memories = table.T
         return {
             "tokens_per_second": tokens.sum() / seconds,
             "mfu": flops.sum() / seconds / peak.sum(),
@@ -128,9 +142,10 @@ class Monitor:
             "memory_gb": memories.max() / 1e9,
         }
 
-    def log_step(self, rate: float) -> None:
-        """A line with the means since the last one."""
-        self.settle()
+    def log_step(self, rate: float, table: NDArray[np.float64]) -> None:
+        """A line with the means since the last one, from each rank's `own_numbers`."""
+        sums, speeds = np.hsplit(table, [self._window.size + 1])
+        self._add_up(sums)
         progress, step_seconds = self._progress, (time.perf_counter() - self._started) / self._steps
         means = {name: total / count for name, (total, count) in progress.window.items() if count}
         position = {
@@ -138,8 +153,8 @@ class Monitor:
             "tokens": progress.tokens,
             "hours": progress.seconds / 3600,
         }
-        line = {**means, "lr": rate, "loss_scale": self._engine.loss_scale, **position, **self._speed()}
-        self._window.zero_()
+        line = {**means, "lr": rate, "loss_scale": self._engine.loss_scale, **position, **self._speed(speeds)}
+        self._window.fill(0)
         self._restart_clock()
         if self._board is None:
             return

@@ -106,9 +106,12 @@ class Lease:
         if _read(self._path).get("token") == self._token:
             self._path.unlink(missing_ok=True)
 
+    def is_held(self) -> bool:
+        return _read(self._path).get("token") == self._token
+
     def confirm(self) -> None:
         """Call before a write that matters: a process that was frozen for long may have been replaced."""
-        if _read(self._path).get("token") != self._token:
+        if not self.is_held():
             raise RunFailed(f"Another job has taken over {self._guards}, so this one stops without writing.")
 
     def _try_to_take(self) -> bool:

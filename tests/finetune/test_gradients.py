@@ -18,7 +18,7 @@ from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
 from finetune.training.batches import Batches
 from finetune.training.blueprint import assemble
-from finetune.training.gradients import cross_gradient, dual_gradient
+from finetune.training.gradients import cross_gradient, cross_passes, dual_gradient, dual_passes
 from pretrain.encoder import tune_for_training
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks
@@ -87,7 +87,7 @@ def set_up(keys, count, dropout=0.0):
     )
     model = assemble(design, copy.deepcopy(stock), config.top_layers, config.freeze_embeddings)
     for tower in model.towers.values():
-        tune_for_training(tower, config.activation_checkpointing, False)
+        tune_for_training(tower, config.activation_checkpointing)
     examples = ExampleSet.of(make_examples(count))
     tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
     return config, model, stock, Batches(examples, tokens, LAYOUT, config)
@@ -129,8 +129,10 @@ def engine_gradient(config, model, batches, ranks, micro_batch_tokens):
     """Read off Adam's first moment, which is the gradient that the update really used."""
     engine = Engine(model, config, layout_on(ranks.device, config), ranks, micro_batch_tokens)
     engine.step_number = 1
-    gradient = cross_gradient if config.arch == "cross" else dual_gradient
-    loss = gradient(engine, batches.share(0, ranks.rank, ranks.size), config.global_batch_size)[0]
+    count, gradient = (cross_passes, cross_gradient) if config.arch == "cross" else (dual_passes, dual_gradient)
+    share = batches.share(0, ranks.rank, ranks.size)
+    passes = [max(each) for each in itertools.zip_longest(*ranks.gather(count(share, micro_batch_tokens)), fillvalue=0)]
+    loss = gradient(engine, share, config.global_batch_size, passes)[0]
     norm, _ = engine.step(0.0)
     internals.link_optimizer_state(engine.deepspeed)
     moments = {

@@ -39,6 +39,10 @@ def flip_a_bit(path):
 
 def test_the_last_checkpoints_are_kept_and_as_readable_as_other_files(original):
     assert steps_saved(original) == [4, 5, 6]
+    assert {path.name for path in (original / "checkpoints/step-6").iterdir()} == {
+        "checkpoint.json",
+        "state-00000.safetensors",
+    }
     assert len({path.stat().st_mode for path in original.rglob("*") if path.is_file()}) == 1
 
 
@@ -49,9 +53,8 @@ def test_checkpoints_are_saved_by_the_clock_too(tmp_path, command):
 
 DAMAGES = {
     "a bit of the weights": lambda folder: flip_a_bit(folder / "state-00000.safetensors"),
-    "a bit of DeepSpeed's file": lambda folder: flip_a_bit(next(folder.rglob("*optim_states.pt"))),
     "a bit of the description": lambda folder: flip_a_bit(folder / "checkpoint.json"),
-    "an empty file": lambda folder: next(folder.rglob("*model_states.pt")).write_bytes(b""),
+    "an empty file": lambda folder: (folder / "state-00000.safetensors").write_bytes(b""),
     "a missing file": lambda folder: (folder / "state-00000.safetensors").unlink(),
     "a missing folder": shutil.rmtree,
 }
@@ -96,9 +99,9 @@ def _with_room(limits, *argv):
     return main([str(word) for word in argv])
 
 
-# Two ranks' shares have 190 kB each, and DeepSpeed's one file at stage 0 has twice that.
+# Two ranks' shares have 190 kB each.
 @pytest.mark.parametrize(
-    ("limits", "name"), [((0, 100_000), "step-7"), ((300_000, 0), "step-7"), ((9_000,), "tfevents")]
+    ("limits", "name"), [((0, 100_000), "step-7"), ((100_000, 0), "step-7"), ((9_000,), "tfevents")]
 )
 def test_a_full_disk_is_one_message_and_leaves_earlier_checkpoints_whole(limits, name, run, command):
     words = command(run, 50 if name == "tfevents" else 7, zero_stage=0, keep_checkpoints=1)

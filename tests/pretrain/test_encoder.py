@@ -1,7 +1,6 @@
 """The tuned forward and backward passes against transformers' own padded ones."""
 
 import copy
-import shutil
 
 import numpy as np
 import pytest
@@ -11,14 +10,13 @@ from transformers import AutoConfig, AutoModel, BertForPreTraining
 
 from pretrain import cpu_attention, vocabulary_loss
 from pretrain.attention import disagreement, portable_attention
-from pretrain.dropout import QuickDropout, draw_kept
+from pretrain.dropout import QuickDropout, draw_kept, draw_keys, keyed_dropout
 from pretrain.encoder import PACKABLE, encode, set_dropout, training_flops, tune_for_training, use_own_kernels
 from pretrain.objectives import PretrainingInputs, PretrainingModel
 from pretrain.packing import Packed, split_by_length
 from pretrain.vocabulary_loss import summed_loss
 from shards.shard_set import ShardSet
 from shards.stream.batches import NOT_MASKED, PairStream
-from tests.needs import skip_unless
 from tests.pretrain.plain import padded, stock_losses, stock_outputs
 
 CPU = torch.device("cpu")
@@ -41,10 +39,10 @@ def stock_model(kind, dropout=0.0):
     return AutoModel.from_config(config, attn_implementation="eager").train()
 
 
-def tuned(stock, activation_checkpointing=False, compile_layers=False):
+def tuned(stock, activation_checkpointing=False):
     model = copy.deepcopy(stock)
     use_own_kernels(model)
-    tune_for_training(model, activation_checkpointing, compile_layers)
+    tune_for_training(model, activation_checkpointing)
     return model
 
 
@@ -105,6 +103,20 @@ def test_dropout_has_its_exact_probability(probability):
     kept = draw_kept(count, probability).numpy().view(bool)
     for share, expected in ((kept.mean(), 1 - probability), ((kept[1:] & kept[:-1]).mean(), (1 - probability) ** 2)):
         assert abs(share - expected) < 6 * (expected * (1 - expected) / count) ** 0.5
+
+
+@pytest.mark.parametrize("probability", [0.001, 0.1, 0.5])
+def test_keyed_dropout_has_its_probability_and_no_pattern(probability):
+    torch.manual_seed(0)
+    outputs = keyed_dropout(torch.ones(4000, 768), probability, *draw_keys(1, 4000, 768, CPU)[0])
+    assert outputs.unique().tolist() == [0, pytest.approx(1 / (1 - probability))]
+    noise = ((outputs == 0).double() - probability) / (probability * (1 - probability)) ** 0.5
+    # A sum of two keys would show in the four corners of a rectangle.
+    corners = noise[1:, 1:] * noise[1:, :-1] * noise[:-1, 1:] * noise[:-1, :-1]
+    for values in (noise, noise[1:] * noise[:-1], noise[:, 1:] * noise[:, :-1], corners):
+        assert abs(values.mean()) < 5 / values.numel() ** 0.5
+    for axis in (0, 1):
+        assert noise.sum(axis).var() == pytest.approx(noise.shape[axis], rel=0.25)
 
 
 def test_dropout_scales_what_it_keeps_in_both_passes():
@@ -197,13 +209,3 @@ def test_chunks_hold_each_text_once_and_about_equal_tokens():
         assert len(chunks) == count
         assert sorted(np.concatenate(chunks)) == list(range(100))
         assert max(lengths[chunk].sum() for chunk in chunks) <= lengths.sum() / count + lengths.max()
-
-
-def test_compiled_layers_give_the_same_gradients_and_serve_every_length():
-    skip_unless(shutil.which("g++"), "torch.compile needs a C++ compiler on a CPU")
-    stock = stock_model("bert")
-    model, compiled = tuned(stock), tuned(stock, compile_layers=True)
-    for number, packed in enumerate([texts(), texts(np.array([3, 30, 8]))]):
-        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            results = [with_gradients(each, encode(each, packed)) for each in (compiled, model)]
-        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)

@@ -1,52 +1,39 @@
 """A model whose backward pass differs between ranks is stopped, where DeepSpeed would train it wrongly."""
 
+import pytest
 import torch
-from torch import nn
 
-from pretrain.config import PretrainConfig
-from pretrain.engine.cluster.placement import find_placement
-from pretrain.engine.cluster.ranks import Ranks
-from pretrain.engine.zero.engine import Engine, layout_on
-from shards.common.errors import RunFailed
-from tests.processes import on_ranks
+from polyenc.cli import main
+from pretrain.objectives import PretrainingModel
+from tests.pretrain.runs import logged, steps_saved
+from tests.processes import started, wait_for_all
 
 
-class Branches(nn.Module):
-    """One module, since ranks that call modules in different orders already hang at stage 3."""
+def _with_two_orders(*argv):
+    """From the second step on, rank 1 uses two more parameters in the other order."""
+    build, forward, passes = PretrainingModel.__init__, PretrainingModel.forward, []
 
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = (nn.Parameter(torch.ones(4)) for _ in range(2))
+    def with_branches(model, original):
+        build(model, original)
+        model.first, model.second = (torch.nn.Parameter(torch.ones(4)) for _ in range(2))
 
-    def forward(self, order):
-        return sum(((self.first, self.second)[number] * (number + 1.0)).sum() for number in order)
+    def in_some_order(model, inputs):
+        passes.extend([inputs] if model.training else [])
+        is_swapped = len(passes) > 1 and torch.distributed.get_rank() == 1
+        token_logits, next_logits = forward(model, inputs)
+        branches = (model.second, model.first) if is_swapped else (model.first, model.second)
+        return token_logits, next_logits + sum((branch * 2).sum() for branch in branches)
 
-
-def outcomes_by_stage():
-    ranks, outcomes = Ranks.join(find_placement(), 2), {}
-    for stage in (0, 1, 2, 3):
-        config = PretrainConfig(data=["unused"], zero_stage=stage)
-        model = Branches()
-        engine = Engine(model, config, layout_on(ranks.device, config), ranks, 1)
-        outcomes[stage] = []
-        for order in ((0, 1), (ranks.rank, 1 - ranks.rank)):
-            before = [value.clone() for _, value in engine.weights()]
-            engine.backward(engine.forward(order), last=True)
-            try:
-                engine.step(0.1)
-                message = None
-            except RunFailed as error:
-                message = str(error)
-            moved = not all(map(torch.equal, before, (value for _, value in engine.weights())))
-            outcomes[stage].append((moved, message))
-    return outcomes
+    PretrainingModel.__init__, PretrainingModel.forward = with_branches, in_some_order
+    return main([str(word) for word in argv])
 
 
-def test_another_order_stops_every_rank_before_the_update():
-    first, second = on_ranks(2, outcomes_by_stage, env={"CUDA_VISIBLE_DEVICES": ""})
-    applied, stopped = (True, None), (False, "")
-    assert second == {0: [applied, applied], 1: [applied, applied], 2: [applied, stopped], 3: [applied, stopped]}
-    moved, message = first[2][1]
-    assert not moved
-    assert "differs between ranks" in message
-    assert "--zero-stage 0" in message
+@pytest.mark.parametrize(("stage", "is_stopped"), [(0, False), (1, False), (2, True), (3, True)])
+def test_another_order_stops_every_rank_before_the_step_is_logged_or_saved(stage, is_stopped, tmp_path, command):
+    words = command(tmp_path, 2, zero_stage=stage, micro_batch_tokens=1000, save_steps=1)
+    with started(_with_two_orders, *words, ranks=2) as children:
+        first, second = wait_for_all(children)
+    assert (first.value, second.value) == (is_stopped, is_stopped), first.err
+    assert steps_saved(tmp_path) == logged(tmp_path, "step") == ([1] if is_stopped else [1, 2])
+    assert ("differs between ranks" in first.err and "--zero-stage 0" in first.err) == is_stopped
+    assert "error" not in second.err

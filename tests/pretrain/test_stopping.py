@@ -79,8 +79,8 @@ def test_sigkill_at_each_point_of_a_save_ends_bit_identical(tmp_path, command, u
     words, saving = command(tmp_path, 24, save_steps=3, keep_checkpoints=1, **KEYS), "pretrain.engine.saving"
     for name, calls, left in [
         (f"{saving}.state.save_file", 2, [3]),
-        ("torch.save", 1, [3]),
-        (f"{saving}.state._checksums", 1, [3]),
+        (f"{saving}.state.flush_to_disk", 1, [3]),
+        (f"{saving}.state._check_all_visible", 1, [3]),
         (f"{saving}.checkpoints.flush_to_disk", 1, [3]),
         (f"{saving}.checkpoints.Checkpoints.commit", 1, [3, 6]),
         ("pretrain.export.save_weights", 1, [24]),

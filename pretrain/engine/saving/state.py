@@ -1,12 +1,12 @@
-"""Saving and restoring a run's state.
+"""Saving and restoring a run's state: fp32 tensors by parameter name, each rank writing a shard of them.
 
-A checkpoint holds it twice. DeepSpeed's own sharded files serve the same layout. Tensors by parameter name serve any
-other layout and the export, since DeepSpeed's universal format fails between stages and with frozen weights.
+DeepSpeed's own checkpoints are pickles for one layout, and its universal ones fail between stages and with frozen
+weights.
 """
 
 import dataclasses
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -25,17 +25,11 @@ from pretrain.engine.zero.engine import Engine
 from shards.common.console import format_bytes, log, warn
 from shards.common.errors import RunFailed, UserError, WriteError, first_line, writing
 from shards.common.lease import Lease
-from shards.common.storage import Json, fingerprint, flush_to_disk, remove, sha256_of
-
-_DEEPSPEED_TAG = "deepspeed"
+from shards.common.storage import Json, flush_to_disk, remove, sha256_of
 
 
 def _layout_of(engine: Engine) -> Json:
-    return {
-        "ranks": engine.ranks.size,
-        "name": str(engine.layout),
-        "fingerprint": fingerprint([engine.layout.deepspeed_config, engine.ranks.device.type, internals.VERSION]),
-    }
+    return {"ranks": engine.ranks.size, "name": str(engine.layout)}
 
 
 def _named_state(engine: Engine) -> Iterator[tuple[str, Tensor]]:
@@ -58,45 +52,28 @@ def _own_share(engine: Engine) -> dict[str, Tensor]:
     return share
 
 
-def _checksums(folder: Path, ranks: Ranks) -> dict[str, tuple[int, str]]:
-    names = ranks.on_first(
-        lambda: sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-    )
-
-    def own() -> dict[str, tuple[int, str]]:
-        with writing(folder):
-            for name in names[ranks.rank :: ranks.size]:
-                flush_to_disk(folder / name)
-            return {
-                name: ((folder / name).stat().st_size, sha256_of(folder / name))
-                for name in names[ranks.rank :: ranks.size]
-            }
-
-    if missing := [rank for rank in range(ranks.size) if share_path(folder, rank).name not in names]:
-        raise UserError(
-            f"Rank 0 cannot see what rank {missing[0]} wrote in {folder}. "
-            "Put --out on a file system that all nodes share."
-        )
-    return {name: entry for part in ranks.on_each(own) for name, entry in part.items()}
-
-
-def _write_share(share: dict[str, Tensor], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(share, path)
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves its files private.
-
-
-def _explaining_failure(write: Callable[[], None], checkpoint: Path) -> None:
+def _write_share(share: dict[str, Tensor], path: Path, checkpoint: Path) -> tuple[int, str]:
+    """Returns the file's size and checksum."""
     try:
-        write()
-    except (OSError, RuntimeError, SafetensorError) as error:
-        if is_lost_rank(error) or isinstance(error, torch.OutOfMemoryError):
-            raise
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(share, path)
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves its files private.
+        flush_to_disk(path)  # By its writer, since a network file system keeps the data on that host until then.
+        return path.stat().st_size, sha256_of(path)
+    except (OSError, SafetensorError) as error:
         free = format_bytes(shutil.disk_usage(checkpoint.parent).free)
         raise WriteError(
             f"Cannot write the checkpoint {checkpoint} ({first_line(error)}); the disk has {free} free. "
             "Earlier checkpoints are whole. Free some space or lower --keep-checkpoints, and run the command again."
         ) from None
+
+
+def _check_all_visible(folder: Path, ranks: int) -> None:
+    if missing := [rank for rank in range(ranks) if not share_path(folder, rank).exists()]:
+        raise UserError(
+            f"Rank 0 cannot see what rank {missing[0]} wrote in {folder}. "
+            "Put --out on a file system that all nodes share."
+        )
 
 
 def save(engine: Engine, progress: Progress, run: RunFolder, lease: Lease | None, keep: int) -> None:
@@ -117,17 +94,13 @@ def save(engine: Engine, progress: Progress, run: RunFolder, lease: Lease | None
         lease.confirm()
         with writing(folder):
             remove(folder)
-            (folder / _DEEPSPEED_TAG).mkdir(parents=True)
+            folder.mkdir(parents=True)
 
     ranks.on_each(check_finite)
     ranks.on_first(begin)
     try:
-        for write in (
-            partial(_write_share, share, share_path(folder, ranks.rank)),
-            partial(internals.save_sharded, engine.deepspeed, folder, _DEEPSPEED_TAG),
-        ):
-            ranks.on_each(partial(_explaining_failure, write, checkpoints.path(progress.step)))
-        files = _checksums(folder, ranks)
+        own_path = share_path(folder, ranks.rank)
+        written = ranks.on_each(partial(_write_share, share, own_path, checkpoints.path(progress.step)))
     except WriteError:
         if ranks.is_first:
             shutil.rmtree(folder, ignore_errors=True)
@@ -137,12 +110,13 @@ def save(engine: Engine, progress: Progress, run: RunFolder, lease: Lease | None
         "layout": _layout_of(engine),
         "updates": internals.updates_taken(engine.deepspeed),
         "loss_scaler": internals.scaler_state(engine.deepspeed),
-        "files": files,
+        "files": {share_path(folder, rank).name: entry for rank, entry in enumerate(written)},
     }
 
     def commit() -> None:
         assert lease is not None
         lease.confirm()
+        _check_all_visible(folder, ranks.size)
         with writing(folder):
             checkpoints.commit(progress.step, content)
             run.update(saved_step=progress.step)
@@ -196,9 +170,7 @@ def restore(engine: Engine, checkpoints: Checkpoints, step: int) -> Progress:
     """The engine was made from this checkpoint's weights; this gives it the rest."""
     content, folder = checkpoints.content(step), checkpoints.path(step)
     before, now = content["layout"], _layout_of(engine)
-    if before == now and content["updates"]:
-        engine.deepspeed.load_checkpoint(str(folder), _DEEPSPEED_TAG)
-    elif content["updates"]:
+    if content["updates"]:
         internals.create_optimizer_state(engine.deepspeed, engine.moments, content["updates"])
         for moment in engine.moments:
             stored = StoredTensors(folder, moment)
@@ -206,6 +178,8 @@ def restore(engine: Engine, checkpoints: Checkpoints, step: int) -> Progress:
                 internals.set_full(engine.deepspeed, parameter, stored[name], moment)
     internals.set_scaler_state(engine.deepspeed, content["loss_scaler"])
     if engine.ranks.is_first:
-        moved = "" if before == now else f", which {before['ranks']} rank(s) saved under {before['name']}"
+        moved = (
+            "" if now.items() <= before.items() else f", which {before['ranks']} rank(s) saved under {before['name']}"
+        )
         log(f"Continuing from step {step}{moved}.")
     return Progress(**content["progress"])

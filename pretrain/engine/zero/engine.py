@@ -94,14 +94,21 @@ class Engine:
         )
         for name in self.trained if layout.precision != "fp32" else ():
             internals.set_full(self.deepspeed, self.trained[name], exact[name])
-        if layout.stage == 0 and ranks.size == 1:
+        if ranks.size == 1 and (layout.stage == 0 or layout.has_flat_gradients):
             internals.skip_exchange(self.deepspeed)
-        self._order = GradientOrder(self.trained.values(), ranks) if layout.needs_one_gradient_order else None
+        if ranks.device.type == "cuda":
+            internals.batch_gradient_kernels(self.deepspeed)
+        is_guarded = layout.needs_one_gradient_order and ranks.size > 1
+        self.gradient_order = GradientOrder(self.trained.values() if is_guarded else ())
         self.deepspeed.train()
 
     def seed_dropout(self, chunk: int) -> None:
         """Dropout follows from where a chunk stands, so a resumed step or a replayed chunk draws the same."""
-        torch.manual_seed(int(fingerprint([self._seed, self.step_number, self.ranks.rank, chunk])[:15], 16))
+        seed = int(fingerprint([self._seed, self.step_number, self.ranks.rank, chunk])[:15], 16)
+        # torch.manual_seed also serves other kinds of device, and walks the stack for each that is not in use.
+        torch.default_generator.manual_seed(seed)
+        if self.ranks.device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
 
     def forward(self, *inputs: Any) -> Any:
         with self.forward_time:
@@ -110,12 +117,10 @@ class Engine:
     def backward(self, loss: Tensor, last: bool) -> None:
         """`loss` is this chunk's part of the global loss. DeepSpeed averages over ranks, so the sum is restored."""
         self.deepspeed.set_gradient_accumulation_boundary(last)
-        self.deepspeed.backward(loss * self.ranks.size)
+        self.deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)
 
     def step(self, rate: float) -> tuple[Tensor, bool]:
         """Update the weights. Returns the gradient's norm before clipping, and whether the update was skipped."""
-        if self._order:
-            self._order.confirm()
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         norm = None

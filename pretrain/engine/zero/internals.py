@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import sys
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ with contextlib.redirect_stdout(io.StringIO()):  # It greets on stdout, which is
     import deepspeed
     from deepspeed import utils
 
-VERSION: str = deepspeed.__version__
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -51,28 +50,48 @@ def initialize(
 
 
 def skip_exchange(engine: Any) -> None:
-    """For stage 0 on one rank, which would copy all gradients into one buffer and back, to add nothing to them."""
+    """For one rank without buckets, which would copy all gradients into a buffer and back, to add nothing to them."""
     engine.enable_backward_allreduce = False
 
 
-def save_sharded(engine: Any, folder: Path, tag: str) -> None:
-    """DeepSpeed's own checkpoint. A failed write is raised only after its barriers, where the other ranks wait."""
-    write, failures = engine.checkpoint_engine.save, []
+def batch_gradient_kernels(engine: Any) -> None:
+    """DeepSpeed casts, adds, checks and measures each gradient by itself, in more kernels than the model launches."""
+    zero = engine.optimizer
+    if isinstance(zero, deepspeed.runtime.bf16_optimizer.BF16_Optimizer):
+        zero.update_hp_grads = partial(_add_to_flat_gradients, zero)
+        zero.get_grads_for_norm = lambda for_clipping=False: (
+            zero.fp32_groups_gradients_flat if for_clipping else (zero.fp32_groups_gradients_flat, {})
+        )
+        zero.zero_grad = lambda: None  # Its step has cleared them already.
+    elif engine.zero_optimization_stage() in (1, 2) and not zero.cpu_offload:
+        # An overflow also shows in the norm, which DeepSpeed checks next.
+        zero.check_overflow = lambda partition_gradients: None
+        zero.get_grad_norm_direct = partial(_norm_of_norms, zero.get_grad_norm_direct)
+        if engine.bfloat16_enabled():
+            zero.allreduce_and_copy_with_multiple_ranks = partial(_reduce_into_partition, zero)
 
-    def write_or_note(state_dict: Any, path: str) -> None:
-        try:
-            write(state_dict, path)
-        except (OSError, RuntimeError) as error:
-            failures.append(error)
 
-    engine.checkpoint_engine.save = write_or_note
-    engine._copy_recovery_script = lambda _: None  # `polyenc export` does that job.
-    try:
-        engine.save_checkpoint(str(folder), tag, client_state={}, save_latest=False)
-    finally:
-        del engine.checkpoint_engine.save
-    if failures:
-        raise failures[0]
+@torch.no_grad()
+def _add_to_flat_gradients(zero: Any, clear_lp_grads: bool = False) -> None:
+    """Add a pass's bf16 gradients to the step's fp32 sum."""
+    for parameters, flat in zip(zero.bf16_groups, zero.fp32_groups_actual_gradients_flat, strict=True):
+        flat.add_(torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).view(-1) for p in parameters]))
+        for parameter in parameters:
+            parameter.grad = None
+
+
+def _norm_of_norms(measure: Any, gradients: list[Tensor], parameters: list[Tensor], **options: Any) -> Any:
+    norms = torch._foreach_norm(list(gradients), 2, torch.float32)
+    return measure([torch.stack(norms)], parameters, **options)
+
+
+def _reduce_into_partition(
+    zero: Any, pieces: list[Tensor], dtype: torch.dtype, *, bucket_ranks: Any, output_bucket: Any, **options: Any
+) -> None:
+    """Sum a bucket over the ranks. `output_bucket` has each piece's fp32 sum, or None where another rank owns it."""
+    summed = zero.allreduce_bucket(pieces, dtype, **options).float().split([len(piece) for piece in pieces])
+    if own := [number for number, output in enumerate(output_bucket) if output is not None]:
+        torch._foreach_add_([output_bucket[number] for number in own], [summed[number] for number in own])
 
 
 def check_zero_section(section: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from shards.text.opening import read_lines
 
 DEFAULT_STAGE = 1
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_BUCKET_KEYS = ("overlap_comm", "contiguous_gradients", "reduce_bucket_size")
 _PASSED_ON = (
     "zero_optimization", "fp16", "bf16", "communication_data_type", "steps_per_print",
     "wall_clock_breakdown", "memory_breakdown", "comms_logger", "flops_profiler", "dump_state",
@@ -52,7 +53,12 @@ class ZeroLayout:
     def needs_one_gradient_order(self) -> bool:
         """Whether gradients are exchanged in the order in which the backward pass yields them."""
         overlaps = bool(self.deepspeed_config["zero_optimization"].get("overlap_comm"))
-        return self.stage >= 2 or (self.stage == 1 and overlaps)
+        return self.stage >= 2 or (self.stage == 1 and overlaps and not self.has_flat_gradients)
+
+    @property
+    def has_flat_gradients(self) -> bool:
+        """Whether DeepSpeed uses its `BF16_Optimizer`, which exchanges all gradients at once and has no buckets."""
+        return self.stage == 1 and self.precision == "bf16" and not self.offloads
 
     def __str__(self) -> str:
         return f"ZeRO-{self.stage}{' with offload' if self.offloads else ''}, {self.precision}"
@@ -180,7 +186,7 @@ def zero_layout(
         # At stage 0 DeepSpeed takes a hidden optimizer step at start-up, and in fp16 never scales the loss.
         zero = _read("zero1")["zero_optimization"]
         notes.append(f"DeepSpeed's stage 0 is unsound in {precision}, so stage 1 is used. The mathematics is the same.")
-    if zero["stage"] == 3 and config.compile:
+    if zero["stage"] == 3 and config.compile is True:
         raise UserError("compile does not work with ZeRO stage 3, which swaps weights inside the layers. Use stage 2.")
     if not on_gpu and zero["stage"]:
         zero["overlap_comm"] = False  # There is no second stream to overlap on.
@@ -207,6 +213,9 @@ def zero_layout(
         precision,
         notes,
     )
+    ignored = [key for key in _BUCKET_KEYS if content.get("zero_optimization", {}).get(key)]
+    if layout.has_flat_gradients and name not in PRESETS and ignored:
+        notes.append(f"{name}: DeepSpeed ignores {', '.join(ignored)} at stage 1 in bf16. Stage 2 uses them.")
     if layout.offloads and layout.stage == 0:
         checker.refuse("zero_optimization.offload_optimizer", "needs stage 1 or higher")
     return layout

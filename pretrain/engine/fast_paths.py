@@ -1,0 +1,48 @@
+"""Which fast paths a run takes."""
+
+from torch import nn
+
+from pretrain.compiling import compile_problem
+from pretrain.engine.cluster.ranks import Ranks
+from pretrain.engine.config import TrainingConfig
+from pretrain.engine.zero.engine import DTYPES
+from pretrain.engine.zero.layout import ZeroLayout
+from pretrain.layers import PackedLayer
+from shards.common.console import log, warn
+
+FLASH, COMPILED = "flash attention", "compiled layers"
+
+
+def _why_not_compile(config: TrainingConfig, layout: ZeroLayout, ranks: Ranks) -> str | None:
+    if config.compile is False:
+        return "compile is false"
+    if layout.stage == 3:
+        return "ZeRO-3 swaps weights inside the layers"
+    if config.compile == "auto" and ranks.device.type != "cuda":
+        return "on a CPU it needs compile=true"
+    return None
+
+
+def choose_fast_paths(
+    module: nn.Module, config: TrainingConfig, layout: ZeroLayout, ranks: Ranks, tokens: int
+) -> dict[str, str | None]:
+    """Turn on those that pass their checks. Returns, for each, None if it is on and else the reason."""
+    layers = [layer for layer in module.modules() if isinstance(layer, PackedLayer)]
+    trained = [layer for layer in layers if all(parameter.requires_grad for parameter in layer.parameters())]
+    if not trained:
+        reason = "this architecture runs padded"
+        if config.compile is True and ranks.is_first:
+            warn(f"The layers are not compiled, since {reason}.")
+        return {FLASH: reason, COMPILED: reason}
+    device, dtype = ranks.device, DTYPES[layout.precision]
+    flash = trained[0].flash_problem(device, dtype)
+    if not (compiled := _why_not_compile(config, layout, ranks)):
+        if ranks.is_first:
+            log("Compiling the layers, which can take a minute. --set compile=false skips that.")
+        # All ranks or none, since compiled layers yield their gradients in another order.
+        compiled = next(filter(None, ranks.gather(compile_problem(trained[0], device, dtype, tokens))), None)
+        if compiled and ranks.is_first:
+            warn(f"The compiled layers are not used ({compiled}). Training is right, but slower.")
+    for layer in trained:
+        layer.is_compiled = not compiled
+    return {FLASH: flash, COMPILED: compiled}
