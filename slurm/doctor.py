@@ -8,17 +8,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pretrain.config import PretrainConfig
+from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, Placement, count_gpus, find_placement, use_local_caches
+from pretrain.engine.recipes import Values
+from pretrain.engine.zero.layout import zero_layout
 from shards.common.console import format_bytes, log, say, show_table, warn
 from shards.common.errors import UserError, first_line
 
 if TYPE_CHECKING:
+    from pretrain.engine.cluster.ranks import Ranks
     from slurm.probes import AllReduce, RankFacts
 
 MEETING_MINUTES = 5
 # Bytes a second. Below this, exchanging BERT-base's gradients takes about as long as computing them.
 SLOW_NETWORK = 2e9
+# What --set may change: in every run of --train, and only in the run that is timed.
+LAYOUT_KEYS = ("precision", "zero_stage", "ds_config", "compile", "activation_checkpointing", "loader_workers")
+TIMED_KEYS = ("size", "global_batch_tokens", "micro_batch_tokens", "steps")
 
 
 def _by_value(values: Sequence[object]) -> dict[object, str]:
@@ -70,7 +78,33 @@ def _report(facts: Sequence[RankFacts], folder: Path, folder_faults: Sequence[st
         warn(caution)
 
 
-def _examine_as(placement: Placement, folder: Path) -> None:
+def trial_settings(values: Values) -> Values:
+    """The keys of --set, checked before the ranks start."""
+    if others := [key for key in values if key not in (*LAYOUT_KEYS, *TIMED_KEYS)]:
+        raise UserError(f"doctor cannot set {others[0]}. Choose from: {', '.join([*LAYOUT_KEYS, *TIMED_KEYS])}.")
+    config = PretrainConfig.build({**values, "data": ["made up"]})
+    zero_layout(config)
+    return {key: value for key in values if (value := getattr(config, key)) is not None}
+
+
+def _conclude(found: list[str], ranks: Ranks) -> None:
+    ranks.gather(None)
+    if found:
+        raise UserError("\n".join(found) if ranks.is_first else "")
+
+
+def _try_training(folder: Path, ranks: Ranks, settings: Values) -> None:
+    from slurm.trial import try_training
+
+    stopping.listen()  # A run then stops at its next step, and its files are removed.
+    layout, timed = ({key: settings[key] for key in keys if key in settings} for keys in (LAYOUT_KEYS, TIMED_KEYS))
+    findings = try_training(folder, ranks, layout, timed)
+    if ranks.is_first:
+        findings.show()
+    _conclude(list(findings.faults()), ranks)
+
+
+def _examine_as(placement: Placement, folder: Path, trial: Values | None) -> None:
     from pretrain.engine.cluster.ranks import Ranks
     from slurm import probes
 
@@ -92,18 +126,19 @@ def _examine_as(placement: Placement, folder: Path) -> None:
     found = list(faults(facts, folder_faults, sums))
     if ranks.is_first:
         _report(facts, folder, folder_faults, sums)
-    ranks.gather(None)
-    if found:
-        raise UserError("\n".join(found) if ranks.is_first else "")
+    _conclude(found, ranks)
+    if trial is not None:
+        _try_training(folder, ranks, trial)
     if ranks.is_first:
         say("\nNothing stands in the way of a run.")
     probes.leave(ranks)
 
 
-def examine(folder: Path, argv: Sequence[str]) -> int:
+def examine(folder: Path, argv: Sequence[str], trial: Values | None = None) -> int:
+    """`trial` holds the settings of --train, and is None without it."""
     placement = find_placement()
     use_local_caches()
     if placement is ALONE and (gpus := count_gpus()) > 1:
         return launch(argv, gpus)
-    _examine_as(placement, folder)
+    _examine_as(placement, folder, trial)
     return 0

@@ -8,13 +8,15 @@ from polyenc.cli import Command, parse
 from polyenc.commands.data import shard_config
 from polyenc.commands.training import prepare_training
 from polyenc.flags import add_settings, given_settings, positive
+from pretrain.config import PretrainConfig
+from pretrain.engine.recipes import Values
 from shards.build.stages import Build
 from shards.build.vocabulary import plan_tokenizer
 from shards.common.console import say
 from shards.common.errors import UserError
 from shards.config import TokenizerConfig
 from slurm import preflight, submission
-from slurm.doctor import examine
+from slurm.doctor import LAYOUT_KEYS, TIMED_KEYS, examine, trial_settings
 from slurm.predecessors import Predecessors
 from slurm.site import PROFILE_VARIABLE, Site
 from slurm.work import TRAINING, Work
@@ -82,6 +84,8 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
         inputs.rankers(inner.model, getattr(inner, "rerank", None))
     elif inner.command in ("export", "inspect"):
         inputs.paths(inner.run if inner.command == "export" else inner.path)
+    elif inner.command == "doctor":
+        _trial(inner)
     return None
 
 
@@ -115,7 +119,18 @@ def _define_doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder", nargs="?", type=Path, default=Path(), metavar="FOLDER", help="Where runs will go. Default: here."
     )
+    parser.add_argument(
+        "--train", action="store_true", help="Also train for about two minutes, check the results, and time them."
+    )
+    keys = ", ".join([*LAYOUT_KEYS, *TIMED_KEYS])
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=f"For --train: {keys}.")
+
+
+def _trial(args: argparse.Namespace) -> Values | None:
+    if args.set and not args.train:
+        raise UserError("--set changes the runs of --train. Add --train, or leave --set out.")
+    return trial_settings(given_settings(args, PretrainConfig)) if args.train else None
 
 
 SUBMIT = Command(_define_submit, _run_submit)
-DOCTOR = Command(_define_doctor, lambda args: examine(args.folder, args.argv))
+DOCTOR = Command(_define_doctor, lambda args: examine(args.folder, args.argv, _trial(args)))

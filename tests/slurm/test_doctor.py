@@ -2,10 +2,13 @@ import os
 import re
 from dataclasses import replace
 
+import pytest
+
 from polyenc.cli import main
 from slurm import probes
 from slurm.doctor import cautions, faults
 from slurm.probes import AllReduce, RankFacts
+from slurm.trial_report import Comparison, Findings, Speed
 from tests.processes import polyenc, refusal, started, wait_for_all
 
 A100 = RankFacts("n1", "A100", "gpu-1", "bf16", 8, "torch 2.13")
@@ -52,3 +55,48 @@ def test_advice_on_gpus():
     assert "GPUs differ" in next(cautions([A100, replace(other, device="V100")], FAST))
     assert "--cpus-per-task" in next(cautions([replace(A100, cores=1)], FAST))
     assert "NCCL_SOCKET_IFNAME" in next(cautions([A100, other], replace(FAST, seconds=8)))
+
+
+def _doctor_where_fine_tuning_loses_a_ranks_gradient(folder):
+    from pretrain.engine.zero.engine import Engine
+    from pretrain.objectives import PretrainingModel
+
+    backward = Engine.backward
+
+    def faulty(engine, loss, last):
+        backward(engine, loss * (engine.ranks.is_first or isinstance(engine.module, PretrainingModel)), last)
+
+    Engine.backward = faulty
+    timed = ("--set", "size=tiny", "--set", "global_batch_tokens=512", "--set", "steps=2")
+    return main(["doctor", str(folder), "--train", *timed])
+
+
+@pytest.mark.slow
+def test_training_is_compared_with_the_cpu_and_timed_and_leaves_nothing(tmp_path):
+    with started(_doctor_where_fine_tuning_loses_a_ranks_gradient, tmp_path, ranks=2) as children:
+        first, second = wait_for_all(children)
+    assert (first.value, second.value) == (2, 2), first.err + second.err
+    errors = {(row[0], row[1]): float(row[2]) for row in re.findall(r"(?m)^(\w+) +(\w+) +([\d.]+)% ", first.out)}
+    assert [errors["pretrain", name] for name in ("losses", "gradients", "updates")] == [0, 0, 0]
+    assert errors["rank", "scores"] == 0
+    assert re.search(r"error: These differ .*finetune's gradients, finetune's updates\. .*precision=fp32", first.err)
+    assert re.search(r"BERT-tiny, ZeRO-1, fp32, 256 tokens .*\n(.*\n)*speed +[1-9][\d,]* tokens/s, MFU", first.out)
+    assert not second.out and not list(tmp_path.iterdir())
+
+
+def test_what_the_trial_advises(capsys):
+    metrics = {"tokens_per_second": 6e5, "mfu": 0.4, "data_wait_share": 0, "slowest_rank_lag": 1.02, "memory_gb": 20}
+
+    def report(error=0.01, **changes):
+        speed = Speed("base", 32_000, {**metrics, **changes}, {"flash attention": None, "compile": "no compiler"})
+        findings = Findings([Comparison("rank", "scores", error, "bf16")], speed, "ZeRO-1, bf16", on_gpu=True)
+        findings.show()
+        return *capsys.readouterr(), list(findings.faults())
+
+    out, advice, found = report()
+    assert re.search(r"flash attention +on\ncompile +off: no compiler\nspeed +600,000 tokens/s, MFU 40%", out)
+    assert not advice and not found
+    assert "--loader-workers" in report(data_wait_share=0.3)[1]
+    assert "Rank 5 takes 2.0 times" in report(slowest_rank_lag=2, slowest_rank=5)[1]
+    assert "MFU of 8% is low" in report(mfu=0.08)[1]
+    assert "rank's scores" in report(error=float("nan"))[2][0]
