@@ -1,9 +1,10 @@
 PYTHON ?= python3
 WORKERS ?= 3
+PARALLEL := -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-gpu test-wheel lint benchmark-setup
+.PHONY: setup demo test test-slow test-gpu test-wheel lint benchmark-setup
 
 setup: $(INSTALLED)
 
@@ -17,10 +18,13 @@ demo: setup
 	$(BIN)/polyenc demo
 
 test: setup
-	$(BIN)/python -m pytest -m 'not gpu' -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -m 'not slow' $(PARALLEL)
+
+test-slow: setup
+	$(BIN)/python -m pytest -m slow $(PARALLEL)
 
 test-gpu: setup
-	$(BIN)/python -m pytest -m gpu
+	POLYENC_TEST_GPU=real $(BIN)/python -m pytest -m gpu
 
 test-wheel:
 	PYTHON=$(PYTHON) .ci/check-install wheel

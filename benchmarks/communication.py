@@ -51,12 +51,12 @@ def _count_bytes(gate, data, out):
         carried["sockets"] += psutil.Process().io_counters().write_chars - before
         return result
 
-    def in_passes(task, engine, share):
+    def in_passes(task, engine, *_):
         passes = 2 if engine.step_number == 4 else 1
-        engine.micro_batch_tokens = 8
+        share = _filler([8] * passes, 0.15)
         carried.clear()
         carried["parameters"] = task.shape.parameters
-        return counted(accumulate, task, engine, _filler([8] * passes, 0.15))
+        return counted(accumulate, task, engine, share, np.tile(task.count(share, 8), (2, 1)))
 
     def noted(engine, rate):
         outcome = counted(step, engine, rate)

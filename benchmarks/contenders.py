@@ -128,7 +128,7 @@ def polyenc_loop(gate, words, warm_up_pairs=None):
     main([str(word) for word in words])
 
 
-def trainer_loop(gate, blueprint, batches, precision):
+def trainer_loop(gate, blueprint, batches, precision, compiles):
     """transformers' `Trainer` with its own defaults: SDPA attention and fused AdamW. Its collator pads and masks."""
     import torch
     import transformers as hf
@@ -154,6 +154,7 @@ def trainer_loop(gate, blueprint, batches, precision):
         bf16=precision == "bf16",
         fp16=precision == "fp16",
         tf32=precision == "bf16" or None,
+        torch_compile=compiles,
         dataloader_num_workers=4 if on_gpu else 1,
         dataloader_pin_memory=on_gpu,
         save_strategy="no",

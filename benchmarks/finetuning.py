@@ -50,7 +50,7 @@ def write_encoder(folder, size):
     layers, width = SIZES[size]
     shape = {"num_hidden_layers": layers, "num_attention_heads": width // HEAD_WIDTH, "intermediate_size": 4 * width}
     BertModel(BertConfig(hidden_size=width, **shape)).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(locate_model(BERT_TINY)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(locate_model(BERT_TINY, weights=False)).save_pretrained(folder)
 
 
 def finetuning(args, device, folder):

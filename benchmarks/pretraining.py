@@ -22,6 +22,7 @@ from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
 
 OURS, PADDED, GROUPED = "polyenc", "Trainer, padded", "Trainer, grouped by length"
+COMPILED = "Trainer, grouped and compiled"
 PRODUCT_SECONDS = 3
 # An operator counts under the first pattern that its name matches.
 KINDS_OF_WORK = {
@@ -55,7 +56,8 @@ def peer_batches(shards, batch_tokens, pairs, count, warm_up):
     order = get_length_grouped_indices(lengths, pairs, generator=torch.Generator().manual_seed(0))
     grouped = sorted(np.reshape(order, (groups, pairs)).tolist(), key=lambda rows: sum(lengths[row] for row in rows))
     # That sampler starts with the longest texts, so a short run takes batches from evenly spaced ranks instead.
-    picked = [*[0.5] * warm_up, *((np.arange(count) + 0.5) / count), 0.5]
+    # So does the warm-up, in which a compiler must meet every kind of shape.
+    picked = [*((np.arange(warm_up) + 0.5) / warm_up), *((np.arange(count) + 0.5) / count), 0.5]
     return {
         PADDED: [examples[step * pairs : (step + 1) * pairs] for step in range(len(picked))],
         GROUPED: [[examples[row] for row in grouped[int(rank * groups)]] for rank in picked],
@@ -116,13 +118,14 @@ def speed(args, device, folder):
 
     shards, config = ShardSet(args.data), PretrainConfig(data=[args.data], size=args.size or "base")
     on_gpu, precision = device.type == "cuda", layout_on(device, config).precision
-    pairs, steps = args.pairs or (256 if on_gpu else 16), args.steps or (20 if on_gpu else 1)
+    pairs, steps = args.pairs or (200 if on_gpu else 16), args.steps or (20 if on_gpu else 1)
     batch_tokens = round(pairs * shards.manifest["train"]["tokens"] / shards.manifest["train"]["pairs"])
     batches = peer_batches(shards, batch_tokens, pairs, args.rounds * steps, steps)
     write_blueprint(folder / "blueprint", config, [shards])
     variants = {OURS: {}}
     if on_gpu:
-        variants |= {f"{OURS}, no attention dropout": {"attention_dropout": 0}, f"{OURS}, compile": {"compile": True}}
+        variants[f"{OURS}, not compiled"] = {"compile": False}
+        batches[COMPILED] = batches[GROUPED]
     rates, options = ProductRates(device, DTYPES[precision]), {"threads": usable_cores(), "env": one_device()}
     with ExitStack() as stack:
         contenders = {}
@@ -133,7 +136,7 @@ def speed(args, device, folder):
             contenders[name] = stack.enter_context(contender(polyenc_loop, words, **options))
         turns, against = defaultdict(list), {}
         for name, own in batches.items():  # One peer at a time, since three BERT-bases would not fit in 24 GB.
-            with contender(trainer_loop, folder / "blueprint", own, precision, **options) as peer:
+            with contender(trainer_loop, folder / "blueprint", own, precision, name == COMPILED, **options) as peer:
                 raced = race({**contenders, name: peer}, args.rounds, steps, rates.sample)
             against[name] = per_second(raced[OURS]) / per_second(raced[name])
             for each, taken in raced.items():

@@ -31,7 +31,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="Turns of each contender. Default: 5.")
     parser.add_argument("--scaling-rounds", type=int, default=2, help="The same for two ranks against one. Default: 2.")
     parser.add_argument("--steps", type=int, help="Steps in a turn. Default: 1, or 20 on a GPU.")
-    parser.add_argument("--pairs", type=int, help="Pairs in a pre-training step. Default: 16, or 256 on a GPU.")
+    parser.add_argument("--pairs", type=int, help="Pairs in a pre-training step. Default: 16, or 200 on a GPU.")
     parser.add_argument("--batch", type=int, help="Examples in a fine-tuning step. Default: 32, or 128 on a GPU.")
     parser.add_argument("--scaling-tokens", type=int, default=32_000, help="Default: the paper's batch.")
     args = parser.parse_args()

@@ -131,10 +131,10 @@ def wait_for_all(children, seconds=TIME_LIMIT):
     return [child.wait(max(0.1, deadline - time.monotonic())) for child in children]
 
 
-def on_ranks(count, function, *args, **options):
+def on_ranks(count, function, *args, seconds=TIME_LIMIT, **options):
     """Each rank's result of `function(*args)`, which must stand at the top level of a module."""
     with started(function, *args, ranks=count, **options) as children:
-        ended = wait_for_all(children)
+        ended = wait_for_all(children, seconds)
     assert all(rank.code == 0 for rank in ended), "\n".join(rank.err for rank in ended)
     return [rank.value for rank in ended]
 

@@ -62,10 +62,10 @@ def fit_micro_batch(task: Task, layout: ZeroLayout, ranks: Ranks, recompute: boo
     """The most tokens that every rank can take in one pass."""
     shape, device = task.shape, ranks.device
     if device.type == "cuda":
-        # With small probes the peak may lie in the weights' gradients, so the estimate is a floor.
-        per_token = max(
-            _measure_activation_bytes(task, layout, device), activation_bytes(shape, layout, recompute, True)
-        )
+        per_token = activation_bytes(shape, layout, recompute, on_gpu=True)
+        if layout.stage < 3:  # Measuring needs the whole model on the device.
+            # With small probes the peak may lie in the weights' gradients, so the estimate is a floor.
+            per_token = max(per_token, _measure_activation_bytes(task, layout, device))
         free = 0.8 * torch.cuda.mem_get_info(device)[0]  # The rest is for fragmentation and communication buffers.
     else:
         per_token = activation_bytes(shape, layout, recompute, on_gpu=False)

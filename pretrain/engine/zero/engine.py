@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pydantic
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import Precision, TrainingConfig
-from pretrain.engine.saving.tensors import load_weights
 from pretrain.engine.timing import Stopwatch
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.gradient_order import GradientOrder
 from pretrain.engine.zero.layout import ZeroLayout, zero_layout
+from pretrain.engine.zero.replica import Replica
 from shards.common.errors import RunFailed, UserError
 from shards.common.storage import fingerprint
 
@@ -87,7 +87,7 @@ class Engine:
             if layout.precision != "fp32" or not p.requires_grad
         }
         self.frozen = {name: value for name, value in exact.items() if name not in self.trained}
-        self._replica = copy.deepcopy(module) if layout.stage == 3 else None
+        self._replica = Replica(module, ranks.device, DTYPES[layout.precision]) if layout.stage == 3 else None
         self._optimizer = _optimizer(list(self.trained.values()), config)
         self.deepspeed = internals.initialize(
             module, self._optimizer, copy.deepcopy(layout.deepspeed_config), ranks.device
@@ -155,14 +155,9 @@ class Engine:
     @contextmanager
     def whole_model(self) -> Iterator[nn.Module]:
         """The current model for inference, which each rank can call without the others."""
-        module = self.module
-        if self._replica is not None:
-            module = self._replica.to(self.ranks.device, DTYPES[self.layout.precision])
-            load_weights(module, dict(self.weights()))
-        try:
-            with torch.no_grad():
+        whole = nullcontext(self.module) if self._replica is None else self._replica.holding(self.weights())
+        with whole as module, torch.no_grad():
+            try:
                 yield module.eval()
-        finally:
-            module.train()
-            if self._replica is not None:
-                self._replica.cpu()
+            finally:
+                module.train()
