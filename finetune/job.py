@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -138,9 +139,8 @@ class FinetuneJob(Job):
     def identity(self) -> str:
         return fingerprint([self.inputs, self.config.defining()])
 
-    def describe(self, ranks: int) -> tuple[ModelShape, float, list[tuple[str, object]]]:
-        from finetune.training.blueprint import shape_of, tower_config
-
+    @property
+    def step_tokens(self) -> float:
         config, counts = self.config, self.counts
         context = min(config.max_context_tokens, counts["context_characters"] / _CHARACTERS_PER_TOKEN)
         response = min(config.max_candidate_tokens, counts["response_characters"] / _CHARACTERS_PER_TOKEN)
@@ -150,6 +150,19 @@ class FinetuneJob(Job):
         tokens = context + response * (1 + negatives)
         if config.arch == "cross":
             tokens = (context + response) * (1 + (negatives or config.drawn_negatives))
+        return float(tokens * config.global_batch_size)
+
+    def epochs_by_input(self) -> list[tuple[str, float]]:
+        return [(str(self.config.train), self.total_steps / self.steps_per_epoch)]
+
+    def batch_flag(self, tokens: int) -> str | None:
+        size = math.ceil(self.config.global_batch_size * tokens / self.step_tokens)
+        return f"--global-batch-size {size}" if size <= self.counts["train"] else None
+
+    def describe(self) -> tuple[ModelShape, list[tuple[str, object]]]:
+        from finetune.training.blueprint import shape_of, tower_config
+
+        config, counts = self.config, self.counts
         rows: list[tuple[str, object]] = [
             ("model", f"{self.design}, from {config.init}"),
             (
@@ -158,11 +171,7 @@ class FinetuneJob(Job):
                 f"{config.global_batch_size} a step",
             ),
         ]
-        return (
-            shape_of(self.design, tower_config(locate_model(str(config.init)), config), config),
-            tokens * config.global_batch_size,
-            rows,
-        )
+        return shape_of(self.design, tower_config(locate_model(str(config.init)), config), config), rows
 
     def prepare(self, run: RunFolder) -> None:
         from finetune.training.blueprint import calibrated_scale, starting_tower, tower_config, write_blueprint

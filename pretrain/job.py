@@ -118,14 +118,32 @@ def plan_pretraining(values: Values, run: RunFolder) -> PretrainJob:
             f"--global-batch-tokens {config.global_batch_tokens} is less than one pair, which may have {longest}. "
             "Raise it."
         )
-    tokens = sum(shard_set.manifest["train"]["tokens"] for shard_set in sets)
-    return PretrainJob(config, sorted(values), inputs, tokens / config.global_batch_tokens)
+    tokens = [shard_set.manifest["train"]["tokens"] for shard_set in sets]
+    return PretrainJob(config, sorted(values), inputs, sum(tokens) / config.global_batch_tokens, tokens)
 
 
 @dataclass(frozen=True)
 class PretrainJob(Job):
     kind = "pretrain"
     config: PretrainConfig
+    # The training tokens of each set.
+    set_tokens: list[int]
+
+    @property
+    def step_tokens(self) -> float:
+        return self.config.global_batch_tokens
+
+    @property
+    def _batch_fractions(self) -> list[float]:
+        weights = self.config.weights or self.set_tokens
+        return [weight / sum(weights) for weight in weights]
+
+    def epochs_by_input(self) -> list[tuple[str, float]]:
+        sets = zip(self.config.data, self._batch_fractions, self.set_tokens, strict=True)
+        return [(name, self.total_steps * self.step_tokens * fraction / tokens) for name, fraction, tokens in sets]
+
+    def batch_flag(self, tokens: int) -> str:
+        return f"--global-batch-tokens {tokens}"
 
     def _warn_of_misfits(self, sets: list[ShardSet]) -> None:
         config = self.config
@@ -137,24 +155,22 @@ class PretrainJob(Job):
                 "steps. --set warmup_steps=N changes that."
             )
 
-    def describe(self, ranks: int) -> tuple[ModelShape, float, list[tuple[str, object]]]:
+    def describe(self) -> tuple[ModelShape, list[tuple[str, object]]]:
         from pretrain.blueprint import model_config, shape_of
 
-        sets, batch = open_sets(self.config), self.config.global_batch_tokens
+        sets = open_sets(self.config)
         self._warn_of_misfits(sets)
-        weights = self.config.weights or [shard_set.manifest["train"]["tokens"] for shard_set in sets]
         rows: list[tuple[str, object]] = []
-        for shard_set, weight in zip(sets, weights, strict=True):
-            train, share = shard_set.manifest["train"], weight / sum(weights)
-            epochs = self.total_steps * batch * share / train["tokens"]
+        for shard_set, fraction, (_, epochs) in zip(sets, self._batch_fractions, self.epochs_by_input(), strict=True):
+            train = shard_set.manifest["train"]
             rows.append(
                 (
                     "data",
                     f"{shard_set.location}: {train['pairs']:,} pairs, {train['tokens']:,} tokens; "
-                    f"{share:.0%} of each batch, {epochs:,.2f} epochs",
+                    f"{fraction:.0%} of each batch, {epochs:,.2f} epochs",
                 )
             )
-        return shape_of(model_config(self.config, sets), self.config, sets), batch, rows
+        return shape_of(model_config(self.config, sets), self.config, sets), rows
 
     def prepare(self, run: RunFolder) -> None:
         from pretrain.blueprint import write_blueprint

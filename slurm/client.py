@@ -106,6 +106,11 @@ def known_jobs(also: Sequence[str]) -> list[QueuedJob]:
     return jobs
 
 
+def show(*what: str) -> str:
+    """What `scontrol show` says, with a line for each partition or node."""
+    return _run(["scontrol", "--oneliner", "show", *what], "Cannot read Slurm's settings")[0]
+
+
 def sbatch(script: str, options: Sequence[str], environment: Mapping[str, str]) -> tuple[str, str]:
     """The job's id, and any remarks. The script's options are repeated, since SBATCH_ variables would beat them."""
     out, remarks = _run(["sbatch", "--parsable", *options], "The job was not submitted", script, environment)

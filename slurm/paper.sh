@@ -11,7 +11,9 @@ out=${1:?Give the folder for everything that the jobs write.}
 : "${WIKIPEDIA:?}" "${BOOKS:?}" "${REDDIT:?}"
 
 # Flags for `polyenc submit`, over the site profile. These and the _FLAGS below are split at spaces.
-: "${DATA_JOB:=--cpus-per-task 16}" "${PRETRAIN_JOB:=--nodes 4 --gpus-per-node 8}" "${FINETUNE_JOB:=--gpus-per-node 8}"
+# A fine-tuning batch of the paper's size has about enough tokens for one GPU.
+: "${DATA_JOB:=--cpus-per-task 16}" "${PRETRAIN_JOB:=--nodes 4 --gpus-per-node 8}"
+: "${EVALUATE_JOB:=${FINETUNE_JOB:---gpus-per-node 8}}" "${FINETUNE_JOB:=--gpus-per-node 1}"
 : "${ARRAY:=32}" "${HEADS:=bi poly cross}"
 : "${TOKENIZER_FLAGS:=}" "${SHARD_FLAGS:=}" "${PRETRAIN_FLAGS:=}" "${FINETUNE_FLAGS:=}"
 set -o noglob
@@ -37,8 +39,10 @@ for corpus in wikibooks reddit; do
     if [[ $corpus == reddit ]]; then inputs=("$REDDIT"); else inputs=("$WIKIPEDIA" "$BOOKS"); fi
     shards=$(polyenc submit $DATA_JOB --array "$ARRAY" --after "$tokenizer" -- \
         shard "${inputs[@]}" --tokenizer "$out/tokenizer" --out "$out/shards/$corpus" $SHARD_FLAGS)
+    # 32,000 tokens for each of 32 GPUs.
     pretrained[$corpus]=$(polyenc submit $PRETRAIN_JOB --after "$shards" -- \
-        pretrain "$corpus" --data "$out/shards/$corpus" --out "$out/runs/$corpus" $PRETRAIN_FLAGS)
+        pretrain "$corpus" --data "$out/shards/$corpus" --out "$out/runs/$corpus" \
+        --global-batch-tokens 1024000 $PRETRAIN_FLAGS)
 done
 
 mkdir -p "$out/results"
@@ -57,7 +61,7 @@ for task in "${tasks[@]}"; do
     given --data TEST
     if ((${#flags[@]} > ${#runs[@]})); then given --answers ANSWERS; given --candidates CANDIDATES; given --format FORMAT; fi
     table=${out//%/%%}/results/$task
-    polyenc submit $FINETUNE_JOB "${after[@]}" --srun "output=$table.txt" --srun "error=$table.log" \
+    polyenc submit $EVALUATE_JOB "${after[@]}" --srun "output=$table.txt" --srun "error=$table.log" \
         --srun open-mode=truncate -- evaluate "${flags[@]}"
 done
 echo "The tables will be in $out/results." >&2

@@ -28,6 +28,7 @@ from shards.config import CorpusOptions
 from shards.remote import is_url
 from shards.shard_set import ShardSet
 from shards.text.inputs import expand_inputs
+from slurm.memory import warn_if_short_of_memory
 from slurm.predecessors import Predecessors
 from slurm.site import Site
 
@@ -127,7 +128,8 @@ def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFold
     if inputs.are_all_there:
         job = checked(plan, run)
         with redirect_stdout(sys.stderr):
-            show_plan(job, run, site.node_range[1] * site.tasks_per_node, on_gpu=site.gpus > 0)
+            rank_bytes = show_plan(job, run, site.node_range[1] * site.tasks_per_node, on_gpu=site.gpus > 0)
+        warn_if_short_of_memory(site, rank_bytes * site.tasks_per_node)
         return
     check_target(run.path, RUN)
     layout = zero_layout(config, "bf16" if site.gpus else "fp32", on_gpu=site.gpus > 0)

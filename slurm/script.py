@@ -15,7 +15,6 @@ from slurm.site import Site, option_name
 from slurm.work import TRAINING, Work
 
 TEMPLATE = Path(__file__).with_name("job.sbatch")
-GPU_TASK_CPUS = 4
 # Once one rank has ended, the others get this long to follow.
 STRAGGLER_SECONDS = 60
 _DEPENDENCY = re.compile(r"^#SBATCH --(dependency|kill-on-invalid-dep)=.*\n", re.MULTILINE)
@@ -80,7 +79,7 @@ class Script:
             "ntasks-per-node": site.tasks_per_node if site.tasks_per_node > 1 or "-" not in site.nodes else None,
             # Not --gpus-per-task, which hides a node's other GPUs from NCCL.
             "gpus-per-node": site.gpus and site.gpus_per_node,
-            "cpus-per-task": site.cpus_per_task or (GPU_TASK_CPUS if site.gpus else 1),
+            "cpus-per-task": site.task_cpus,
             **{name: getattr(site, name) for name in ("mem", "time", "partition", "account", "qos", "constraint")},
             "array": self.array and f"0-{self.array - 1}",
             "output": log_pattern(self.log_folder or work.logs, bool(self.array)),

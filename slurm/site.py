@@ -15,6 +15,7 @@ from shards.common.yaml_files import read_mapping
 
 PROFILE_VARIABLE = "POLYENC_SLURM_PROFILE"
 LONGEST_WARNING_SECONDS = 300
+GPU_TASK_CPUS = 4
 
 _COUNT = r"[1-9][0-9]*"
 _SPELLINGS = {
@@ -147,6 +148,10 @@ class Site(Settings):
     @property
     def tasks_per_node(self) -> int:
         return max(1, self.gpus)
+
+    @property
+    def task_cpus(self) -> int:
+        return self.cpus_per_task or (GPU_TASK_CPUS if self.gpus else 1)
 
     @property
     def variables(self) -> dict[str, str]:

@@ -104,9 +104,22 @@ class Job(ABC):
     def total_steps(self) -> int:
         return self.config.steps or max(1, math.ceil(round((self.config.epochs or 1) * self.steps_per_epoch, 6)))
 
+    @property
     @abstractmethod
-    def describe(self, ranks: int) -> tuple[ModelShape, float, list[tuple[str, object]]]:
-        """For a dry run: the model, the tokens of a step, and rows about the data."""
+    def step_tokens(self) -> float:
+        """About how many tokens a step has, over all ranks."""
+
+    @abstractmethod
+    def epochs_by_input(self) -> list[tuple[str, float]]:
+        """Each input's name, and how many times the run goes through it."""
+
+    @abstractmethod
+    def batch_flag(self, tokens: int) -> str | None:
+        """The flag and value that give a step this many tokens, unless the data is too small for that."""
+
+    @abstractmethod
+    def describe(self) -> tuple[ModelShape, list[tuple[str, object]]]:
+        """For a dry run: the model, and rows about the data."""
 
     @abstractmethod
     def prepare(self, run: RunFolder) -> None:

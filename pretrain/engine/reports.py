@@ -1,6 +1,7 @@
 """What `--dry-run` says about a run to come, and `inspect` about one that exists."""
 
 import collections
+import math
 import shutil
 
 from pretrain.engine.job import Job
@@ -9,16 +10,43 @@ from shards.common.console import format_bytes, show_table, warn
 from shards.common.lease import live_holder
 from shards.common.storage import Json
 
-# Below this many tokens a step, launching kernels and exchanging gradients take longer than BERT-base computes.
-BUSY_GPU_TOKENS = 4096
+# Tokens for each GPU in a step. Below the first, the host cannot launch BERT-base's kernels as fast as a GPU runs them.
+STARVED_GPU_TOKENS, BUSY_GPU_TOKENS = 16_000, 32_000
+MANY_EPOCHS, USUAL_EPOCHS = 100, 10
+# The host memory of a rank and its loader before they have a model. CUDA's libraries and NCCL add most of it.
+_PROCESS_BYTES = {"cpu": 0.6e9, "cuda": 4e9}
 
 
 def resume_step(run: RunFolder, thorough: bool = False) -> int | None:
     return next((step for step in run.checkpoints.steps() if not run.checkpoints.damage(step, thorough=thorough)), None)
 
 
-def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) -> None:
-    """`on_gpu` describes another machine; without it the plan is for this one."""
+def warn_of_waste(job: Job, ranks: int, on_gpu: bool) -> None:
+    """Of GPUs with too little to do, and of data that is repeated too often."""
+    if on_gpu and job.step_tokens / ranks < STARVED_GPU_TOKENS:
+        flag, enough = job.batch_flag(BUSY_GPU_TOKENS * ranks), max(1, round(job.step_tokens / BUSY_GPU_TOKENS))
+        cures = [f"start a run with {flag}"] if flag else []
+        if enough < ranks:
+            cures.append(f"use {enough} GPU{'s' * (enough > 1)} instead of {ranks}")
+        if cures:
+            warn(
+                f"{job.step_tokens / ranks:,.0f} tokens a step are too few to keep a GPU busy. "
+                f"To give each about {BUSY_GPU_TOKENS:,}, {', or '.join(cures)}."
+            )
+    inputs = job.epochs_by_input()
+    for name, epochs in inputs:
+        if epochs >= MANY_EPOCHS:
+            limit = ", unless --max-hours ends it first" if job.config.max_hours else ""
+            others = ", or lower this set's --weights" if epochs > 2 * min(count for _, count in inputs) else ""
+            warn(
+                f"The run goes through {name} {epochs:,.0f} times{limit}, so the model may memorise it. Add data"
+                f"{others}, or stop after {USUAL_EPOCHS} times with "
+                f"--steps {math.ceil(job.total_steps * USUAL_EPOCHS / epochs)}."
+            )
+
+
+def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) -> float:
+    """`on_gpu` describes another machine; without it the plan is for this one. Returns a rank's bytes on its host."""
     import torch
 
     from pretrain.engine.memory import LARGEST_MICRO_BATCH, activation_bytes, state_bytes
@@ -32,11 +60,15 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     else:
         layout = zero_layout(config, "bf16" if on_gpu else "fp32", on_gpu, alone=ranks == 1)
         check_with_deepspeed(layout, config)
-    shape, step_tokens, data_rows = job.describe(ranks)
+    (shape, data_rows), step_tokens = job.describe(), job.step_tokens
     share = step_tokens / ranks
     micro = min(share, config.micro_batch_tokens or LARGEST_MICRO_BATCH["cuda" if on_gpu else "cpu"])
     states = state_bytes(shape, layout, ranks)
     activations = micro * activation_bytes(shape, layout, config.activation_checkpointing, on_gpu)
+    # A rank copies its part of the weights and moments to save them. With a GPU it also builds the model on the host,
+    # keeps exact weights while DeepSpeed starts, and exports them.
+    host = _PROCESS_BYTES["cuda" if on_gpu else "cpu"] + shape.parameters * (12 + 20 * layout.offloads) / ranks
+    host += 12 * shape.parameters if on_gpu else states + activations
     # Weights and two moments in fp32, once by name and once in DeepSpeed's files, which also hold the model.
     checkpoint = shape.parameters * (24 + (DTYPES[layout.precision].itemsize if layout.stage in (1, 2) else 0))
     disk = checkpoint * (config.keep_checkpoints + 1) + 4 * shape.parameters
@@ -51,6 +83,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
         "layout": f"{ranks} x {'GPU' if on_gpu else 'CPU'}, {layout}",
         "memory": f"about {format_bytes(states + activations)} for each rank: {format_bytes(states)} of state, "
         f"{format_bytes(activations)} for {micro:,.0f} tokens at once",
+        "host memory": f"about {format_bytes(host)} for each rank{'' if on_gpu else ', with the above'}",
         "disk": f"about {format_bytes(disk)}: {config.keep_checkpoints} checkpoints of {format_bytes(checkpoint)}, "
         "one being written, and the model",
         "files": f"{files} in each checkpoint, under {run.checkpoints.folder}",
@@ -59,17 +92,14 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     show_table([("parameters", shape.parameters), *data_rows, *rows.items()])
     for note in layout.notes:
         warn(note)
-    if share < BUSY_GPU_TOKENS:
-        warn(
-            f"A rank's share of {share:,.0f} tokens a step is too small to keep a GPU busy, "
-            f"which takes about {BUSY_GPU_TOKENS:,}. Use fewer ranks or a larger global batch."
-        )
+    warn_of_waste(job, ranks, on_gpu)
     free = shutil.disk_usage(next(path for path in (run.path, *run.path.absolute().parents) if path.exists())).free
     if free < disk and not continues:
         warn(
             f"The disk of {run.path} has only {format_bytes(free)} free. Lower --keep-checkpoints, "
             "or choose another --out."
         )
+    return host
 
 
 def describe_run(run: RunFolder, thorough: bool) -> Json:

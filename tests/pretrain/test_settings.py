@@ -80,11 +80,22 @@ def test_a_mistake_is_one_message_and_writes_nothing(words, message, small_shard
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(small_shards, tmp_path):
     out = tmp_path / "run"
-    ended = polyenc("pretrain", "wikibooks", "--data", small_shards, "--out", out, "--nproc", 32, "--dry-run")
+    ended = polyenc(
+        "pretrain",
+        "wikibooks",
+        "--data",
+        small_shards,
+        "--out",
+        out,
+        "--nproc",
+        32,
+        "--dry-run",
+        env={"CUDA_VISIBLE_DEVICES": ""},
+    )
     rows = dict(re.split(r"\s{2,}", line, maxsplit=1) for line in ended.out.splitlines())
     assert rows.keys() >= {"parameters", "tokens", "epochs", "memory", "disk", "files"}
     assert "1,000 for each rank" in rows["tokens"] and rows["parameters"].startswith("86,")
-    assert "too small to keep a GPU busy" in ended.err and "meant for prose" in ended.err
+    assert "keep a GPU busy" not in ended.err and "meant for prose" in ended.err
     assert not out.exists()
 
 

@@ -1,5 +1,6 @@
 """What `polyenc submit` checks and writes before Slurm has a say."""
 
+import json
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ from shards.common.errors import UserError
 from shards.common.processes import own_command
 from slurm.script import join
 from slurm.site import Site
+from tests.corpora import write_lines
 from tests.needs import skip_unless
 from tests.processes import polyenc, refusal
 
@@ -36,8 +38,33 @@ def test_the_papers_run_needs_neither_slurm_nor_a_gpu_to_be_checked(dry_run, sma
     wanted = {"nodes": "4", "gpus-per-node": "8", "ntasks-per-node": "8", "requeue": "", "signal": "B:USR1@300"}
     assert wanted.items() <= directives(ended.out).items()
     assert "32 x GPU" in ended.err
+    assert re.search(r"1,000 tokens a step .* --global-batch-tokens 1024000, or use 1 GPU instead of 32", ended.err)
     assert not (tmp_path / "R").exists()
     subprocess.run(["bash", "-n"], input=ended.out, text=True, check=True, timeout=60)
+
+
+def test_the_plan_warns_of_a_set_that_is_repeated_and_of_too_little_memory(dry_run, small_shards, tmp_path):
+    tokens = json.loads((small_shards / "manifest.json").read_bytes())["train"]["tokens"]
+    (tmp_path / "rare").symlink_to(small_shards)
+    inner = ("pretrain", "--data", small_shards, "rare", "--weights", 3, 1, "--out", "R", "--steps", 50)
+    inner += ("--global-batch-tokens", 4 * tokens)
+    err = dry_run("--gpus-per-node", 2, "--mem", "2g", "--", *inner).err
+    assert re.findall(r"goes through (\S+) (\d+) times.*--weights.* --steps (\d+)", err) == [
+        (str(small_shards), "150", "4")
+    ]
+    assert "keep a GPU busy" not in err
+    enough = re.search(r"--mem 2g gives it 2.1 GB.* Give --mem (\d+G)", err)[1]
+    assert "--mem" not in dry_run("--gpus-per-node", 2, "--mem", enough, "--", *inner).err
+
+
+def test_the_batch_size_that_a_warning_names_keeps_the_gpus_busy(dry_run, small_encoder, tmp_path):
+    rows = ({"context": f"{number:4} " + "word " * 199, "response": f"{number:4} " * 8} for number in range(400))
+    inner = ("finetune", "--train", write_lines(tmp_path / "train.jsonl", rows), "--init", small_encoder, "--out", "R")
+    size = re.search(r"--global-batch-size (\d+), or use 1 GPU", dry_run("--gpus-per-node", 2, "--", *inner).err)[1]
+    err = dry_run("--gpus-per-node", 2, "--", *inner, "--global-batch-size", size).err
+    assert re.search(r"32,\d+ for each rank", err) and "warning" not in err
+    # No batch of these examples is enough for eight.
+    assert "32,000, use 1 GPU instead of 8." in dry_run("--gpus-per-node", 8, "--", *inner).err
 
 
 @pytest.mark.slow
