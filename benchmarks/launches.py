@@ -4,6 +4,7 @@
 """
 
 import argparse
+import os
 from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,7 +37,7 @@ def count_steps(data, out, size, stage):
     words = (
         f"--size {size} --zero-stage {stage} --steps {WARM_UP_STEPS + STEPS} --global-batch-tokens {TOKENS} "
         "--precision bf16 --loader-workers 0 --set objectives=joint --set compile=false --set valid_tokens=1 "
-        f"--set micro_batch_tokens={REAL_TOKENS}"
+        f"--set micro_batch_tokens={REAL_TOKENS} --nproc {os.environ.get('WORLD_SIZE', 1)}"
     )
     with mock.patch.object(Monitor, "record", counted):
         assert main(["pretrain", "--data", data, "--out", str(out), *words.split()]) == 0

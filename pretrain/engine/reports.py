@@ -50,7 +50,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     import torch
 
     from pretrain.engine.memory import LARGEST_MICRO_BATCH, activation_bytes, state_bytes
-    from pretrain.engine.zero.engine import DTYPES, check_with_deepspeed, layout_on
+    from pretrain.engine.zero.engine import check_with_deepspeed, layout_on
     from pretrain.engine.zero.layout import zero_layout
 
     config = job.config
@@ -69,10 +69,8 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     # keeps exact weights while DeepSpeed starts, and exports them.
     host = _PROCESS_BYTES["cuda" if on_gpu else "cpu"] + shape.parameters * (12 + 20 * layout.offloads) / ranks
     host += 12 * shape.parameters if on_gpu else states + activations
-    # Weights and two moments in fp32, once by name and once in DeepSpeed's files, which also hold the model.
-    checkpoint = shape.parameters * (24 + (DTYPES[layout.precision].itemsize if layout.stage in (1, 2) else 0))
+    checkpoint = shape.parameters * 12  # Weights and two moments, in fp32.
     disk = checkpoint * (config.keep_checkpoints + 1) + 4 * shape.parameters
-    files = ranks + (1 if layout.stage == 0 else 2 * ranks if layout.stage == 3 else ranks + 1) + 1
     continues = run.earlier() is not None and resume_step(run)
     start = f"continues from step {continues:,}" if continues else "step 0"
     rows = {
@@ -86,7 +84,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
         "host memory": f"about {format_bytes(host)} for each rank{'' if on_gpu else ', with the above'}",
         "disk": f"about {format_bytes(disk)}: {config.keep_checkpoints} checkpoints of {format_bytes(checkpoint)}, "
         "one being written, and the model",
-        "files": f"{files} in each checkpoint, under {run.checkpoints.folder}",
+        "files": f"{ranks + 1} in each checkpoint, under {run.checkpoints.folder}",
         "start": "already finished" if run.is_finished(job) else start,
     }
     show_table([("parameters", shape.parameters), *data_rows, *rows.items()])
