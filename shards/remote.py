@@ -6,13 +6,14 @@ import os
 import re
 import selectors
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from shards.common.console import warn
 from shards.common.errors import UserError, WriteError, first_line, writing
@@ -24,6 +25,8 @@ SMALL_FILE_BYTES = 2**28
 # A small file is fetched first, when a mistyped address is likelier than an outage.
 _SMALL_FILE_RETRIES = 7
 _WRONG_CONTENT_ATTEMPTS = 4
+_PREFETCHES_AT_ONCE = 4
+_LOCK_DIGITS = 3
 # curl's status for an answer such as 404, after its own retries of those that may pass.
 _HTTP_REFUSAL = 22
 
@@ -108,51 +111,95 @@ def fetch_small(url: str, is_right: Callable[[bytes], bool]) -> bytes:
 
 
 class ShardCache:
-    """Entries are named by checksum, so two sets never collide, and the processes of a node share them."""
+    """Entries are named by checksum, so two sets never collide, and the processes of a node share them.
+
+    A download holds its shard's lock throughout, and reserves its room with a file whose name holds its size.
+    The folder's lock is held only to reserve room and to add or remove an entry.
+    """
 
     def __init__(self, folder: str | None = None, gigabytes: float = DEFAULT_CACHE_GB) -> None:
         self._folder = Path(folder or Path(tempfile.gettempdir()) / f"polyenc-{os.getuid()}") / "shard-cache"
-        self._limit = gigabytes * 1e9
+        self.limit = gigabytes * 1e9
+        self._prefetch_slots = threading.Semaphore(_PREFETCHES_AT_ONCE)
+
+    def _path(self, sha256: str) -> Path:
+        return self._folder / f"{sha256}.tar"
+
+    def _shard_lock(self, sha256: str, wait: bool) -> FileLock:
+        """Shards whose checksums start alike share one, so that lock files do not pile up."""
+        return FileLock(self._folder.with_name("shard-locks") / sha256[:_LOCK_DIGITS], blocking=wait)
 
     def open(self, url: str, size: int, sha256: str) -> io.BufferedReader:
         """An open file stays readable even when another process evicts it."""
-        path = self._folder / f"{sha256}.tar"
         with suppress(OSError):
-            os.utime(path)
-            return path.open("rb")
-        with writing(self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            # One download at a time on a node keeps the bound exact.
-            with FileLock(self._folder / "lock"):
-                if not path.exists():
-                    self._make_room(size)
-                    self._fetch(url, size, sha256, path)
-                return path.open("rb")
+            os.utime(self._path(sha256))
+            return self._path(sha256).open("rb")
+        with writing(self._folder), self._shard_lock(sha256, wait=True):
+            return self._fetch(url, size, sha256, RETRY_PAUSES)
 
-    def _fetch(self, url: str, size: int, sha256: str, path: Path) -> None:
-        aside = self._folder / "download.partial"  # One name, so that killed downloads do not pile up.
+    def prefetch(self, url: str, size: int, sha256: str) -> None:
+        """One attempt, in the background. If it fails, `open` tries again and reports why."""
+
+        def attempt() -> None:
+            # A lock that is taken raises an OSError too: another process is fetching the shard.
+            with self._prefetch_slots, suppress(UserError, OSError), self._shard_lock(sha256, wait=False):
+                self._fetch(url, size, sha256, ()).close()
+
         try:
+            os.utime(self._path(sha256))
+        except OSError:
+            threading.Thread(target=attempt, name="prefetch", daemon=True).start()
+
+    def _fetch(self, url: str, size: int, sha256: str, pauses: Sequence[float]) -> io.BufferedReader:
+        """Call with the shard's lock held."""
+        path, aside = self._path(sha256), self._folder / f"{sha256}.{size}.download"
+        with suppress(FileNotFoundError):
+            return path.open("rb")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            while not self._reserve(aside, size):
+                time.sleep(0.1)
             with aside.open("w+b") as file:
 
                 def is_right() -> bool:
                     file.seek(0)
                     return hashlib.file_digest(file, "sha256").hexdigest() == sha256
 
-                _download(url, file, size, is_right, RETRY_PAUSES)
-            aside.replace(path)
+                _download(url, file, size, is_right, pauses)
+            with FileLock(self._folder / "lock"):
+                return aside.replace(path).open("rb")
         finally:
             aside.unlink(missing_ok=True)
 
     def forget(self, sha256: str) -> None:
-        if (path := self._folder / f"{sha256}.tar").exists():
+        if self._path(sha256).exists():
             with writing(self._folder), FileLock(self._folder / "lock"):
-                path.unlink(missing_ok=True)
+                self._path(sha256).unlink(missing_ok=True)
 
-    def _make_room(self, needed: int) -> None:
-        entries = sorted((path.stat().st_mtime, path.stat().st_size, path) for path in self._folder.glob("*.tar"))
-        used = sum(size for _, size, _ in entries)
-        for _, size, path in entries:
-            if used + needed <= self._limit:
-                break
-            path.unlink()
-            used -= size
+    def _reserved_by_others(self, own: Path) -> int:
+        """Also removes the files of killed downloads, whose locks are free."""
+        reserved = 0
+        for download in self._folder.glob("*.download"):
+            shares_own_lock = download.name[:_LOCK_DIGITS] == own.name[:_LOCK_DIGITS]
+            try:
+                with nullcontext() if shares_own_lock else self._shard_lock(download.name, wait=False):
+                    download.unlink(missing_ok=True)
+            except Timeout:
+                reserved += int(download.name.split(".")[1])
+        return reserved
+
+    def _reserve(self, aside: Path, size: int) -> bool:
+        """Evict the least recently used shards to make room. False while other downloads leave too little."""
+        with FileLock(self._folder / "lock"):
+            reserved = self._reserved_by_others(aside)
+            if reserved and reserved + size > self.limit:
+                return False
+            entries = sorted((path.stat().st_mtime, path.stat().st_size, path) for path in self._folder.glob("*.tar"))
+            used = reserved + size + sum(entry_size for _, entry_size, _ in entries)
+            for _, entry_size, path in entries:
+                if used <= self.limit:
+                    break
+                path.unlink()
+                used -= entry_size
+            aside.touch()
+            return True

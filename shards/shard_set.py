@@ -100,6 +100,15 @@ class ShardSet:
             raise self._damaged(shard.name, f"is damaged: it has {size:,} bytes instead of {shard.bytes:,}")
         return file
 
+    def cache_fraction(self, split_name: str, shards: int) -> float:
+        """How much of the cache that many shards may fill. A local set needs none."""
+        sizes = sorted((shard.bytes for shard in self.splits[split_name].shards), reverse=True)
+        return sum(sizes[:shards]) / self._cache.limit if self._cache else 0.0
+
+    def prefetch(self, shard: Shard) -> None:
+        if self._cache is not None:
+            self._cache.prefetch(join_url(self.location, shard.name), shard.bytes, shard.sha256)
+
     def check_present(self) -> None:
         """Refuse a local set with a shard missing or of the wrong size. Remote shards are checked as they arrive."""
         for split in self.splits.values() if self._cache is None else ():

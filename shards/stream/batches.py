@@ -13,6 +13,7 @@ from shards.shard_set import ShardSet
 from shards.stream.draws import Keys, below, derive, key_of, uniform
 from shards.stream.order import EpochOrder, Stretch
 from shards.stream.pairs import MASKING, ShuffledBlock
+from shards.stream.prefetching import Prefetcher
 from shards.tokenizer import Ints
 
 MAX_LANES = 32
@@ -60,6 +61,13 @@ class PairStream:
             EpochOrder(s.splits[split], derive(key, 0), count)
             for s, key, count in zip(sets, self._keys, lanes, strict=True)
         ]
+        # Unless the cache holds each lane's shard and its next, prefetching would evict shards that are still in use.
+        has_room = sum(s.cache_fraction(split, 2 * count) for s, count in zip(sets, lanes, strict=True)) <= 1
+        self._prefetchers = (
+            [Prefetcher(s, split, order, count) for s, order, count in zip(sets, self._orders, lanes, strict=True)]
+            if has_room
+            else []
+        )
         self._open: OrderedDict[tuple[int, int, int], ShuffledBlock] = OrderedDict()
         self._open_limit = 2 * sum(lanes) + 2
         self._tokenizer = sets[0].tokenizer
@@ -84,13 +92,10 @@ class PairStream:
         self, step: int, rank: int = 0, ranks: int = 1, *, masks: bool = True, false_labels: bool = True
     ) -> PairBatch:
         """A rank's share of a step, counted from 0. The shares of any number of ranks make the same global batch."""
-        return self._between(
-            [(int(step * rate), int((step + 1) * rate)) for rate in self.tokens_per_step],
-            rank,
-            ranks,
-            masks,
-            false_labels,
-        )
+        spans = [(int(step * rate), int((step + 1) * rate)) for rate in self.tokens_per_step]
+        for prefetcher, (start, stop) in zip(self._prefetchers, spans, strict=False):
+            prefetcher.look_ahead(start, stop, rank, ranks)
+        return self._between(spans, rank, ranks, masks, false_labels)
 
     def first_step_without_repeats(self, rank: int, ranks: int, *, masks: bool, false_labels: bool) -> PairBatch:
         """As step 0, but a set smaller than its share comes just once, as validation needs."""

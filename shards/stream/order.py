@@ -29,7 +29,7 @@ class EpochOrder:
     def __init__(self, split: Split, key: Keys, lanes: int) -> None:
         self._split, self._key, self._lanes = split, key, lanes
         self._total = int(split.tokens.sum())
-        self._sequence = lru_cache(maxsize=2)(self._shuffle)
+        self._sequence = lru_cache(maxsize=4)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> tuple[Ints, Ints]:
         """The blocks in order, and where each ends. A shard's blocks stay together, so a lane needs one at a time."""

@@ -5,6 +5,7 @@ import http.server
 import shutil
 import threading
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -24,6 +25,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.partition("?")[0].lstrip("/")
         self.server.requests[name] += 1
+        self.server.on_request(name)
         fault = self.server.faults[name].pop(0) if self.server.faults[name] else None
         path = self.server.folder / name
         if not path.is_file():
@@ -49,6 +51,7 @@ def server(finished_set, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder = shutil.copytree(finished_set, tmp_path / "served")
         server.requests, server.faults, server.closing = Counter(), defaultdict(list), threading.Event()
+        server.on_request = lambda name: None
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=functools.partial(server.serve_forever, 0.01), daemon=True).start()
         yield server
@@ -56,9 +59,17 @@ def server(finished_set, tmp_path, monkeypatch):
         server.shutdown()
 
 
+def finish_prefetching():
+    for thread in threading.enumerate():
+        if thread.name == "prefetch":
+            thread.join(60)
+
+
 def batches(location, cache=None, gigabytes=1.0):
     stream = PairStream([ShardSet(str(location), ShardCache(str(cache), gigabytes))], 1500, seed=0)
-    return [sequences_of(stream.batch(step)) for step in range(STEPS)]
+    found = [sequences_of(stream.batch(step)) for step in range(STEPS)]
+    finish_prefetching()
+    return found
 
 
 def cached(folder):
@@ -100,6 +111,49 @@ def test_the_cache_keeps_to_its_bound(server, finished_set, tmp_path):
         shard_set.read_block("train", number)
         assert 0 < sum(path.stat().st_size for path in cached(tmp_path)) <= limit
     assert server.requests[FIRST] == 2
+
+
+def test_different_shards_download_at_once_within_the_bound(server, tmp_path):
+    shards = ShardSet(server.url).splits["train"].shards[:4]
+    limit = 2.2 * max(shard.bytes for shard in shards)
+    cache, two_at_once, sizes = ShardCache(str(tmp_path), limit / 1e9), threading.Barrier(2, timeout=30), []
+    (tmp_path / "shard-cache").mkdir()
+    (tmp_path / "shard-cache" / f"{'0' * 64}.{int(limit)}.download").write_text("of a process that was killed")
+
+    def on_request(_):
+        two_at_once.wait()
+        names = {path.name.partition(".")[0] for path in cached(tmp_path)}
+        sizes.append(sum(shard.bytes for shard in shards if shard.sha256 in names))
+        two_at_once.wait()
+
+    def fetch(shard):
+        with cache.open(f"{server.url}/{shard.name}", shard.bytes, shard.sha256) as file:
+            return file.read()
+
+    server.on_request = on_request
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(fetch, shards)) == [(server.folder / shard.name).read_bytes() for shard in shards]
+    assert len(sizes) == 4 and max(sizes) <= limit
+    assert [path.suffix for path in cached(tmp_path)] == [".tar"] * 2
+
+
+@pytest.mark.parametrize(("gigabytes", "is_prefetched"), [(1, True), (1e-6, False)])
+def test_a_shard_arrives_before_it_is_read_if_the_cache_has_room(server, tmp_path, gigabytes, is_prefetched):
+    shard_set = ShardSet(server.url, ShardCache(str(tmp_path), gigabytes))
+    split, read_block, was_there = shard_set.splits["train"], shard_set.read_block, {}
+
+    def noting(name, block):
+        sha256 = split.shards[split.shard_of[block]].sha256
+        was_there.setdefault(sha256, (tmp_path / "shard-cache" / f"{sha256}.tar").exists())
+        return read_block(name, block)
+
+    shard_set.read_block = noting
+    stream = PairStream([shard_set], shard_set.max_tokens, seed=0)
+    for step in range(split.tokens.sum() // shard_set.max_tokens):
+        stream.batch(step)
+        finish_prefetching()
+    assert list(was_there.values())[1:] == [is_prefetched] * (len(split.shards) - 1) != []
+    assert {server.requests[shard.name] for shard in split.shards} == {1} or not is_prefetched
 
 
 def test_two_sets_with_the_same_file_names_share_a_cache(server, conversations, tmp_path):
