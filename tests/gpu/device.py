@@ -94,6 +94,14 @@ def _kernels_launched(operator, name, args, result):
     return 1
 
 
+def _computed(operator, args, kwargs):
+    """Products of halves add up in fp32, as on tensor cores. A CPU's own are many times slower."""
+    if operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and len({arg.dtype for arg in args}) == 1:
+        wide = torch.promote_types(args[0].dtype, torch.float32)
+        return operator(*(arg.to(wide) for arg in args), **kwargs).to(args[0].dtype)
+    return operator(*args, **kwargs)
+
+
 class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
@@ -110,7 +118,7 @@ class Operators(TorchDispatchMode):
                 return operator(*args, **kwargs)
             _check_devices(operator, name, args, tensors)
             _count_syncs(name, args)
-            result = operator(*args, **kwargs)
+            result = _computed(operator, args, kwargs)
             if launched := _kernels_launched(operator, name, args, result):
                 counters.kernels[name] += launched
             return result if operator._schema.is_mutable or operator.is_view else _tagged(result)
