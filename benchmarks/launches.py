@@ -1,6 +1,6 @@
 """What a pre-training step asks of a GPU, counted on the simulated one. These are counts, not times.
 
-    python -m benchmarks.launches --data SHARDS
+python -m benchmarks.launches --data SHARDS
 """
 
 import argparse

@@ -29,7 +29,7 @@ from pretrain.engine.zero.engine import layout_on
 from pretrain.job import plan_pretraining
 from shards.common.console import log
 from shards.common.errors import RunFailed, writing
-from shards.common.processes import die_with_parent, own_command
+from shards.common.processes import die_with_parent, own_command, peak_resident_bytes
 from shards.common.storage import write_text
 from slurm.trial_data import first_exchanges, write_conversations
 from slurm.trial_report import Comparison, Findings, Speed
@@ -163,7 +163,8 @@ class _Trial:
         self.announce(f"5/5: Timing BERT-{values['size']}.")
         fixed = {"data": [str(self.shards)], "warmup_steps": int(values["steps"]), "valid_tokens": 2000}
         run = self.train("pretrain", "timed", {**values, **fixed})
-        return self.ranks.on_first(lambda: Speed.of(run, self.ranks.size))
+        host_bytes = max(self.ranks.gather(peak_resident_bytes()))
+        return self.ranks.on_first(lambda: Speed.of(run, self.ranks.size, host_bytes))
 
 
 @contextmanager

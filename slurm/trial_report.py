@@ -7,7 +7,7 @@ from typing import Self
 
 from pretrain.engine.config import Precision
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.common.console import say, show_table, warn
+from shards.common.console import format_bytes, say, show_table, warn
 
 # The relative error that rounding may cause. It is large for a new ranking head, whose gradients nearly cancel.
 # On a GPU, fp32 products are TF32, which has fp16's digits.
@@ -42,16 +42,18 @@ class Speed:
     metrics: dict[str, float]
     # None for a path that is on, or else the reason that it is off.
     fast_paths: dict[str, str | None]
+    # The most resident memory that any rank has had, without its loader.
+    host_bytes: int
 
     @classmethod
-    def of(cls, run: RunFolder, ranks: int) -> Self:
+    def of(cls, run: RunFolder, ranks: int, host_bytes: int) -> Self:
         description, lines = run.description(), list(read_log(run.metrics))
         names = ("tokens_per_second", "mfu", "data_wait_share", "slowest_rank_lag", "memory_gb")
         metrics = {name: statistics.median(line[name] for line in lines[len(lines) // 2 :]) for name in names}
         metrics["slowest_rank"] = statistics.mode(line["slowest_rank"] for line in lines[len(lines) // 2 :])
         settings = description["settings"]
         return cls(
-            settings["size"], settings["global_batch_tokens"] // ranks, metrics, description.get("fast_paths", {})
+            settings["size"], settings["global_batch_tokens"] // ranks, metrics, description["fast_paths"], host_bytes
         )
 
 
@@ -104,7 +106,8 @@ class Findings:
                 *((name, f"off: {reason}" if reason else "on") for name, reason in speed.fast_paths.items()),
                 ("speed", f"{metrics['tokens_per_second']:,.0f} tokens/s, MFU {metrics['mfu']:.0%}"),
                 ("waiting for data", f"{metrics['data_wait_share']:.0%} of the time"),
-                ("memory", f"{metrics['memory_gb']:.1f} GB for each rank"),
+                *([("GPU memory", f"{metrics['memory_gb']:.1f} GB for each rank")] if self.on_gpu else []),
+                ("host memory", f"{format_bytes(speed.host_bytes)} for each rank"),
             ]
         )
         for advice in self.advice():

@@ -2,8 +2,6 @@
 
 import json
 import math
-import resource
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +20,7 @@ from pretrain.engine.timing import peak_flops
 from pretrain.engine.zero.engine import DTYPES, Engine
 from shards.common.console import format_duration, log
 from shards.common.errors import RunFailed, writing
+from shards.common.processes import peak_resident_bytes
 from shards.common.storage import flush_to_disk, write_text
 
 TERMINAL_SECONDS = 5
@@ -121,11 +120,7 @@ class Monitor:
     def own_numbers(self) -> list[float]:
         """This rank's row of the table that `log_step` takes."""
         sums, device = self._own_sums(), self._ranks.device
-        memory = (
-            torch.cuda.max_memory_allocated(device)
-            if device.type == "cuda"
-            else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        )
+        memory = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_resident_bytes()
         # Backward passes wait for each other, so only loading and forward passes show which rank is behind.
         busy = self._waited + self._engine.forward_time.take()
         return [*sums, self._tokens, self._flops, self._peak, self._waited, busy, memory]

@@ -12,7 +12,7 @@ from tests.gpu import counters
 from tests.gpu.device import state
 
 # A test may lower `major` to get an older GPU.
-CARD = SimpleNamespace(name="Simulated H100", major=9, minor=0, total_memory=80 * 2**30, uuid="simulated")
+CARD = SimpleNamespace(name="Simulated H100", major=9, minor=0, total_memory=80 * 2**30)
 
 
 class Stream:
@@ -70,9 +70,12 @@ def install(gpus):
             raise RuntimeError("CUDA error: invalid device ordinal")
         state.index = index
 
+    def get_device_properties(device=None):
+        return SimpleNamespace(**vars(CARD), uuid=f"{os.environ.get('SLURMD_NODENAME')}-{state.index}")
+
     stream = Stream()
     constants = {
-        "get_device_name": CARD.name, "get_device_properties": CARD, "is_current_stream_capturing": False,
+        "get_device_name": CARD.name, "is_current_stream_capturing": False,
         "current_stream": stream, "default_stream": stream, "stream": contextlib.nullcontext(),
         "mem_get_info": (CARD.total_memory - 2**30, CARD.total_memory), "memory_stats": {},
         "memory_allocated": 0, "max_memory_allocated": 0, "memory_reserved": 0, "max_memory_reserved": 0,
@@ -86,6 +89,7 @@ def install(gpus):
         device_count=device_count,
         is_available=lambda: device_count() > 0,
         set_device=set_device,
+        get_device_properties=get_device_properties,
         current_device=lambda: state.index,
         get_device_capability=lambda device=None: (CARD.major, CARD.minor),
         is_bf16_supported=lambda including_emulation=True: including_emulation or CARD.major >= 8,

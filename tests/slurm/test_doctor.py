@@ -88,7 +88,9 @@ def test_what_the_trial_advises(capsys):
     metrics = {"tokens_per_second": 6e5, "mfu": 0.4, "data_wait_share": 0, "slowest_rank_lag": 1.02, "memory_gb": 20}
 
     def report(error=0.01, **changes):
-        speed = Speed("base", 32_000, {**metrics, **changes}, {"flash attention": None, "compile": "no compiler"})
+        speed = Speed(
+            "base", 32_000, {**metrics, **changes}, {"flash attention": None, "compile": "no compiler"}, 10**9
+        )
         findings = Findings([Comparison("rank", "scores", error, "bf16")], speed, "ZeRO-1, bf16", on_gpu=True)
         findings.show()
         return *capsys.readouterr(), list(findings.faults())
