@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,11 +10,11 @@ from typing import TYPE_CHECKING
 from pretrain.config import PretrainConfig
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
-from pretrain.engine.cluster.placement import ALONE, Placement, count_gpus, find_placement, use_local_caches
+from pretrain.engine.cluster.placement import ALONE, count_gpus, find_placement, use_local_caches
 from pretrain.engine.recipes import Values
 from pretrain.engine.zero.layout import zero_layout
-from shards.common.console import format_bytes, log, say, show_table, warn
-from shards.common.errors import UserError, first_line
+from shards.common.console import format_bytes, say, show_table, warn
+from shards.common.errors import UserError
 
 if TYPE_CHECKING:
     from pretrain.engine.cluster.ranks import Ranks
@@ -104,22 +103,9 @@ def _try_training(folder: Path, ranks: Ranks, settings: Values) -> None:
     _conclude(list(findings.faults()), ranks)
 
 
-def _examine_as(placement: Placement, folder: Path, trial: Values | None) -> None:
-    from pretrain.engine.cluster.ranks import Ranks
+def _examine_on(ranks: Ranks, folder: Path, trial: Values | None) -> None:
     from slurm import probes
 
-    if placement.size > 1:
-        # If the ranks never meet, these lines show which of them is missing.
-        log(f"Rank {placement.rank} of {placement.size} has started on {probes.host_name()}.")
-    try:
-        ranks = Ranks.join(placement, MEETING_MINUTES)
-    except (RuntimeError, OSError) as error:
-        names = ", ".join(name for _, name in socket.if_nameindex())
-        raise UserError(
-            f"Rank {placement.rank} on {probes.host_name()} could not reach the others ({first_line(error)[-200:]}). "
-            "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the network that joins the nodes "
-            f"(this one has {names}), and check that no firewall stands between them."
-        ) from None
     facts = ranks.gather(probes.rank_facts(ranks.device))
     folder_faults = probes.shared_folder(folder, ranks)
     sums = probes.all_reduce(ranks)
@@ -140,5 +126,10 @@ def examine(folder: Path, argv: Sequence[str], trial: Values | None = None) -> i
     use_local_caches()
     if placement is ALONE and (gpus := count_gpus()) > 1:
         return launch(argv, gpus)
-    _examine_as(placement, folder, trial)
+    stopping.interrupt_at_once()
+
+    from pretrain.engine.cluster.ranks import Ranks
+
+    with Ranks.join(placement, MEETING_MINUTES) as ranks:
+        _examine_on(ranks, folder, trial)
     return 0

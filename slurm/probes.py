@@ -1,8 +1,6 @@
 """The measurements behind `polyenc doctor`."""
 
-import os
 import platform
-import socket
 import statistics
 import time
 import uuid
@@ -14,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from pretrain.engine.cluster.placement import host_name
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
 from shards.common.errors import first_line
@@ -47,10 +46,6 @@ class AllReduce:
         return self.size / max(self.seconds, 1e-9)
 
 
-def host_name() -> str:
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-
-
 def _version(package: str) -> str:
     try:
         return metadata.version(package)
@@ -58,21 +53,12 @@ def _version(package: str) -> str:
         return "unknown"
 
 
-def _unused_gpu() -> str | None:
-    """Why a rank that was meant to have a GPU has none."""
-    if not os.environ.get("SLURM_STEP_GPUS"):
-        return None
-    if not (torch.version.cuda or torch.version.hip):
-        return "Slurm gave it a GPU, but this torch is built for CPUs only. Install a build with CUDA."
-    return "Slurm gave it a GPU, but torch finds none. Compare the driver in nvidia-smi with torch's CUDA version."
-
-
 def rank_facts(device: torch.device) -> RankFacts:
     versions = [f"{package} {_version(package)}" for package in ("polyenc", "torch", "deepspeed", "transformers")]
-    name, gpu_id, fault = "cpu", None, _unused_gpu()
+    name, gpu_id, fault = "cpu", None, None
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        name, gpu_id, fault = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB", str(gpu.uuid), None
+        name, gpu_id = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB", str(gpu.uuid)
         versions += [f"CUDA {torch.version.cuda}", f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"]
     try:
         from pretrain.engine.zero.engine import layout_on

@@ -10,6 +10,7 @@ from transformers import AutoModel
 
 from finetune.ranking.design import Design
 from finetune.ranking.model import RankingModel
+from pretrain.devices import default_device
 from pretrain.encoder import load_pretrained
 from pretrain.model_files import usable_positions
 from shards.common.errors import UserError, first_line
@@ -38,7 +39,7 @@ def weight_checksums(folder: Path, design: Design) -> dict[str, str]:
 
 def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return default_device()
     try:
         return torch.zeros(1, device=device).device
     except (RuntimeError, AssertionError) as error:

@@ -61,8 +61,8 @@ def _run_evaluate(args: argparse.Namespace) -> int:
     from finetune.evaluation.report import show_comparison, show_thresholds
     from pretrain.engine.cluster.ranks import Ranks
 
-    ranks = Ranks.join(placement, _TIMEOUT_MINUTES)
-    results, baselines = evaluate(args.models, args.data, options, ranks, args.rankings)
+    with Ranks.join(placement, _TIMEOUT_MINUTES) as ranks:
+        results, baselines = evaluate(args.models, args.data, options, ranks, args.rankings)
     if ranks.is_first and args.json:
         for result in results:
             say(json.dumps({**result, "baselines": baselines}, ensure_ascii=False))

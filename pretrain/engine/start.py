@@ -65,12 +65,11 @@ def _be_a_rank(placement: Placement, config: TrainingConfig, plan: Callable[[], 
 
     from pretrain.engine.cluster.ranks import Ranks
     from pretrain.engine.loop import train
-    from pretrain.engine.saving.state import is_lost_rank
 
     try:
-        ranks = Ranks.join(placement, config.timeout_minutes)
-        job = ranks.on_first(plan)
-        code = 0 if job is None else train(job, run, ranks)
+        with Ranks.join(placement, config.timeout_minutes) as ranks:
+            job = ranks.on_first(plan)
+            code = 0 if job is None else train(job, run, ranks)
     except torch.OutOfMemoryError as error:
         raise RunFailed(
             f"Rank {placement.rank} ran out of memory ({first_line(error)[:200]}). Run the command again with a lower "
@@ -82,12 +81,7 @@ def _be_a_rank(placement: Placement, config: TrainingConfig, plan: Callable[[], 
                 f"A loader process of rank {placement.rank} has died; memory may have run out. "
                 "The same command goes on from the newest checkpoint."
             ) from None
-        if not is_lost_rank(error):
-            raise
-        raise RunFailed(
-            f"Rank {placement.rank} lost touch with another rank ({first_line(error)[-160:]}). "
-            "The same command goes on from the newest checkpoint."
-        ) from None
+        raise
     if ranks.device.type == "cuda":
         torch.distributed.destroy_process_group()
     return code

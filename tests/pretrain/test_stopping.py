@@ -137,12 +137,12 @@ def test_ctrl_c_while_planning_stops_at_once(tmp_path, command):
 
 @pytest.mark.parametrize("victim", ["rank", "loader"])
 def test_a_dead_process_ends_the_job_and_leaves_nothing_running(victim, tmp_path, command):
-    with start_polyenc(*command(tmp_path, ENDLESS, **KEYS), ranks=2) as children:
+    with start_polyenc(*command(tmp_path, ENDLESS, timeout_minutes=0.2, **KEYS), ranks=2) as children:
         wait_until(lambda: last_step(tmp_path), children)
         workers = [worker for child in children for worker in psutil.Process(child.pid).children()]
         os.kill(children[1].pid if victim == "rank" else workers[-1].pid, signal.SIGKILL)
         first, second = wait_for_all(children)
-    assert first.code == 1 and "lost touch with another rank" in first.err
+    assert first.code == 1 and f"gave up waiting for rank 1 on {socket.gethostname()} to answer" in first.err
     assert victim == "rank" or "A loader process of rank 1 has died" in second.err
     wait_until(lambda: all(map(is_gone, workers)))
 
@@ -162,10 +162,11 @@ def _frozen_in_backward(*argv):
     return main([str(word) for word in argv])
 
 
-def test_a_frozen_rank_ends_the_job_after_the_time_limit(tmp_path, command):
+def test_a_stuck_rank_is_named_and_ends_the_job_after_the_time_limit(tmp_path, command):
     with started(_frozen_in_backward, *command(tmp_path, 5, timeout_minutes=0.08, zero_stage=2), ranks=2) as children:
-        first = children[0].wait(TIME_LIMIT / 2)
-    assert first.value == 1 and "lost touch with another rank" in first.err
+        ended = wait_for_all(children, TIME_LIMIT / 2)
+    for rank in ended:
+        assert rank.code == 1 and f"gave up waiting for rank 1 on {socket.gethostname()} to catch up" in rank.err
 
 
 def test_one_job_writes_a_run_and_a_dead_one_does_not_block_its_successor(tmp_path, command):

@@ -43,8 +43,8 @@ def test_a_folder_that_the_ranks_do_not_share(tmp_path):
 
 
 def test_a_gpu_that_torch_cannot_use(tmp_path):
-    env = {"SLURM_STEP_GPUS": "0", "CUDA_VISIBLE_DEVICES": ""}
-    assert "Slurm gave it a GPU, but" in refusal("doctor", tmp_path, env=env)
+    env = {"SLURM_STEP_GPUS": "0", "CUDA_VISIBLE_DEVICES": "99"}
+    assert "Slurm gave this job a GPU, but" in refusal("doctor", tmp_path, env=env)
 
 
 def test_advice_on_gpus():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -33,6 +34,10 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         return Placement("srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"]))
     return ALONE
+
+
+def host_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def _scontrol(*arguments: str) -> str:

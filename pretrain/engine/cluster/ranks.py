@@ -2,6 +2,8 @@
 
 import atexit
 import datetime
+import itertools
+import json
 import os
 import socket
 import time
@@ -12,82 +14,127 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch._C._distributed_c10d import FileStore, HashStore, Store, TCPStore
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
-from pretrain.engine.cluster.placement import RENDEZVOUS_FILE, Placement, meeting_point
-from shards.common.errors import UserError
+from pretrain.devices import default_device
+from pretrain.engine.cluster.heartbeat import Heartbeat
+from pretrain.engine.cluster.network import NETWORK_ADVICE, MeetingPoint, choose_gloo_interface
+from pretrain.engine.cluster.placement import Placement, host_name
+from shards.common.errors import RunFailed, UserError, first_line
 from shards.common.processes import usable_cores
 
 T = TypeVar("T")
 _EXIT_PAUSE_SECONDS = 0.3
+# The heartbeat enforces the timeout. NCCL's own comes later, since it aborts without naming the lost rank.
+_BACKEND_MARGIN = datetime.timedelta(minutes=2)
+# For the group in which ranks wait for rank 0's work. Its milliseconds must fit in 31 bits.
+_NO_TIMEOUT = datetime.timedelta(days=20)
+_joins = itertools.count()
 
 
-def _store(placement: Placement, timeout: datetime.timedelta) -> Store | None:
-    """Where the ranks meet, or None to leave that to the launcher's own variables."""
-    if placement.size == 1:
-        return HashStore()
-    if RENDEZVOUS_FILE in os.environ:
-        return FileStore(os.environ[RENDEZVOUS_FILE], placement.size)
-    address, port = meeting_point()
-    listener = None
-    if address == "localhost" or address.startswith("127."):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return None
-    if placement.rank == 0 and address == "127.0.0.1":
-        listener = socket.create_server((address, port)).detach()  # torch would listen on every interface.
-    return TCPStore(address, port, placement.size, placement.rank == 0, timeout, master_listen_fd=listener)
+def _is_lost_rank(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
 
 
 def _device(placement: Placement) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
+    if (device := default_device()).type == "cpu":
+        return device
     count = torch.cuda.device_count()
     # Slurm may show each task only its own GPU.
     index = 0 if count == 1 and placement.launcher == "srun" else placement.local_rank
     if index >= count:
-        raise UserError(f"Rank {placement.rank} has no GPU: this machine shows {count}. Start one rank for each GPU.")
+        raise UserError(f"This rank has no GPU: its machine shows {count}. Start one rank for each GPU.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
+def _meet(placement: Placement, device: torch.device, heartbeat: Heartbeat) -> tuple[Store, set[str]]:
+    """Wait for all ranks, and choose the network. Returns their store, and the types of their devices."""
+    if placement.size == 1:
+        choose_gloo_interface([])
+        return HashStore(), {device.type}
+    point, prefix = MeetingPoint.of(placement), f"polyenc-{next(_joins)}"
+    heartbeat.start(lambda: PrefixStore(prefix, point.connect()), point.name)
+    heartbeat.all_arrived.wait()
+    with heartbeat.collective():
+        store = PrefixStore(prefix, point.connect())
+        store.set(f"arrival/{placement.rank}", json.dumps([point.reached_at, device.type]))
+        arrivals = store.multi_get([f"arrival/{rank}" for rank in range(placement.size)])
+    addresses, device_types = zip(*map(json.loads, arrivals), strict=True)
+    choose_gloo_interface([point.reached_at, *addresses])
+    return store, set(device_types)
+
+
 class Ranks:
-    def __init__(self, placement: Placement, device: torch.device, host_group: Any) -> None:
+    """As a context manager, it names the lost rank when a collective fails, and ends the heartbeat."""
+
+    def __init__(self, placement: Placement, device: torch.device, host_group: Any, heartbeat: Heartbeat) -> None:
         self.placement, self.device = placement, device
         self.rank, self.size = placement.rank, placement.size
         self.is_first = self.rank == 0
         # Flags and counts travel between hosts, so that agreeing on them never waits for a GPU.
-        self._host_group = host_group
+        self._host_group, self._heartbeat = host_group, heartbeat
         hosts = self.gather(socket.gethostname())
         self.on_this_host = hosts.count(hosts[self.rank])
 
     @classmethod
     def join(cls, placement: Placement, timeout_minutes: float) -> Self:
-        timeout, device = datetime.timedelta(minutes=timeout_minutes), _device(placement)
-        if placement.size == 1:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-        if not dist.is_initialized():
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(
-                backend,
-                store=_store(placement, timeout),
-                rank=placement.rank,
-                world_size=placement.size,
-                timeout=timeout,
-            )
+        heartbeat, fault = Heartbeat(placement, timeout_minutes * 60), None
+        try:
+            device = _device(placement)
+        except UserError as error:  # It meets the others first, or they would wait for it.
+            device, fault = torch.device("cpu"), f"On rank {placement.rank} ({host_name()}): {error}"
+        try:
+            store, device_types = _meet(placement, device, heartbeat)
+            with heartbeat.collective():
+                if not dist.is_initialized():
+                    dist.init_process_group(
+                        "nccl" if device_types == {"cuda"} else "gloo",
+                        store=store,
+                        rank=placement.rank,
+                        world_size=placement.size,
+                        timeout=datetime.timedelta(minutes=timeout_minutes) + _BACKEND_MARGIN,
+                    )
+                host_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+            ranks = cls(placement, device, host_group, heartbeat)
+        except (RuntimeError, OSError) as error:
+            heartbeat.stop()
+            raise RunFailed(
+                f"Rank {placement.rank} on {host_name()} cannot connect to the others "
+                f"({first_line(error)[-200:]}). {NETWORK_ADVICE}"
+            ) from None
         # gloo's threads free the last collective's tensors a moment after it, and abort if Python is exiting by then.
         atexit.register(time.sleep, _EXIT_PAUSE_SECONDS)
-        ranks = cls(placement, device, dist.new_group(backend="gloo", timeout=timeout))
+        fault = next(filter(None, ranks.gather(fault)), None)
+        if fault or len(device_types) > 1:
+            heartbeat.stop()
+            mixed = "Some ranks have a GPU and others have none. Give each rank a GPU, or none of them."
+            raise UserError((fault or mixed) if ranks.is_first else "")
         if "OMP_NUM_THREADS" not in os.environ:
             sharing = 1 if "SLURM_CPUS_PER_TASK" in os.environ and placement.launcher == "srun" else ranks.on_this_host
             torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // sharing)))
         return ranks
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            if error is not None and _is_lost_rank(error):
+                self._heartbeat.exit_if_a_rank_is_lost()
+                raise RunFailed(
+                    f"Rank {self.rank} on {host_name()} lost touch with the others ({first_line(error)[-160:]}). "
+                    "The same command resumes the work."
+                ) from None
+        finally:
+            self._heartbeat.stop()
+
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self._host_group)
+        with self._heartbeat.collective():
+            dist.all_gather_object(values, value, self._host_group)
         return values
 
     def gather_numbers(self, numbers: Sequence[float]) -> NDArray[np.float64]:
@@ -95,7 +142,8 @@ class Ranks:
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         if self.size > 1:
-            dist.all_reduce(table, group=self._host_group)
+            with self._heartbeat.collective():
+                dist.all_reduce(table, group=self._host_group)
         return table.numpy()
 
     def on_each(self, action: Callable[[], T]) -> list[T]:
@@ -112,4 +160,10 @@ class Ranks:
         return outcomes  # type: ignore[return-value]
 
     def on_first(self, action: Callable[[], T]) -> T:
-        return self.on_each(action if self.is_first else lambda: None)[0]  # type: ignore[return-value]
+        """Rank 0's result, for all ranks. The action may take any time, as long as rank 0 lives."""
+
+        def alone() -> T:
+            with self._heartbeat.working_alone():
+                return action()
+
+        return self.on_each(alone if self.is_first else lambda: None)[0]  # type: ignore[return-value]

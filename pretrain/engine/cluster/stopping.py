@@ -4,9 +4,11 @@ A handler only sets a flag, which the ranks agree on between steps: saving insid
 """
 
 import atexit
+import os
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _received = 0
@@ -33,11 +35,29 @@ def interrupt_at_once() -> None:
     """For the time before anything is written, when there is nothing to save."""
     for number in SIGNALS:
         signal.signal(number, signal.default_int_handler)
+    _unblock()
 
 
 def received() -> int:
     """The signal's number, or 0."""
     return _received
+
+
+@cache
+def signal_log() -> Callable[[], list[int]]:
+    """For other threads: lists each SIGINT and SIGTERM from now on. No handler runs during a blocking collective."""
+    reading, writing = os.pipe()
+    for descriptor in (reading, writing):
+        os.set_blocking(descriptor, False)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    numbers: list[int] = []
+
+    def so_far() -> list[int]:
+        with suppress(BlockingIOError):
+            numbers.extend(number for number in os.read(reading, 4096) if number in (signal.SIGINT, signal.SIGTERM))
+        return numbers
+
+    return so_far
 
 
 def ignore() -> None:

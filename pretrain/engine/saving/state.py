@@ -125,12 +125,6 @@ def save(engine: Engine, progress: Progress, run: RunFolder, lease: Lease | None
     ranks.on_first(commit)
 
 
-def is_lost_rank(error: BaseException) -> bool:
-    return isinstance(error, torch.distributed.DistError) or (
-        isinstance(error, RuntimeError) and "gloo/transport" in str(error)
-    )
-
-
 def newest_whole(run: RunFolder, ranks: Ranks) -> int | None:
     """The step to go on from, or None for a run that has never saved."""
     checkpoints = run.checkpoints
