@@ -18,7 +18,7 @@ from torch import Tensor
 from finetune.job import plan_finetuning
 from finetune.ranking.ranker import Ranker
 from pretrain.engine.cluster.ranks import Ranks
-from pretrain.engine.config import TrainingConfig
+from pretrain.engine.config import Precision, TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.loop import train
 from pretrain.engine.recipes import Values
@@ -152,7 +152,7 @@ class _Trial:
 
         errors = self.ranks.on_each(lambda: _relative_error(scores(self.ranks.device), scores(torch.device("cpu"))))
         # A GPU ranks in half precision, whatever it trains in.
-        precision = "bf16" if self.ranks.device.type == "cuda" else "fp32"
+        precision: Precision = "bf16" if self.ranks.device.type == "cuda" else "fp32"
         return Comparison("rank", "scores", float(torch.tensor(errors).max()), precision)
 
     def measure_speed(self, timed_keys: Values) -> Speed:

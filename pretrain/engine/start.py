@@ -7,6 +7,7 @@ from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, Placement, count_gpus, find_placement, use_local_caches
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
+from pretrain.engine.reports import warn_of_waste
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.zero.layout import zero_layout
 from shards.common.console import log
@@ -69,6 +70,8 @@ def _be_a_rank(placement: Placement, config: TrainingConfig, plan: Callable[[], 
     try:
         with Ranks.join(placement, config.timeout_minutes) as ranks:
             job = ranks.on_first(plan)
+            if job is not None and ranks.is_first:
+                warn_of_waste(job, ranks.size, on_gpu=ranks.device.type == "cuda")
             code = 0 if job is None else train(job, run, ranks)
     except torch.OutOfMemoryError as error:
         raise RunFailed(

@@ -99,6 +99,12 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(small_shards, tmp_path):
     assert not out.exists()
 
 
+def test_a_run_that_starts_warns_of_repeated_data(small_shards, tmp_path):
+    words = ("--size", "tiny", "--epochs", 300, "--max-hours", 1e-9, "--global-batch-tokens", 256)
+    err = polyenc("pretrain", "--data", small_shards, "--out", tmp_path, *words).err
+    assert f"goes through {small_shards} 300 times, unless --max-hours" in err and "keep a GPU busy" not in err
+
+
 @pytest.mark.parametrize("stage", [0, 1, 3])
 def test_the_plans_files_and_disk_are_those_of_the_run(stage, small_shards, tmp_path):
     words = [
