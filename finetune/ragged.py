@@ -59,6 +59,10 @@ class Ragged:
         lengths = np.minimum(ends - starts, first or last or len(self.values))
         return Ragged.of(self.values[concatenated_ranges(ends - lengths if last else starts, lengths)], lengths)
 
+    def where(self, kept: NDArray[np.bool_]) -> "Ragged":
+        """The same rows, with only the values that are `kept`."""
+        return Ragged(self.values[kept], np.concatenate([[0], kept.cumsum()])[self.bounds])
+
     def hashes(self) -> Keys:
         """64 bits for each row, equal where the rows are."""
         mixed = derive(derive(key_of(0), self.values), self.place_of_value)

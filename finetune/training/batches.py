@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune.config import FinetuneConfig
-from finetune.ragged import Ragged
+from finetune.ragged import Ragged, side_by_side
 from finetune.ranking.texts import TextLayout, Texts
 from finetune.tasks.example_set import ExampleSet
 from shards.stream.draws import Keys, below, derive, key_of, permutation
@@ -57,30 +57,36 @@ class Batches:
         )
         return rows, derive(derive(key_of(seed, 1), epochs), rows)
 
-    def _own_candidates(self, row: int, key: Keys) -> Ints:
-        """One of the right answers, then the negatives."""
-        right, wrong = self._examples.responses[row], self._examples.negatives[row]
-        wrong = wrong[permutation(derive(key, 1), len(wrong))[: self._config.hard_negatives]]
+    def _candidates(self, rows: Ints, keys: Keys) -> Ragged:
+        """For each example one of its right answers, then its negatives."""
+        right, wrong = self._examples.responses.take(rows), self._examples.negatives.take(rows)
+        chosen = right.values[right.bounds[:-1] + below(derive(keys, 0), right.lengths)]
+        draws = derive(derive(keys, 1)[wrong.row_of_value], wrong.place_of_value)
+        wrong = Ragged(wrong.values[np.lexsort((draws, wrong.row_of_value))], wrong.bounds)
+        if self._config.hard_negatives is not None:
+            wrong = wrong.where(wrong.place_of_value < self._config.hard_negatives)
         if self._config.arch == "cross":
-            wanted, responses = len(wrong), self._examples.responses.values
-            if not wanted:  # More are drawn than needed, since some turn out to be the right answer.
-                wanted = self._config.drawn_negatives
-                wrong = responses[below(derive(derive(key, 2), np.arange(4 * wanted)), len(responses))]
-            wrong = wrong[~np.isin(self._keys(wrong), self._keys(right))][:wanted]
-        return np.concatenate([right[below(derive(key, 0), len(right))], wrong])
+            wrong = self._cross_negatives(right, wrong, derive(keys, 2))
+        return side_by_side([Ragged(chosen, np.arange(len(rows) + 1)), wrong], len(rows))
+
+    def _cross_negatives(self, right: Ragged, supplied: Ragged, keys: Keys) -> Ragged:
+        """The supplied ones, or else other examples' responses; but never a right answer."""
+        count, responses, lacks = self._config.drawn_negatives, self._examples.responses.values, supplied.lengths == 0
+        # More are drawn than needed, since some turn out to be the right answer.
+        draws = below(derive(keys[lacks, None], np.arange(4 * count)), len(responses))
+        wrong = side_by_side([supplied, Ragged.of(responses[draws.ravel()], 4 * count * lacks)], len(keys))
+        wrong_keys, right_keys = (derive(self._keys(texts.values), texts.row_of_value) for texts in (wrong, right))
+        wrong = wrong.where(~np.isin(wrong_keys, right_keys))
+        return wrong.where(~lacks[wrong.row_of_value] | (wrong.place_of_value < count))
 
     def share(self, step: int, rank: int, ranks: int) -> DualShare | CrossShare:
         rows, keys = self._rows(step)
         start, end = (len(rows) * edge // ranks for edge in (rank, rank + 1))
         contexts = self._examples.contexts.take(rows[start:end])
         if self._config.arch == "cross":
-            own = Ragged.from_rows(
-                [self._own_candidates(rows[place], keys[place, None]) for place in range(start, end)]
-            )
+            own = self._candidates(rows[start:end], keys[start:end])
             return CrossShare(self._layout.pairs(self._tokens, contexts, own), own.bounds)
-        candidates = Ragged.from_rows(
-            [self._own_candidates(row, key[None]) for row, key in zip(rows, keys, strict=True)]
-        )
+        candidates = self._candidates(rows, keys)
         first, targets = int(candidates.bounds[start]), candidates.bounds[start:end]
         excluded = self._right_answers(rows, start, end, self._keys(candidates.values))
         excluded[np.arange(end - start), targets] = False

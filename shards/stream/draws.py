@@ -31,8 +31,8 @@ def key_of(*numbers: int) -> Keys:
     return key
 
 
-def below(keys: Keys, bound: int) -> Ints:
-    return (keys % np.uint64(bound)).astype(np.int64)
+def below(keys: Keys, bound: int | Ints) -> Ints:
+    return (keys % np.asarray(bound, np.uint64)).astype(np.int64)
 
 
 def uniform(keys: Keys) -> NDArray[np.float64]:
