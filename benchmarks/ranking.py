@@ -156,7 +156,9 @@ def real_texts(count):
 def approximate(args, examples):
     ranker, texts = Ranker.load(args.model), real_texts(max(args.sizes))
     everything = ranker.index(texts)._vectors
-    contexts = [ranker._context_vectors([example.context]).of_one(0) for example in examples[:: len(examples) // 200]]
+    contexts = [
+        ranker._context_vectors([example.context]).separate()[0] for example in examples[:: len(examples) // 200]
+    ]
     rows = []
     for size in args.sizes:
         started, clusters = time.perf_counter(), Clusters.of(everything[:size])

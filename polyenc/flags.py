@@ -53,6 +53,11 @@ def add_output(parser: argparse.ArgumentParser, name: str, text: str) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Replace what polyenc wrote there before.")
 
 
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    text = "auto runs the model in fp16 on a GPU, and in fp32 on a CPU. Default: auto."
+    parser.add_argument("--precision", choices=("auto", "fp32"), default="auto", help=text)
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of 1 or more")

@@ -9,6 +9,7 @@ from pathlib import Path
 from finetune.evaluation.questions import Questions
 from finetune.evaluation.report import baseline_figures, collect, model_figures, write_ranking
 from finetune.evaluation.scoring import model_scores
+from finetune.ranking.design import InferencePrecision
 from finetune.ranking.stored import load_model, locate_ranker
 from finetune.tasks import read_examples
 from finetune.tasks.candidates import read_pool
@@ -58,7 +59,12 @@ def _questions(models: list[str], data: str | None, options: TaskOptions) -> Que
 
 
 def evaluate(
-    models: list[str], data: str | None, options: TaskOptions, ranks: Ranks, rankings: Path | None
+    models: list[str],
+    data: str | None,
+    options: TaskOptions,
+    ranks: Ranks,
+    rankings: Path | None,
+    precision: InferencePrecision = "auto",
 ) -> tuple[list[Json], Json]:
     """Each model's figures, and the baselines'. `rankings` gets a line for each model and example."""
     questions = ranks.on_first(partial(_questions, models, data, options))
@@ -72,7 +78,7 @@ def evaluate(
                 tempfile.NamedTemporaryFile(dir=rankings.parent, prefix=f".{rankings.name}.")
             )
         for name in models:
-            stored = load_model(name, ranks.device)
+            stored = load_model(name, ranks.device, precision)
             tokens = stored.model.design.layout.tokenize(stored.tokenizer, questions.examples.all_texts())
             scored = model_scores(stored.model, tokens, questions, ranks.rank, ranks.size, ranks.gather)
             listener = partial(write_ranking, own_lines, name, questions) if own_lines else None

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from finetune.evaluation.metrics import Floats
 from finetune.evaluation.questions import Questions
 from finetune.ragged import Ragged
 from finetune.ranking.heads import poly_scores
-from finetune.ranking.model import RankingModel
+from finetune.ranking.model import PAIRS_AT_ONCE, RankingModel
 from pretrain.packing import to_device
 from shards.tokenizer import Ints
 
@@ -20,57 +21,64 @@ Scored = Iterator[tuple[int, Ints, Floats]]
 # Every rank's value, given this rank's.
 Gather = Callable[[Any], list[Any]]
 _CONTEXTS_AT_ONCE = 256
-_PAIRS_AT_ONCE = 2048
+_SCORES_AT_ONCE = 2**22
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
-def _distinct(model: RankingModel, tokens: Ragged, questions: Questions) -> tuple[Ints, Ints]:
-    """Candidates that differ in their tokens, and each text's place among them. The others must tie exactly."""
-    texts = questions.all_candidates
-    keys = model.design.layout.candidate_keys(tokens, texts)
-    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    places = np.zeros(len(tokens), np.int64)
-    places[texts] = inverse
-    return texts[firsts], places
+def _blocks(questions: Questions, rows: Ints, enough: int) -> Iterator[dict[int, Ints]]:
+    """Examples with their candidates. A block ends once it has `enough` candidates."""
+    block, count = {}, 0
+    for row in rows.tolist():
+        block[row] = questions.candidates(row)
+        count += len(block[row])
+        if count >= enough or len(block) == _CONTEXTS_AT_ONCE or row == rows[-1]:
+            yield block
+            block, count = {}, 0
+
+
+def _needed(indices: Ints, total: int, is_cross: bool) -> tuple[Ints, Ints]:
+    """The distinct candidates to score for an example, and the index of each of its own among them."""
+    if not is_cross and 4 * len(indices) > total:  # Scoring a whole pool is quicker than copying most of it.
+        return np.arange(total), indices
+    needed, inverse = np.unique(indices, return_inverse=True)
+    return needed, inverse
+
+
+def _dual_scores(contexts: list[Tensor], vectors: Tensor, needed: Ragged) -> Tensor:
+    scores = []
+    for row, context in enumerate(contexts):
+        own = vectors if len(needed[row]) == len(vectors) else vectors[to_device(needed[row], vectors.device)]
+        scores.append(poly_scores(context[None], None, own)[0])
+    return torch.cat(scores)
 
 
 def model_scores(
     model: RankingModel, tokens: Ragged, questions: Questions, rank: int = 0, ranks: int = 1,
     gather: Gather = lambda value: [value], batch_tokens: int | None = None,
 ) -> Scored:  # fmt: skip
-    """This rank's share of the examples. Each candidate is encoded once, by one of the ranks."""
-    layout, contexts, rows = model.design.layout, questions.examples.contexts, questions.rows[rank::ranks]
-    distinct, places = _distinct(model, tokens, questions)
-    if model.design.arch == "cross":
-        for row in rows:
-            candidates = questions.candidates(row)
-            own, inverse = np.unique(places[candidates], return_inverse=True)
-            blocks = np.array_split(distinct[own], -(-len(own) // _PAIRS_AT_ONCE))
-            pairs = (layout.pairs(tokens, contexts.take(row[None]), Ragged.from_rows([block])) for block in blocks)
-            yield (
-                row,
-                candidates,
-                torch.cat([model.score_pairs(block, batch_tokens) for block in pairs]).cpu().numpy()[inverse],
-            )
-        return
-    encoded = model.encode_candidates(layout.candidates(tokens, np.array_split(distinct, ranks)[rank]), batch_tokens)
-    vectors = torch.cat([to_device(part, model.device) for part in gather(encoded.cpu().numpy())])
-    for start in range(0, len(rows), _CONTEXTS_AT_ONCE):
-        block = rows[start : start + _CONTEXTS_AT_ONCE]
-        context_vectors = model.encode_contexts(layout.contexts(tokens, contexts.take(block)), batch_tokens)
-        for place, row in enumerate(block):
-            candidates, context = questions.candidates(row), context_vectors.of_one(place)[None]
-            own = places[candidates]
-            if 4 * len(own) > len(vectors):  # Scoring a whole pool is quicker than copying most of it.
-                yield row, candidates, poly_scores(context, None, vectors)[0].cpu().numpy()[own]
-            else:
-                own, inverse = np.unique(own, return_inverse=True)
-                yield (
-                    row,
-                    candidates,
-                    poly_scores(context, None, vectors[to_device(own, model.device)])[0].cpu().numpy()[inverse],
-                )
+    """This rank's share of the examples. A GPU is waited for once a block of them, not once an example."""
+    layout, is_cross = model.design.layout, model.design.arch == "cross"
+    distinct, inverse = layout.distinct_candidates(tokens, questions.all_candidates)
+    index_of_text = np.zeros(len(tokens), np.int64)
+    index_of_text[questions.all_candidates] = inverse
+    if not is_cross:  # Each candidate is encoded once, by one of the ranks.
+        encoded = model.encode_candidates(
+            layout.candidates(tokens, np.array_split(distinct, ranks)[rank]), batch_tokens
+        )
+        vectors = torch.cat([to_device(part, model.device) for part in gather(encoded.cpu().numpy())])
+    for block in _blocks(questions, questions.rows[rank::ranks], PAIRS_AT_ONCE if is_cross else _SCORES_AT_ONCE):
+        contexts = questions.examples.contexts.take(np.array(list(block)))
+        wanted = [_needed(index_of_text[own], len(distinct), is_cross) for own in block.values()]
+        needed = Ragged.from_rows([own for own, _ in wanted])
+        if is_cross:
+            found = model.score_pairs(tokens, contexts, Ragged(distinct[needed.values], needed.bounds), batch_tokens)
+        else:
+            context_vectors = model.encode_contexts(layout.contexts(tokens, contexts), batch_tokens)
+            found = _dual_scores(context_vectors.separate(), vectors, needed)
+        scores = Ragged(found.cpu().numpy(), needed.bounds)
+        for number, (row, candidates) in enumerate(block.items()):
+            yield row, candidates, scores[number][wanted[number][1]]
 
 
 def _words(texts: Iterable[str]) -> list[str]:

@@ -12,6 +12,8 @@ from shards.common.storage import Json
 Arch = Literal["bi", "poly", "cross"]
 Reduction = Literal["first", "mean", "mean-first"]
 CodeKind = Literal["learnt", "first", "last", "last-and-first"]
+# Of the towers, when a model is not training. auto is fp16 on a GPU that is built for it.
+InferencePrecision = Literal["auto", "fp32"]
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ def reduce(outputs: Outputs, reduction: Reduction, first_m: int) -> Tensor:
     rows, counts = outputs.rows, outputs.lengths
     if reduction == "mean-first":
         rows, counts = rows * (outputs.positions < first_m)[:, None], counts.clamp(max=first_m)
+    if rows.is_cuda:  # There `index_add` adds atomically, in an order that changes the last bits from run to run.
+        return torch.segment_reduce(rows, "sum", lengths=outputs.lengths, unsafe=True) / counts[:, None]
     text_of_token = (outputs.positions == 0).cumsum(0) - 1
     return rows.new_zeros(len(counts), rows.shape[1]).index_add(0, text_of_token, rows) / counts[:, None]
 

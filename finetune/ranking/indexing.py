@@ -25,7 +25,8 @@ def encode_texts(stored: StoredModel, texts: list[str]) -> NDArray[Any]:
     if model.design.arch == "cross":
         return np.zeros((len(texts), 0), np.float32)
     tokens = layout.tokenize(stored.tokenizer, map(clean_text, texts))
-    return model.encode_candidates(layout.candidates(tokens, np.arange(len(texts)))).cpu().numpy()
+    distinct, indices = layout.distinct_candidates(tokens, np.arange(len(texts)))
+    return model.encode_candidates(layout.candidates(tokens, distinct)).cpu().numpy()[indices]
 
 
 def _earlier_index(stored: StoredModel, out: Path) -> Index | None:

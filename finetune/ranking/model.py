@@ -1,21 +1,24 @@
 """The bi-, poly- and cross-encoder as one module: stock towers under a small head."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from finetune.ragged import Ragged
 from finetune.ranking import heads
-from finetune.ranking.design import Design
+from finetune.ranking.design import Design, InferencePrecision
 from finetune.ranking.texts import Texts
 from pretrain.encoder import encode, use_own_kernels
 from pretrain.packing import Packed, chunks_needed, split_by_length, to_device
-from shards.tokenizer import Ints
+from shards.common.console import warn
 
 # Tokens in one pass without gradients. On a CPU, larger ones fall out of the cache.
 INFERENCE_TOKENS = {"cpu": 2048, "cuda": 32_768}
+PAIRS_AT_ONCE = 1024
 
 
 def pack(texts: Texts, device: torch.device) -> Packed:
@@ -27,8 +30,11 @@ class ContextVectors(NamedTuple):
     # [contexts], where a short context may have fewer vectors than the others.
     counts: Tensor | None
 
-    def of_one(self, row: int) -> Tensor:
-        return self.vectors[row, : None if self.counts is None else int(self.counts[row])]
+    def separate(self) -> list[Tensor]:
+        """Each context's own vectors, [vectors, width]."""
+        if self.counts is None:
+            return list(self.vectors)
+        return [own[:count] for own, count in zip(self.vectors, self.counts.tolist(), strict=True)]
 
 
 class Head(nn.Module):
@@ -63,6 +69,21 @@ class RankingModel(nn.Module):
         self.towers = nn.ModuleDict(dict(zip(design.tower_names, towers, strict=True)))
         self.width: int = towers[0].config.hidden_size
         self.head = Head(design, self.width, code_range)
+        # While the towers run in fp16: the originals, on the CPU. In a tuple, they are no submodule.
+        self._fp32_towers: tuple[nn.ModuleDict, ...] = ()
+
+    def for_inference(self, device: torch.device, precision: InferencePrecision = "auto") -> Self:
+        """Move it to `device`. The head, and so every score, stays in fp32.
+
+        The towers take fp16 rather than bf16, whose rounding is eight times coarser and reorders close candidates.
+        """
+        self.eval().requires_grad_(False)
+        # Before Volta, GPUs have no tensor cores.
+        if precision == "auto" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7:
+            self._fp32_towers, self.towers = (self.towers,), copy.deepcopy(self.towers)
+            for parameter in self.towers.parameters():  # Not the buffers: rotary frequencies need fp32.
+                parameter.data = parameter.data.half()
+        return self.to(device)
 
     @property
     def device(self) -> torch.device:
@@ -84,27 +105,41 @@ class RankingModel(nn.Module):
         """Both sides in one call, since DeepSpeed expects one forward pass for each backward pass."""
         return *self.context_side(contexts), None if candidates is None else self.candidate_side(candidates)
 
-    def _chunks(self, texts: Texts, tokens: int | None) -> Iterator[tuple[Ints, Packed]]:
-        count = chunks_needed(int(texts.lengths.sum()), tokens or INFERENCE_TOKENS.get(self.device.type, 2048))
-        for rows in filter(len, split_by_length(texts.lengths, max(1, count))):
-            yield rows, pack(texts.take(rows), self.device)
-
-    def _in_order(self, chunks: list[tuple[Ints, Tensor]]) -> Tensor:
-        order = np.concatenate([rows for rows, _ in chunks]).argsort()
-        return torch.cat([values for _, values in chunks])[to_device(order, self.device)]
-
     @torch.no_grad()
+    def _encode(self, side: Callable[[Packed], tuple[Any, ...]], texts: Texts, tokens: int | None) -> list[Any]:
+        """The results of `side`, in the order of the texts. A pass takes about `tokens` tokens."""
+        device, fallback = self.device, self._fp32_towers
+        count = chunks_needed(int(texts.lengths.sum()), tokens or INFERENCE_TOKENS.get(device.type, 2048))
+        chunks = [rows for rows in split_by_length(texts.lengths, max(1, count)) if len(rows)]
+        passes = [side(pack(texts.take(rows), device)) for rows in chunks]
+        order = to_device(np.concatenate(chunks).argsort(), device)
+        results: list[Any] = [
+            None if parts[0] is None else torch.cat(parts)[order] for parts in zip(*passes, strict=True)
+        ]
+        if fallback and not results[0].isfinite().all():
+            warn("The model overflows in fp16, so it runs in fp32 from here on. Results are right, but slower.")
+            self.towers = copy.deepcopy(fallback[0]).to(device)  # In one step, since other threads may be using them.
+            self._fp32_towers = ()
+            return self._encode(side, texts, tokens)
+        return results
+
     def encode_contexts(self, texts: Texts, tokens: int | None = None) -> ContextVectors:
-        chunks = [(rows, *self.context_side(packed)) for rows, packed in self._chunks(texts, tokens)]
-        counts = [(rows, own) for rows, _, own in chunks if own is not None]
-        vectors = self._in_order([(rows, own) for rows, own, _ in chunks])
-        return ContextVectors(vectors, self._in_order(counts) if counts else None)
+        return ContextVectors(*self._encode(self.context_side, texts, tokens))
 
-    @torch.no_grad()
     def encode_candidates(self, texts: Texts, tokens: int | None = None) -> Tensor:
         """[candidates, width]"""
-        chunks = [(rows, self.candidate_side(packed)) for rows, packed in self._chunks(texts, tokens)]
-        return self._in_order(chunks) if chunks else torch.zeros(0, self.width, device=self.device)
+        if not len(texts):
+            return torch.zeros(0, self.width, device=self.device)
+        vectors: Tensor = self._encode(lambda packed: (self.candidate_side(packed),), texts, tokens)[0]
+        return vectors
 
-    def score_pairs(self, pairs: Texts, tokens: int | None = None) -> Tensor:
-        return self.encode_contexts(pairs, tokens).vectors
+    def score_pairs(
+        self, tokens: Ragged, contexts: Ragged, candidates: Ragged, batch_tokens: int | None = None
+    ) -> Tensor:
+        """A cross-encoder's scores of each context's own candidates, end to end. Both are given as rows of `tokens`."""
+        scores, context_of_pair = torch.zeros(len(candidates.values), device=self.device), candidates.row_of_value
+        for block in (slice(start, start + PAIRS_AT_ONCE) for start in range(0, len(scores), PAIRS_AT_ONCE)):
+            rows, counts = np.unique(context_of_pair[block], return_counts=True)
+            pairs = self.design.layout.pairs(tokens, contexts.take(rows), Ragged.of(candidates.values[block], counts))
+            scores[block] = self.encode_contexts(pairs, batch_tokens).vectors
+        return scores

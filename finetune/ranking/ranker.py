@@ -12,6 +12,7 @@ from torch import Tensor
 
 from finetune.ragged import Ragged
 from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE, Clusters
+from finetune.ranking.design import InferencePrecision
 from finetune.ranking.heads import poly_scores
 from finetune.ranking.index import Index, records_of
 from finetune.ranking.indexing import BLOCK, encode_texts
@@ -27,7 +28,6 @@ Context = str | Sequence[str]
 Candidates = Iterable[str] | Mapping[Any, str]
 DEFAULT_TOP = 5
 DEFAULT_RERANK_TOP = 50
-_PAIRS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,14 @@ class Ranker:
         return f"<Ranker: {self._model.design} on {self._model.device}>"
 
     @classmethod
-    def load(cls, model: str | Path, device: str | torch.device | None = None) -> Self:
-        """`model` is a folder, a run or a Hub id. The default device is the GPU, if there is one."""
-        return cls(load_model(model, device))
+    def load(
+        cls, model: str | Path, device: str | torch.device | None = None, *, precision: InferencePrecision = "auto"
+    ) -> Self:
+        """`model` is a folder, a run or a Hub id. The default device is the GPU, if there is one.
+
+        On a GPU the towers run in fp16, unless `precision` is "fp32".
+        """
+        return cls(load_model(model, device, precision))
 
     def score(self, context: Context | Sequence[Context], candidates: Iterable[str]) -> list[Any]:
         """A score for each candidate, in their order. Higher is better."""
@@ -141,7 +146,7 @@ class Ranker:
         self._check_own(index)
         found = self._search(contexts, index, min(len(index), max(top, rerank_top) if rerank else top), search_share)
         if rerank is not None:
-            found = [rerank._reordered(turns, results) for turns, results in zip(contexts, found, strict=True)]
+            found = rerank._reordered(contexts, found)
         kept = [
             [result for result in results[:top] if min_score is None or result.score >= min_score] for results in found
         ]
@@ -166,22 +171,17 @@ class Ranker:
 
     def _scores(self, contexts: list[list[str]], texts: list[str]) -> Tensor:
         """[contexts, candidates]"""
-        scores = torch.zeros(len(contexts), len(texts))
-        vectors = None if self._is_cross else self._context_vectors(contexts)
-        size = _PAIRS_AT_ONCE if self._is_cross else BLOCK
-        for block in (slice(start, start + size) for start in range(0, len(texts), size)):
-            if vectors is None:
-                tokens, turns = self._tokenized(contexts, texts[block])
-                candidates = Ragged.from_rows([np.arange(len(texts[block]))])
-                for row in range(len(contexts)):
-                    scores[row, block] = self._model.score_pairs(
-                        self._layout.pairs(tokens, turns.take(np.array([row])), candidates)
-                    )
-            else:
-                encoded = torch.from_numpy(encode_texts(self._stored, texts[block])).to(self._model.device)
-                for row in range(len(contexts)):
-                    scores[row, block] = poly_scores(vectors.of_one(row)[None], None, encoded)[0]
-        return scores
+        tokens, turns = self._tokenized(contexts, texts)
+        distinct, indices = self._layout.distinct_candidates(tokens, np.arange(len(texts)))
+        if self._is_cross:
+            scores = self._model.score_pairs(tokens, turns, Ragged.from_rows([distinct] * len(contexts)))
+            return scores.view(len(contexts), len(distinct)).cpu()[:, indices]
+        scores = torch.zeros(len(contexts), len(distinct))
+        vectors = self._model.encode_contexts(self._layout.contexts(tokens, turns)).separate()
+        for block in (slice(start, start + BLOCK) for start in range(0, len(distinct), BLOCK)):
+            encoded = self._model.encode_candidates(self._layout.candidates(tokens, distinct[block]))
+            scores[:, block] = torch.cat([poly_scores(own[None], None, encoded) for own in vectors]).cpu()
+        return scores[:, indices]
 
     def _search(self, contexts: list[list[str]], index: Index, top: int, share: float) -> list[list[Result]]:
         if self._is_cross:
@@ -194,16 +194,30 @@ class Ranker:
             if index._clusters is None or share == 1:
                 scores, rows = exact_search(vectors, candidates, top)
             else:
-                found = [
-                    index._clusters.search(vectors.of_one(row), candidates, top, share) for row in range(len(contexts))
-                ]
+                found = [index._clusters.search(own, candidates, top, share) for own in vectors.separate()]
                 scores, rows = torch.cat([best.scores for best in found]), torch.cat([best.rows for best in found])
         return [
             [Result(*index._record(row), score) for row, score in zip(own_rows, own_scores, strict=True)]
             for own_rows, own_scores in zip(rows.tolist(), scores.tolist(), strict=True)
         ]
 
-    def _reordered(self, turns: list[str], results: list[Result]) -> list[Result]:
-        scores = self._scores([turns], [result.text for result in results])[0].tolist()
-        rescored = (Result(result.id, result.text, score) for result, score in zip(results, scores, strict=True))
-        return sorted(rescored, key=lambda result: -result.score)
+    def _own_scores(self, contexts: list[list[str]], texts: list[list[str]]) -> list[list[float]]:
+        """Of each context's own candidates."""
+        if not self._is_cross:
+            return [self._scores([turns], own)[0].tolist() for turns, own in zip(contexts, texts, strict=True)]
+        tokens, turns = self._tokenized(contexts, [text for own in texts for text in own])
+        rows = Ragged.of(np.arange(sum(map(len, texts))), list(map(len, texts)))
+        distinct, indices = zip(
+            *(self._layout.distinct_candidates(tokens, rows[row]) for row in range(len(rows))), strict=True
+        )
+        candidates = Ragged.from_rows(distinct)
+        scores = Ragged(self._model.score_pairs(tokens, turns, candidates).cpu().numpy(), candidates.bounds)
+        return [scores[row][own].tolist() for row, own in enumerate(indices)]
+
+    def _reordered(self, contexts: list[list[str]], found: list[list[Result]]) -> list[list[Result]]:
+        scores = self._own_scores(contexts, [[result.text for result in results] for results in found])
+        rescored = (
+            [Result(result.id, result.text, score) for result, score in zip(results, own, strict=True)]
+            for results, own in zip(found, scores, strict=True)
+        )
+        return [sorted(results, key=lambda result: -result.score) for results in rescored]

@@ -48,7 +48,9 @@ def _search_group(vectors: Tensor, counts: Tensor | None, candidates: Tensor, to
 
 def exact_search(contexts: ContextVectors, candidates: Tensor, top: int) -> Best:
     """`candidates` is [candidates, width], on any device."""
-    size = max(1, _VECTORS_AT_ONCE // contexts.vectors.shape[1])
+    # With few candidates, more contexts fill a block. A GPU is waited for in each.
+    filling = _BLOCK_FLOATS.get(contexts.vectors.device.type, 2**19) // len(candidates)
+    size = max(1, max(_VECTORS_AT_ONCE, filling) // contexts.vectors.shape[1])
     groups = (slice(start, start + size) for start in range(0, len(contexts.vectors), size))
     found = [
         _search_group(

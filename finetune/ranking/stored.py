@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModel
 
-from finetune.ranking.design import Design
+from finetune.ranking.design import Design, InferencePrecision
 from finetune.ranking.model import RankingModel
 from pretrain.devices import default_device
 from pretrain.encoder import load_pretrained
@@ -85,7 +85,11 @@ def _tower(folder: Path, design: Design) -> Any:
     return tower
 
 
-def load_model(name: str | Path, device: str | torch.device | None = None) -> StoredModel:
+def load_model(
+    name: str | Path, device: str | torch.device | None = None, precision: InferencePrecision = "auto"
+) -> StoredModel:
+    if precision not in get_args(InferencePrecision):
+        raise UserError(f"There is no precision {precision!r} for ranking. Choose auto or fp32.")
     target = choose_device(device)
     folder, design = locate_ranker(name)
     checksums = check_weights(folder, design)
@@ -98,4 +102,4 @@ def load_model(name: str | Path, device: str | torch.device | None = None) -> St
     except RuntimeError:
         raise _damaged(folder, f"{HEAD_FILE} does not fit its {RANKER.marker}") from None
     identity = fingerprint([RANKER.read(folder)["design"], checksums, sha256_of(folder / "context" / "tokenizer.json")])
-    return StoredModel(model.to(target).eval().requires_grad_(False), tokenizer, identity)
+    return StoredModel(model.for_inference(target, precision), tokenizer, identity)

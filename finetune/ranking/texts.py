@@ -100,3 +100,12 @@ class TextLayout:
     def candidate_keys(self, tokens: Ragged, rows: Ints) -> Keys:
         """Equal for candidates that the model cannot tell apart, such as two spellings under an uncased tokenizer."""
         return tokens.take(rows, first=self.max_candidate_tokens).hashes()
+
+    def distinct_candidates(self, tokens: Ragged, rows: Ints) -> tuple[Ints, Ints]:
+        """The rows that differ in their tokens, and each row's index among them.
+
+        Scoring these alone makes the others tie exactly, although rounding depends on what shares a pass.
+        """
+        _, firsts, inverse = np.unique(self.candidate_keys(tokens, rows), return_index=True, return_inverse=True)
+        kept, indices = np.unique(firsts[inverse], return_inverse=True)
+        return rows[kept], indices

@@ -9,6 +9,7 @@ from finetune.config import FinetuneConfig
 from finetune.evaluation.questions import Questions
 from finetune.evaluation.report import baseline_figures, collect, model_figures, show_comparison
 from finetune.evaluation.scoring import model_scores
+from finetune.ranking.design import InferencePrecision
 from finetune.ranking.model import RankingModel
 from finetune.ranking.stored import choose_device, load_model
 from finetune.training.blueprint import read_blueprint, starting_tower
@@ -40,8 +41,11 @@ def compare_with_baselines(config: FinetuneConfig, run: RunFolder) -> None:
     plain = dataclasses.replace(design, arch="bi", shared_tower=True, reduction="mean")
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
-    untrained = _Untrained(plain, [starting_tower(str(config.init), tower)]).to(choose_device(None)).eval()
-    models = {str(run.path): load_model(run.model).model, "untrained (cosine)": untrained}
+    torch.set_float32_matmul_precision("highest")  # Training allowed TF32, which `evaluate` does not use.
+    device = choose_device(None)
+    precision: InferencePrecision = "fp32" if config.precision == "fp32" else "auto"
+    untrained = _Untrained(plain, [starting_tower(str(config.init), tower)]).for_inference(device, precision)
+    models = {str(run.path): load_model(run.model, device, precision).model, "untrained (cosine)": untrained}
     rows = [
         model_figures(name, collect(model_scores(model, tokens, questions), questions), questions)
         for name, model in models.items()

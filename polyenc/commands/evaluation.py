@@ -12,7 +12,7 @@ from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from finetune.tasks.pairs import write_native
 from polyenc.cli import Command
-from polyenc.flags import add_output, add_settings, given_settings, not_negative, positive
+from polyenc.flags import add_output, add_precision, add_settings, given_settings, not_negative, positive
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, find_placement
@@ -37,6 +37,7 @@ def _check_output_file(out: Path, inputs: list[str | None]) -> None:
 def _define_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help="Fine-tuned models: runs, folders or Hub ids.")
     parser.add_argument("--data", metavar="FILE", help="A task file. Default: the run's own validation set.")
+    add_precision(parser)
     add_settings(parser, TaskOptions)
     parser.add_argument("--json", action="store_true", help="Print a JSON line for each model.")
     parser.add_argument(
@@ -62,7 +63,7 @@ def _run_evaluate(args: argparse.Namespace) -> int:
     from pretrain.engine.cluster.ranks import Ranks
 
     with Ranks.join(placement, _TIMEOUT_MINUTES) as ranks:
-        results, baselines = evaluate(args.models, args.data, options, ranks, args.rankings)
+        results, baselines = evaluate(args.models, args.data, options, ranks, args.rankings, args.precision)
     if ranks.is_first and args.json:
         for result in results:
             say(json.dumps({**result, "baselines": baselines}, ensure_ascii=False))
@@ -81,6 +82,7 @@ def _define_mine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip-top", type=not_negative, default=0, metavar="N", help="Pass over the N best, which may be right too."
     )
+    add_precision(parser)
     add_settings(parser, TaskOptions)
 
 
@@ -92,7 +94,7 @@ def _run_mine(args: argparse.Namespace) -> None:
     from finetune.evaluation.mining import with_hard_negatives
     from finetune.ranking.stored import load_model
 
-    stored = load_model(args.model)
+    stored = load_model(args.model, precision=args.precision)
     with writing(args.out):
         args.out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(args.out) as aside:

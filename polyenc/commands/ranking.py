@@ -9,7 +9,7 @@ from pathlib import Path
 from finetune.tasks.candidates import read_candidates
 from finetune.tasks.examples import RowOptions
 from polyenc.cli import Command
-from polyenc.flags import add_output, add_settings, given_settings, positive
+from polyenc.flags import add_output, add_precision, add_settings, given_settings, positive
 from shards.common.errors import UserError
 from shards.common.storage import INDEX as INDEX_FOLDER
 from shards.common.storage import check_target
@@ -27,6 +27,7 @@ def _define_index(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--approximate", action="store_true", help="Cluster and compress the candidates, for a quicker search."
     )
+    add_precision(parser)
     add_settings(parser, RowOptions)
 
 
@@ -37,7 +38,9 @@ def _run_index(args: argparse.Namespace) -> None:
     from finetune.ranking.indexing import write_index
     from finetune.ranking.stored import load_model
 
-    write_index(load_model(args.model), candidates, args.out, args.approximate, args.overwrite)
+    write_index(
+        load_model(args.model, precision=args.precision), candidates, args.out, args.approximate, args.overwrite
+    )
 
 
 def _number(text: str) -> float:
@@ -68,6 +71,7 @@ def _define_rank(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="How much of an approximate index is searched; 1 is exact. Default: 0.2.",
     )
+    add_precision(parser)
     add_settings(parser, RowOptions)
 
 
@@ -82,7 +86,8 @@ def _run_rank(args: argparse.Namespace) -> None:
     from polyenc.answering import answer_lines, chat
 
     index = None if candidates else Index.open(args.index)
-    ranker, second = Ranker.load(args.model), Ranker.load(args.rerank) if args.rerank else None
+    ranker = Ranker.load(args.model, precision=args.precision)
+    second = Ranker.load(args.rerank, precision=args.precision) if args.rerank else None
     index = index or ranker.index(candidates or {})
     ranker._check_own(index)
     given = {
