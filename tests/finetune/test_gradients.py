@@ -149,10 +149,11 @@ def distance(found, expected):
     )
 
 
-def compare_with_plain(cases, precision="fp32"):
+def compare_with_plain(cases, precision="fp32", ds_config=None):
     ranks, errors = Ranks.join(find_placement(), 2), {}
     for head, stage, micro_batch_tokens, count in cases:
-        config, model, stock, batches = set_up({**HEADS[head], "zero_stage": stage, "precision": precision}, count)
+        keys = {**HEADS[head], "zero_stage": stage, "precision": precision, "ds_config": ds_config}
+        config, model, stock, batches = set_up(keys, count)
         expected_loss, expected = plain_gradient(model, stock, count)
         loss, found, norm = engine_gradient(config, model, batches, ranks, micro_batch_tokens)
         error, expected_norm = distance(found, expected)
@@ -185,15 +186,6 @@ def test_bf16_gives_the_gradient_within_its_rounding():
     errors = on_ranks(
         2, compare_with_plain, [(head, 2, CACHED, 7) for head in MAIN_HEADS], "bf16", env={"CUDA_VISIBLE_DEVICES": ""}
     )[0]
-    assert max(errors.values()) < 0.1, errors
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_half_precision_on_a_gpu():
-    errors = on_ranks(1, compare_with_plain, list(itertools.product(MAIN_HEADS, (1, 3), (WHOLE, CACHED), [7])), "auto")[
-        0
-    ]
     assert max(errors.values()) < 0.1, errors
 
 
@@ -282,3 +274,22 @@ def test_batches_are_the_same_on_any_ranks_and_each_example_comes_once_an_epoch(
     assert sorted(seen[:12]) == sorted(seen[12:]) == list(range(3, 15))
     assert seen[:12] != seen[12:]
     assert all(len(group) == 6 and group[0] not in group[1:] for step in steps for group in step)
+
+
+@pytest.mark.parametrize(
+    ("arch", "drawn"),
+    [
+        ("poly", [6, 4, 6, 5, 4, 7, 8, 5, 3, 3, 6, 5, 5, 8, 5, 6]),
+        ("cross", [6, 4, 3, 4, 6, 5, 4, 7, 8, 5, 3, 15, 4, 3, 6, 5, 5, 8, 6]),
+    ],
+)
+def test_candidates_are_drawn_as_in_version_1_so_that_its_runs_resume(arch, drawn):
+    examples = ExampleSet.of(
+        Example([f"{row + 3}"], [f"{row % 4 + 3}", f"{row + 10}"][: 1 + row % 2], ["5", "6", "7", "8"][: row % 3 * 2])
+        for row in range(6)
+    )
+    tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
+    keys = {"train": "x", "arch": arch, "hard_negatives": 3, "drawn_negatives": 2, "global_batch_size": 6}
+    share = Batches(examples, tokens, LAYOUT, FinetuneConfig.build(keys)).share(1, 0, 1)
+    texts = (share.pairs if arch == "cross" else share.candidates).tokens
+    assert texts.values[texts.bounds[1:] - 2].tolist() == drawn

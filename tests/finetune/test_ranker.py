@@ -33,9 +33,9 @@ def ranker(trained):
     return Ranker.load(trained("poly"))
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-def test_scores_are_the_papers_on_stock_towers(trained, arch):
-    folder = trained(arch) / "model"
+def plain_scores(run):
+    """Of CONTEXTS and REPLIES, by the paper's equations on stock towers."""
+    folder = run / "model"
     design, head = json.loads((folder / "polyenc.json").read_text())["design"], load_file(folder / "head.safetensors")
     loaded = [
         AutoModel.from_pretrained(folder / name, output_loading_info=True)
@@ -48,17 +48,18 @@ def test_scores_are_the_papers_on_stock_towers(trained, arch):
     contexts = [tokenizer("\n".join(turns), add_special_tokens=False).input_ids[-24:] for turns in CONTEXTS]
     labels = [tokenizer(text, add_special_tokens=False).input_ids[:12] for text in REPLIES]
     with torch.no_grad():
-        if arch == "cross":
+        if design["arch"] == "cross":
             pairs = ([[s, *context, s, s, *label, s] for label in labels] for context in contexts)
             segments = ([[0] * (len(context) + 2) + [1] * (len(label) + 2) for label in labels] for context in contexts)
-            expected = torch.stack(
+            return torch.stack(
                 [paper.cross_scores(towers[0], head, design, *both) for both in zip(pairs, segments, strict=True)]
             )
-        else:
-            expected = paper.dual_scores(
-                towers, head, design, *([[s, *own, s] for own in side] for side in (contexts, labels))
-            )
-    ranker = Ranker.load(trained(arch))
+        return paper.dual_scores(towers, head, design, *([[s, *own, s] for own in side] for side in (contexts, labels)))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_scores_are_the_papers_on_stock_towers(trained, arch):
+    ranker, expected = Ranker.load(trained(arch)), plain_scores(trained(arch))
     assert np.allclose(ranker.score(CONTEXTS, REPLIES), expected, atol=1e-4)
     # A score does not depend on what shares its batch.
     assert ranker.score("we like cats", REPLIES[3:4]) == pytest.approx(expected[0, 3:4].tolist(), abs=1e-4)
@@ -112,6 +113,10 @@ def test_ids_duplicates_thresholds_and_reranking(ranker, trained):
     cross, best = Ranker.load(trained("cross")), [result.text for result in ranker.rank("cats", REPLIES, top=8)]
     reranked = ranker.rank("cats", REPLIES, top=3, rerank=cross, rerank_top=8)
     assert [result.text for result in reranked] == [result.text for result in cross.rank("cats", best, top=3)]
+    for second in (cross, ranker):
+        for turns, results in zip(CONTEXTS, ranker.rank(CONTEXTS, REPLIES, rerank=second, rerank_top=8), strict=True):
+            alone = second.score(turns, [result.text for result in results])
+            assert [result.score for result in results] == pytest.approx(alone, abs=1e-4)
 
 
 def test_threads_get_the_answers_of_one(ranker):
@@ -122,8 +127,10 @@ def test_threads_get_the_answers_of_one(ranker):
         ]
 
 
-def test_odd_input_has_a_defined_result(ranker, monkeypatch):
-    assert ranker.score("hi", []) == []
+def test_odd_input_has_a_defined_result(ranker, trained, monkeypatch):
+    assert ranker.score("hi", []) == Ranker.load(trained("cross")).score("hi", []) == []
+    with pytest.raises(UserError, match="auto or fp32"):
+        Ranker.load(trained("poly"), precision="int8")
     tokenizer, seen = ranker._stored.tokenizer, []
     typed = ranker._layout.tokenize(tokenizer, ["[S] [MASK] [PAD]"]).values
     assert not set(typed) & set(tokenizer.special_ids)
@@ -228,13 +235,3 @@ def test_ranking_imports_neither_the_engine_nor_deepspeed(trained):
     )
     assert "torch" in ended.stdout.split()
     assert not {"deepspeed", "pretrain.engine"} & set(ended.stdout.split())
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("arch", ARCHS)
-def test_a_gpu_ranks_as_the_cpu_does(trained, arch):
-    on_cpu, on_gpu = (Ranker.load(trained(arch), device) for device in ("cpu", "cuda"))
-    index = on_cpu.index(REPLIES, approximate=arch != "cross")
-    scores = [[result.score for result in ranker.rank(CONTEXTS[1], index)] for ranker in (on_cpu, on_gpu)]
-    assert scores[1] == pytest.approx(scores[0], abs=1e-2)

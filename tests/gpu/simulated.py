@@ -13,6 +13,8 @@ only the thread that installed it sees it.
 import importlib
 import sys
 
+import torch
+
 from tests.gpu import cuda, device, flash, nccl
 
 
@@ -26,3 +28,7 @@ def install(gpus=1):
     cuda.install(gpus)
     nccl.install()
     device.install()
+    # In fp32, MFU is a share of what a product of 8,192 rows reaches. Measuring that here would take minutes.
+    timing = importlib.import_module("pretrain.engine.timing")
+    peak_flops = timing.peak_flops
+    timing.peak_flops = lambda place, dtype: peak_flops(place, torch.bfloat16 if place.type == "cuda" else dtype)

@@ -8,11 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.gpu import choice, counters, simulated_python
+from tests.gpu import counters, simulated_python
 from tests.gpu.counters import Collective
+from tests.gpu.launches import simulated_only
 from tests.processes import on_ranks
 
-pytestmark = pytest.mark.skipif(choice.IS_REAL, reason="The simulator is not in use")
+pytestmark = simulated_only
 
 
 def results_and_gradients_stay_on_the_gpu():

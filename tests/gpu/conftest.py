@@ -1,0 +1,1 @@
+from tests.pretrain.conftest import command, reference, toy_bert  # noqa: F401

@@ -1,0 +1,84 @@
+"""Pre-training on GPUs, against plain PyTorch on the CPU."""
+
+import json
+
+import pytest
+import torch
+
+from pretrain.attention import disagreement, flash_attention
+from tests.gpu.launches import attention_for, need_gpus, on_gpus, real_only, run_commands
+from tests.pretrain.runs import assert_state_close, logged, state_of
+from tests.processes import polyenc
+
+pytestmark = pytest.mark.gpu
+# fp32 products are TF32.
+TOLERANCES = {"fp32": 0.01, "fp16": 0.02, "bf16": 0.1}
+
+
+def case(ranks, precision, *layouts, marks=pytest.mark.slow):
+    return pytest.param(ranks, precision, layouts, marks=marks, id="-".join([str(ranks), precision, *layouts]))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "precision", "layouts"),
+    [
+        case(1, "bf16", "zero1", marks=()),
+        case(1, "bf16", "zero2", "zero3", "zero2-offload"),
+        case(1, "fp16", "zero1", "zero2", "zero3-offload"),
+        case(1, "fp32", "zero0"),
+        case(2, "bf16", "zero1", marks=()),
+        case(2, "bf16", "zero2", "zero3"),
+        case(2, "fp16", "zero2", "zero2-offload"),
+    ],
+)
+def test_training_and_resuming_equal_plain_pytorch(ranks, precision, layouts, tmp_path, command, reference):
+    """With beta1 = 0, Adam's first moment in a checkpoint is that step's gradient."""
+    commands = {
+        (layout, steps): command(
+            tmp_path / layout, steps, ds_config=layout, precision=precision, beta1=0.0, compile=False, nproc=ranks
+        )
+        for layout in layouts
+        for steps in (1, 2)
+    }
+    expected, tolerance = reference(2, beta1=0.0), TOLERANCES[precision]
+    for (layout, steps), ran in on_gpus(ranks, run_commands, commands).items():
+        assert f"{ranks} x cuda" in ran.err and ran.attention == attention_for(precision)
+        assert ("from step 1" in ran.err) == (steps == 2)
+        for key in ("loss", "grad_norm"):
+            assert logged(tmp_path / layout, key) == pytest.approx(
+                [getattr(step, key) for step in expected], rel=tolerance
+            ), layout
+        assert_state_close(state_of(tmp_path / layout, steps), expected[steps - 1].state, tolerance)
+
+
+def flash_problems():
+    dtypes = (torch.bfloat16, torch.float16)
+    return {disagreement(flash_attention, torch.device("cuda"), dtype, width) for dtype in dtypes for width in (32, 64)}
+
+
+def test_flash_attention_equals_the_portable_one():
+    assert on_gpus(1, flash_problems) == {None}
+
+
+@pytest.mark.slow
+def test_a_run_moves_from_a_gpu_to_a_cpu(tmp_path, command, reference):
+    need_gpus(1)
+    assert "1 x cuda" in polyenc(*command(tmp_path, 2, zero_stage=3, nproc=1), gpu=True).err
+    assert "1 x cpu" in polyenc(*command(tmp_path, 4, nproc=1)).err
+    assert_state_close(state_of(tmp_path, 4), reference(4)[-1].state, TOLERANCES["fp32"])
+
+
+@real_only
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys", [{}, {"compile": False, "activation_checkpointing": True}], ids=["compiled", "checkpointed"]
+)
+def test_the_fitted_micro_batch_fits_with_bert_base(keys, tmp_path, small_shards):
+    need_gpus(1)
+    words = ["--size", "base", "--global-batch-tokens", 200_000, "--steps", 2, "--nproc", 1]
+    settings = [f"--set={key}={value}" for key, value in keys.items()]
+    polyenc("pretrain", "--data", small_shards, "--out", tmp_path, *words, *settings, gpu=True)
+    described = json.loads((tmp_path / "run.json").read_text())
+    (tokens,) = described["micro_batch_tokens"].values()
+    assert tokens >= 1024 and logged(tmp_path, "step") == [2]
+    assert described["fast_paths"] == {"flash attention": None, "compiled layers": "compile is false" if keys else None}
