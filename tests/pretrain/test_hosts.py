@@ -93,6 +93,13 @@ def test_a_late_rank_is_awaited_and_one_that_never_comes_ends_the_job(hosts, tmp
     assert_gave_up([last, *hosts.start(_polyenc, *words, only=[0])], "rank 1 of 3 to join")
 
 
+def test_a_port_that_is_taken_is_named(hosts, tmp_path):
+    (holder,) = hosts.start(_polyenc, "doctor", tmp_path, only=[0])
+    says(holder, "waiting for")
+    ended = hosts.start(_polyenc, "doctor", tmp_path, only=[0])[0].wait()
+    assert ended.code == 1 and "Rank 0 on alpha cannot listen on port 29500" in ended.err, ended.err
+
+
 def _in_a_shell_of_srun(*argv):
     del os.environ["RANK"], os.environ["WORLD_SIZE"]
     _polyenc(*argv)

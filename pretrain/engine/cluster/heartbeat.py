@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
@@ -119,7 +119,7 @@ class Heartbeat:
             time.sleep(4 * _MISSED_BEATS * self._interval)
 
     def _collectives(self) -> int:
-        world = dist.group.WORLD
+        world: Any = dist.group.WORLD  # gloo and NCCL count collectives as they are queued, so this never waits.
         return self._host_collectives + (0 if world is None else world._get_sequence_number_for_group())
 
     def _exchange(self, connect: Callable[[], Store]) -> None:
