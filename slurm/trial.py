@@ -17,8 +17,9 @@ from torch import Tensor
 
 from finetune.job import plan_finetuning
 from finetune.ranking.ranker import Ranker
+from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
-from pretrain.engine.config import Precision, TrainingConfig
+from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.loop import train
 from pretrain.engine.recipes import Values
@@ -60,6 +61,8 @@ def _run_on_one_cpu(*argv: object) -> None:
         check=False,
         preexec_fn=partial(die_with_parent, os.getpid()),
     )
+    if stopping.received():
+        raise RunFailed("The doctor was interrupted.")
     if ended.returncode:
         raise RunFailed(f"`polyenc {argv[0]}` failed on the CPU, with exit code {ended.returncode}:\n{ended.stderr}")
 
@@ -146,14 +149,14 @@ class _Trial:
         )
 
         def scores(device: torch.device) -> Tensor:
-            answers = Ranker.load(model, device).rank([[text] for text in contexts], responses, top=len(responses))
+            ranker = Ranker.load(model, device, precision="fp32" if self.layout.precision == "fp32" else "auto")
+            answers = ranker.rank([[text] for text in contexts], responses, top=len(responses))
             table = torch.tensor([[result.score for result in sorted(row, key=lambda r: r.id)] for row in answers])
             return table - table.mean(1, keepdim=True)  # Only the differences between candidates matter.
 
         errors = self.ranks.on_each(lambda: _relative_error(scores(self.ranks.device), scores(torch.device("cpu"))))
-        # A GPU ranks in half precision, whatever it trains in.
-        precision: Precision = "bf16" if self.ranks.device.type == "cuda" else "fp32"
-        return Comparison("rank", "scores", float(torch.tensor(errors).max()), precision)
+        # Ranking never uses bf16, so it is held to fp16's tolerance.
+        return Comparison("rank", "scores", float(torch.tensor(errors).max()), "fp16")
 
     def measure_speed(self, timed_keys: Values) -> Speed:
         size, tokens, steps = _TIMED[self.ranks.device.type]

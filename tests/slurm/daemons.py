@@ -58,6 +58,7 @@ NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=DEFAULT Nodes=n1,n2 MaxTime=INFINITE PriorityTier=1
 PartitionName=main Default=YES PreemptMode=OFF
+PartitionName=frugal DefMemPerCPU=100 PreemptMode=OFF
 PartitionName=spare
 PartitionName=spare-with-grace GraceTime=120
 PartitionName=urgent PriorityTier=2 PreemptMode=OFF

@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 import slurm
 from pretrain.engine.cluster.placement import meeting_point
 from pretrain.engine.saving.run_folder import RunFolder, read_log
+from shards.common.processes import own_command
+from tests.gpu import simulated_python
 from tests.processes import polyenc, refusal
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.timeout(900)]
@@ -131,13 +133,11 @@ def test_the_slow_jobs_are_queued(doomed, paper):
     assert re.fullmatch(r"\d+", paper[1])
 
 
-def test_a_run_outlives_its_time_limit_a_killed_task_and_preemption(cluster, small_shards, conversations, tmp_path):
-    run, tuned = tmp_path / AWKWARD, tmp_path / "tuned"
+def test_a_run_outlives_its_time_limit_a_killed_task_and_preemption(cluster, small_shards, tmp_path):
+    run = tmp_path / AWKWARD
     training = ("pretrain", "--data", small_shards, *SMALL, "--steps", STEPS, "--save-steps", 5, "--overwrite")
     flags = ("--nodes", 2, "--time", 60, "--partition", "spare", "--sbatch", "gres=seat:1")
     job = submit(cluster, *flags, "--set", "warning_seconds=1200", "--", *training, "--out", run)
-    tuning = ("finetune", "--train", conversations, "--out", tuned, "--steps", 2, "--global-batch-size", 8)
-    follower = submit(cluster, "--after", job, "--", *tuning, "--init", run)
 
     tasks = frozen_tasks(cluster, job, run, start=1, ranks=2)
     cluster.run("scontrol", "update", f"JobId={job}", "TimeLimit=20")
@@ -160,7 +160,6 @@ def test_a_run_outlives_its_time_limit_a_killed_task_and_preemption(cluster, sma
 
     frozen_tasks(cluster, job, run, start=3, ranks=2)
     assert "failed with exit code 137, and requeues itself" in log_of(cluster, job)
-    assert cluster.state(follower) == "PENDING"
     assert cluster.end_of(take_a_seat(cluster)) == "COMPLETED"
     assert "DUE TO PREEMPTION" in log_of(cluster, job)
     assert log_of(cluster, job).count("with the state saved") == 2
@@ -175,8 +174,39 @@ def test_a_run_outlives_its_time_limit_a_killed_task_and_preemption(cluster, sma
     assert [line["step"] for line in read_log(run / "metrics.jsonl")] == list(range(1, STEPS + 1))
     assert "#SBATCH --partition=spare" in (run / "slurm" / f"{job}.sbatch").read_text()
 
-    assert_ends(cluster, follower, "COMPLETED")
-    assert (tuned / "model" / "polyenc.json").exists()
+
+def test_the_main_job_goes_from_reddit_to_a_table_on_simulated_gpus(cluster, samples, tmp_path):
+    login = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    options = {"cwd": tmp_path, "env": login}
+    gpus = ("--nodes", 2, "--gpus-per-node", 1, "--cpus-per-task", 1, *launcher(*simulated_python.COMMAND))
+    run, task, steps = tmp_path / "run", samples / "ubuntu-v2", 24
+    sharding = ("shard", samples / "reddit", "--out", "shards", "--vocab-size", 1000, "--max-tokens", 64)
+    assert_ends(cluster, submit(cluster, "--", *sharding, **options), "COMPLETED")
+
+    # In a new process, where checking the command imports DeepSpeed, which finds no GPU.
+    training = ("pretrain", "reddit", "--data", "shards", "--out", run, *SMALL, "--steps", steps, "--lr", 2e-3)
+    keys = ("--set", "warmup_steps=4", "--set", "valid_tokens=500", "--set", "compile=false")
+    shell = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"} | cluster.env | login
+    job = cluster.run(*own_command(["submit", *gpus, "--", *training, *keys]), env=shell, cwd=tmp_path)
+    tuning = ("finetune", "--train", task / "train.csv", "--init", run, "--out", "tuned", "--set", "compile=false")
+    small = ("--steps", 2, "--global-batch-size", 8, "--max-context-tokens", 32, "--max-candidate-tokens", 16)
+    tuned = submit(cluster, *gpus, "--after", job, "--", *tuning, *small, **options)
+    table = submit(cluster, *gpus, "--after", tuned, "--", "evaluate", "tuned", "--data", task / "valid.csv", **options)
+
+    tasks = frozen_tasks(cluster, job, run, start=1, ranks=2)
+    cluster.run("scancel", "--batch", "--signal=USR1", job)
+    cluster.wait_until(lambda: "The time limit is near" in log_of(cluster, job))
+    resume(tasks)
+    logs = [assert_ends(cluster, each, "COMPLETED") for each in (job, tuned, table)]
+    assert cluster.field(job, "Restarts") == "1" and "Continuing from" in logs[0]
+    assert [log.count("2 x cuda, ZeRO-1, bf16") for log in logs[:2]] == [2, 1]
+    assert "128 tokens a step are too few to keep a GPU busy" in logs[0]
+    # Each start of each rank ends by printing the simulator's counters.
+    assert [len(re.findall(r'"flash_attention": [1-9]', log)) for log in logs] == [4, 2, 2], logs
+    assert [line["step"] for line in read_log(run / "metrics.jsonl")] == list(range(1, steps + 1))
+    first, last = read_log(run / "validation.jsonl")
+    assert last["mlm_loss"] < first["mlm_loss"] - 0.2
+    assert re.search(r"(?m)^tuned +\d", logs[2]) and "BM25" in logs[2]
 
 
 def test_preemption_with_a_grace_time_is_no_failure(cluster, tmp_path):
@@ -247,6 +277,16 @@ def test_slurms_reasons_are_quoted_and_nothing_is_left(cluster, conversations, t
     ended = polyenc("submit", "--nodes", 3, "--", "doctor", env=cluster.env, cwd=tmp_path)
     cluster.run("scancel", ended.out.strip())
     assert "cannot start it as things stand (allocation failure: " in ended.err
+
+
+def test_a_default_memory_that_is_too_small_gets_a_warning(cluster, small_shards, tmp_path):
+    def warnings(*flags):
+        argv = ("--dry-run", "--gpus-per-node", 2, *flags, "--", "pretrain", "--data", small_shards, "--out", "R")
+        return polyenc("submit", *argv, env=cluster.env, cwd=tmp_path).err
+
+    # Eight CPUs of 100 MiB.
+    assert "the site's default gives it 838.9 MB" in warnings("--partition", "frugal")
+    assert "--mem" not in warnings() + warnings("--partition", "frugal", "--sbatch", "mem-per-gpu=16G")
 
 
 def test_only_what_an_earlier_job_writes_may_be_missing(cluster, conversations, tmp_path):
