@@ -177,15 +177,13 @@ CASES = {
 
 @pytest.mark.parametrize("ranks", CASES)
 def test_gradient_norm_and_loss_equal_the_plain_models(ranks):
-    errors = on_ranks(ranks, compare_with_plain, CASES[ranks], env={"CUDA_VISIBLE_DEVICES": ""})[0]
+    errors = on_ranks(ranks, compare_with_plain, CASES[ranks])[0]
     assert len(errors) == len(CASES[ranks])
     assert {case: error for case, error in errors.items() if not error < 1e-4} == {}
 
 
 def test_bf16_gives_the_gradient_within_its_rounding():
-    errors = on_ranks(
-        2, compare_with_plain, [(head, 2, CACHED, 7) for head in MAIN_HEADS], "bf16", env={"CUDA_VISIBLE_DEVICES": ""}
-    )[0]
+    errors = on_ranks(2, compare_with_plain, [(head, 2, CACHED, 7) for head in MAIN_HEADS], "bf16")[0]
     assert max(errors.values()) < 0.1, errors
 
 
@@ -246,7 +244,7 @@ def chunk_outputs(model, sides, rows):
 
 
 def test_caching_replays_dropout():
-    errors = on_ranks(2, compare_replayed_dropout, env={"CUDA_VISIBLE_DEVICES": ""})[0]
+    errors = on_ranks(2, compare_replayed_dropout)[0]
     assert max(errors.values()) < 1e-4, errors
 
 

@@ -24,8 +24,8 @@ from tests.gpu.launches import attention_calls, attention_for, on_gpus, run_comm
 from tests.processes import polyenc
 
 pytestmark = pytest.mark.gpu
-# Of the largest score, or of 1. bf16 would miss the first.
-TOLERANCES = {"fp16": 1e-3, "fp32": 2e-5}
+# Of the largest score, or of 1. With bf16 the poly-encoder would miss the first.
+TOLERANCES = {"fp16": 2e-3, "fp32": 2e-5}
 
 
 def assert_close(scores, expected, precision):

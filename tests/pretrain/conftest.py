@@ -10,14 +10,10 @@ from tests.pretrain.runs import KEYS, settings
 
 
 @pytest.fixture(autouse=True, scope="module")
-def cpu_ranks(request):
-    """Only the GPU tests' ranks may see a GPU, so that the others hold on any machine."""
+def one_thread():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    with pytest.MonkeyPatch.context() as patch:
-        if request.node.get_closest_marker("gpu") is None:
-            patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        yield
+    yield
     torch.set_num_threads(threads)
 
 
