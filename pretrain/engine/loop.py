@@ -115,7 +115,7 @@ class _Loop:
         load_failed, now = isinstance(share, UserError), time.monotonic()
         own_counts = [] if share is None or load_failed else self.task.count(share, self.engine.micro_batch_tokens)
         is_replaced = logs and self.lease is not None and not self.lease.is_held()
-        parts = [
+        parts: list[list[float]] = [
             [stopping.received(), load_failed, is_replaced, now - self.saved_at, now - self.clock_start],
             [self.engine.gradient_order.take_digest()],
             [*own_counts, *[0] * (self.task.most_counts - len(own_counts))],
