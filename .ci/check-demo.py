@@ -4,8 +4,8 @@ import json
 import subprocess
 from pathlib import Path
 
+from polyenc_core.processes import own_command
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.common.processes import own_command
 
 demo = Path("polyenc-demo")
 first, *_, last = read_log(RunFolder(demo / "pretrain").validation)

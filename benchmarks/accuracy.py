@@ -18,9 +18,9 @@ from finetune.tasks import read_examples
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from finetune.training.data import TaskData
-from shards.common.console import say, show_table
-from shards.common.hub import locate_model
-from shards.common.processes import own_command
+from polyenc_core.console import say, show_table
+from polyenc_core.hub import locate_model
+from polyenc_core.processes import own_command
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 EPOCHS, BATCH, CONTEXT_TOKENS = 2, 64, 128

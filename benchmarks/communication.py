@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 
 from benchmarks.contenders import contender
-from shards.common.console import say, show_table
+from polyenc_core.console import say, show_table
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
 

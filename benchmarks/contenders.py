@@ -14,8 +14,8 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from shards.common import console
-from shards.common.processes import die_with_parent
+from polyenc_core import console
+from polyenc_core.processes import die_with_parent
 
 # Set for a contender that is to hand back its free memory between turns, so that large ones fit side by side.
 FREES_MEMORY = "POLYENC_BENCHMARK_FREES_MEMORY"

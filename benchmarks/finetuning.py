@@ -12,10 +12,10 @@ from benchmarks.contenders import contender, one_device, per_second, polyenc_loo
 from finetune.tasks import read_examples
 from finetune.tasks.examples import Example, TaskOptions
 from finetune.tasks.pairs import write_native
+from polyenc_core.console import format_bytes, say, show_table
+from polyenc_core.hub import locate_model
+from polyenc_core.processes import usable_cores
 from pretrain.config import HEAD_WIDTH, SIZES
-from shards.common.console import format_bytes, say, show_table
-from shards.common.hub import locate_model
-from shards.common.processes import usable_cores
 
 CONTEXT_TOKENS = 360
 PEER = "sentence-transformers"

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
-from shards.common.console import say, show_table
+from polyenc_core.console import say, show_table
 from tests.gpu import counters
 from tests.processes import on_ranks
 
@@ -24,8 +24,8 @@ COMPILED_BATCHES = 50
 def count_steps(data, out, size, stage):
     """The means of a step, in bf16 and not compiled."""
     from polyenc.cli import main
-    from pretrain import vocabulary_loss
     from pretrain.engine.monitor import Monitor
+    from pretrain.model import vocabulary_loss
 
     record, totals = Monitor.record, []
 
@@ -53,8 +53,8 @@ def count_graphs(data):
     from torch._dynamo.utils import counters as compiler_counters
     from transformers import BertConfig, BertForPreTraining
 
-    from pretrain import layers
-    from pretrain.compiling import compile_problem
+    from pretrain.model import layers
+    from pretrain.model.compiling import compile_problem
     from pretrain.objectives import PretrainingInputs, PretrainingModel
     from shards.shard_set import ShardSet
     from shards.stream.batches import PairStream

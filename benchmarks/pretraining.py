@@ -15,9 +15,9 @@ from statistics import harmonic_mean
 import numpy as np
 
 from benchmarks.contenders import FREES_MEMORY, contender, one_device, per_second, polyenc_loop, race, trainer_loop
+from polyenc_core.console import format_bytes, say, show_table
+from polyenc_core.processes import usable_cores
 from pretrain.config import PretrainConfig
-from shards.common.console import format_bytes, say, show_table
-from shards.common.processes import usable_cores
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
 
@@ -79,8 +79,8 @@ class ProductRates:
     def sample(self):
         import torch
 
-        from pretrain.cpu_linear import onednn_is_quicker, onednn_product
         from pretrain.engine.memory import reuse_freed_memory
+        from pretrain.model.cpu_linear import onednn_is_quicker, onednn_product
 
         reuse_freed_memory()  # Page faults would lower the rate.
         for (rows, inner, columns), rates in self._rates.items():

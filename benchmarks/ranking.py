@@ -27,8 +27,8 @@ from finetune.ranking.stored import StoredModel, choose_device
 from finetune.ranking.texts import TextLayout
 from finetune.tasks import read_examples
 from finetune.tasks.examples import TaskOptions
-from shards.common.console import format_bytes, say, show_table
-from shards.common.hub import locate_model
+from polyenc_core.console import format_bytes, say, show_table
+from polyenc_core.hub import locate_model
 from shards.tokenizer import TextTokenizer
 
 DEVICE = choose_device(None)

@@ -21,9 +21,9 @@ import numpy as np
 import psutil
 
 from benchmarks.generated_reddit import write_months
+from polyenc_core.console import log, show_table
+from polyenc_core.processes import own_command
 from shards.build.stages import Build
-from shards.common.console import log, show_table
-from shards.common.processes import own_command
 from shards.config import ShardConfig
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream

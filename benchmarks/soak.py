@@ -20,10 +20,10 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
+from polyenc_core.console import format_bytes, log, show_table
+from polyenc_core.processes import own_command
 from pretrain.config import SIZES
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.common.console import format_bytes, log, show_table
-from shards.common.processes import own_command
 
 KEPT = 2
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)

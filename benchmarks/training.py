@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 from benchmarks.communication import communication
 from benchmarks.finetuning import finetuning
 from benchmarks.pretraining import scaling, speed
+from polyenc_core.console import say, show_table
+from polyenc_core.processes import usable_cores
 from pretrain.config import SIZES
-from shards.common.console import say, show_table
-from shards.common.processes import usable_cores
 
 # Each prints its details, and returns its rows of the summary.
 PARTS = {part.__name__: part for part in (speed, scaling, finetuning, communication)}

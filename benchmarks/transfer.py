@@ -15,9 +15,9 @@ from pathlib import Path
 
 from benchmarks.accuracy import BATCH, CONTEXT_TOKENS, EPOCHS
 from polyenc.commands.demo import write_conversations
+from polyenc_core.console import show_table
+from polyenc_core.processes import own_command, usable_cores
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.common.console import show_table
-from shards.common.processes import own_command, usable_cores
 from shards.shard_set import ShardSet
 
 BATCH_TOKENS = 4096

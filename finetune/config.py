@@ -6,8 +6,8 @@ from pydantic import model_validator
 
 from finetune.ranking.design import Arch, CodeKind, Reduction
 from finetune.tasks.examples import TaskOptions
+from polyenc_core.settings import setting
 from pretrain.engine.config import TrainingConfig
-from shards.common.settings import setting
 
 # Small enough for a CPU, trained to match sentences, and it knows some fifty languages, Korean among them.
 DEFAULT_INIT = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

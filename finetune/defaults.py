@@ -7,9 +7,9 @@ from pathlib import Path
 
 from finetune.config import FinetuneConfig
 from finetune.tasks import has_random_negatives
+from polyenc_core.storage import Json
 from pretrain.engine.recipes import Values
-from pretrain.model_files import usable_positions
-from shards.common.storage import Json
+from pretrain.model.model_files import usable_positions
 from shards.layout import Layout
 
 _EPOCHS = 4

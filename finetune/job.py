@@ -13,14 +13,14 @@ from finetune.defaults import data_defaults, model_defaults
 from finetune.ranking.design import Design
 from finetune.ranking.texts import TextLayout
 from finetune.training.data import TaskData, cached_counts, open_cached
+from polyenc_core.console import log
+from polyenc_core.errors import UserError
+from polyenc_core.hub import locate_model
+from polyenc_core.storage import RANKER, Json, fingerprint
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.model_files import model_fingerprint, read_model_config, usable_positions
-from shards.common.console import log
-from shards.common.errors import UserError
-from shards.common.hub import locate_model
-from shards.common.storage import RANKER, Json, fingerprint
+from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
 from shards.text.inputs import content_fingerprint, expand_inputs
 from shards.text.opening import read_head
 from shards.tokenizer import TextTokenizer

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from polyenc_core.arrays import Ints
+from polyenc_core.draws import Keys, derive, key_of
 from shards.blocks import concatenated_ranges
-from shards.stream.draws import Keys, derive, key_of
-from shards.tokenizer import Ints
 
 
 def mapped(path: Path) -> NDArray[Any]:

@@ -13,7 +13,7 @@ from polyenc.shadowing import check_packages
 if TYPE_CHECKING:
     from finetune.ranking.index import Index
     from finetune.ranking.ranker import Ranker, Result
-    from shards.common.errors import UserError
+    from polyenc_core.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = ["Index", "Ranker", "Result", "UserError"]
@@ -23,7 +23,7 @@ _HOMES = {
     "Index": "finetune.ranking.index",
     "Ranker": "finetune.ranking.ranker",
     "Result": "finetune.ranking.ranker",
-    "UserError": "shards.common.errors",
+    "UserError": "polyenc_core.errors",
 }
 
 check_packages()

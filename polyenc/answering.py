@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 import orjson
 
 from finetune.ranking.ranker import Result, context_turns
-from shards.common.console import log, say, warn
-from shards.common.errors import UserError
+from polyenc_core.console import log, say, warn
+from polyenc_core.errors import UserError
 from shards.readers.rows import speaker_and_text
 from shards.text.opening import MAX_RECORD_SIZE, too_large
 from shards.text.tally import BadRecord

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from polyenc import __version__
-from shards.common.console import log, say
-from shards.common.errors import EXIT_UNFINISHED, UserError, suggestion
+from polyenc_core.console import log, say
+from polyenc_core.errors import EXIT_UNFINISHED, UserError, suggestion
 
 # A command's module, and its line of help. The module holds a `Command` under the command's name in capitals.
 COMMANDS = {

@@ -5,8 +5,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from shards.common.errors import UserError
-from shards.common.settings import Settings
+from polyenc_core.errors import UserError
+from polyenc_core.settings import Settings
 
 # Several values follow these flags. Other list flags are repeated, so that they cannot swallow an input.
 _SEVERAL_VALUES = ("data", "weights")

@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-PACKAGES = ("slurm", "finetune", "pretrain", "ds_configs", "shards")
+PACKAGES = ("slurm", "finetune", "pretrain", "ds_configs", "shards", "polyenc_core")
 _ROOT = Path(__file__).resolve().parent.parent
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from transformers import BertConfig, BertForPreTraining
 
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError
+from polyenc_core.hub import locate_model
+from polyenc_core.storage import new_folder
 from pretrain.config import HEAD_WIDTH, SIZES, PretrainConfig
-from pretrain.encoder import load_pretrained, set_dropout
 from pretrain.engine.job import ModelShape
-from shards.common.console import warn
-from shards.common.errors import UserError
-from shards.common.hub import locate_model
-from shards.common.storage import new_folder
+from pretrain.model.encoder import load_pretrained, set_dropout
 from shards.shard_set import ShardSet
 
 MIN_POSITIONS = 512

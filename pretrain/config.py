@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from polyenc_core.settings import setting
 from pretrain.engine.config import TrainingConfig
-from shards.common.settings import setting
 from shards.remote import DEFAULT_CACHE_GB
 
 Size = Literal["tiny", "mini", "small", "base", "large"]

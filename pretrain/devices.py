@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from shards.common.errors import UserError, first_line
+from polyenc_core.errors import UserError, first_line
 
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from transformers import BertConfig, BertForPreTraining
 
+from polyenc_core.storage import ENCODER, staged
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.model_card import provenance, save_weights, write_card
-from shards.common.storage import ENCODER, staged
 from shards.tokenizer import FILES
 
 _USE = """from transformers import AutoModel, AutoTokenizer

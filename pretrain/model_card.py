@@ -7,9 +7,9 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from polyenc_core.errors import WriteError, first_line
+from polyenc_core.storage import CHECKPOINT, Json, fingerprint
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.common.errors import WriteError, first_line
-from shards.common.storage import CHECKPOINT, Json, fingerprint
 
 
 def checkpoint_fingerprint(checkpoint: Path) -> str:

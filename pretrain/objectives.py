@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pretrain.encoder import encode, use_own_kernels
-from pretrain.packing import Packed, to_device
-from pretrain.vocabulary_loss import AlignedDecoder
+from pretrain.model.encoder import encode, use_own_kernels
+from pretrain.model.packing import Packed, to_device
+from pretrain.model.vocabulary_loss import AlignedDecoder
 from shards.stream.batches import NOT_MASKED, PairBatch
 
 

@@ -7,15 +7,15 @@ from torch import Tensor, nn
 
 from pretrain.blueprint import shape_of, starting_model
 from pretrain.config import PretrainConfig
-from pretrain.encoder import training_flops, tune_for_training
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import Measure, StepWork, Task, Validation
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.zero.engine import Engine
 from pretrain.job import open_sets
+from pretrain.model.encoder import training_flops, tune_for_training
+from pretrain.model.packing import chunks_needed, split_by_length
+from pretrain.model.vocabulary_loss import summed_loss
 from pretrain.objectives import PretrainingInputs, PretrainingModel
-from pretrain.packing import chunks_needed, split_by_length
-from pretrain.vocabulary_loss import summed_loss
 from shards.stream.batches import NOT_MASKED, PairBatch, PairStream
 
 _SHOWN_FILLINGS = 4

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shards.tokenizer import Ints
+from polyenc_core.arrays import Ints
 
 MEMBERS = ("tokens", "lengths", "parents", "pairs")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import field_validator
 
-from shards.common.settings import setting
+from polyenc_core.settings import setting
 from shards.manifest import MAX_PAIR_TOKENS
 from shards.text.opening import read_lines
 from shards.text.options import ReadOptions

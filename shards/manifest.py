@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from shards.common.storage import Json
-from shards.tokenizer import FILES, Ints
+from polyenc_core.arrays import Ints
+from polyenc_core.storage import Json
+from shards.tokenizer import FILES
 
 MAX_PAIR_TOKENS = 16_384
 MAX_BLOCK_BYTES = 32 * 2**20

@@ -15,8 +15,8 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from shards.common.console import warn
-from shards.common.errors import UserError, WriteError, first_line, writing
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError, WriteError, first_line, writing
 
 DEFAULT_CACHE_GB = 20.0
 RETRY_PAUSES = (0.1, 0.5, 1, 2, 5, 15, 30, 60, 120)

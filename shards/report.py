@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shards.common.console import format_bytes, say, show_table, warn
-from shards.common.storage import Json
+from polyenc_core.console import format_bytes, say, show_table, warn
+from polyenc_core.storage import Json
 from shards.config import CorpusOptions
 from shards.readers import READERS, assemble_in_memory, detect_format, read_records
 from shards.shard_set import ShardSet

@@ -11,9 +11,9 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from polyenc_core.errors import UserError, first_line
+from polyenc_core.storage import SHARDS, fingerprint
 from shards.blocks import Block
-from shards.common.errors import UserError, first_line
-from shards.common.storage import SHARDS, fingerprint
 from shards.manifest import Shard, checked_splits
 from shards.remote import SMALL_FILE_BYTES, ShardCache, fetch_small, is_url, join_url
 from shards.tokenizer import FILES, TextTokenizer

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from shards.common.errors import UserError, first_line
-from shards.common.hub import locate_model
-from shards.common.storage import fingerprint
+from polyenc_core.arrays import Ints
+from polyenc_core.errors import UserError, first_line
+from polyenc_core.hub import locate_model
+from polyenc_core.storage import fingerprint
 from shards.layout import Layout
 
-Ints = NDArray[np.int64]
 FILES = ("tokenizer.json", "tokenizer_config.json")
 MAX_VOCAB_SIZE = 2**22
 _GENERIC_CLASS = "PreTrainedTokenizerFast"

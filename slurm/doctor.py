@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from polyenc_core.console import format_bytes, say, show_table, warn
+from polyenc_core.errors import UserError
 from pretrain.config import PretrainConfig
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, count_gpus, find_placement, use_local_caches
 from pretrain.engine.recipes import Values
 from pretrain.engine.zero.layout import zero_layout
-from shards.common.console import format_bytes, say, show_table, warn
-from shards.common.errors import UserError
 
 if TYPE_CHECKING:
     from pretrain.engine.cluster.ranks import Ranks

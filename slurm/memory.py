@@ -7,7 +7,7 @@ import math
 import os
 import re
 
-from shards.common.console import format_bytes, warn
+from polyenc_core.console import format_bytes, warn
 from slurm import client
 from slurm.site import Site, option_name
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from shards.common.console import warn
-from shards.common.errors import UserError
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError
 from slurm.client import QueuedJob
 from slurm.work import is_log_folder, log_folders
 

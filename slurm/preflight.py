@@ -12,6 +12,10 @@ from pathlib import Path
 from finetune.config import DEFAULT_INIT, FinetuneConfig
 from finetune.tasks import read_examples
 from finetune.tasks.examples import TaskOptions
+from polyenc_core.console import log, warn
+from polyenc_core.errors import UserError
+from polyenc_core.hub import locate_model
+from polyenc_core.storage import RUN, check_target
 from pretrain.config import PretrainConfig
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
@@ -20,10 +24,6 @@ from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked
 from pretrain.engine.zero.layout import zero_layout
 from shards.build.plan import survey
-from shards.common.console import log, warn
-from shards.common.errors import UserError
-from shards.common.hub import locate_model
-from shards.common.storage import RUN, check_target
 from shards.config import CorpusOptions
 from shards.remote import is_url
 from shards.shard_set import ShardSet

@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from polyenc_core.errors import first_line
+from polyenc_core.processes import usable_cores
 from pretrain.engine.cluster.placement import host_name
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
-from shards.common.errors import first_line
-from shards.common.processes import usable_cores
 
 # A network file system may take this long to show a new file.
 SHARING_SECONDS = 60

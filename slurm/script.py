@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shards.common.errors import UserError
-from shards.common.processes import own_command
-from shards.common.storage import RUN
+from polyenc_core.errors import UserError
+from polyenc_core.processes import own_command
+from polyenc_core.storage import RUN
 from slurm.site import Site, option_name
 from slurm.work import TRAINING, Work
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from pydantic import ValidationInfo, field_validator
 
-from shards.common.errors import UserError
-from shards.common.settings import Settings, setting
-from shards.common.yaml_files import read_mapping
+from polyenc_core.errors import UserError
+from polyenc_core.settings import Settings, setting
+from shards.text.yaml_files import read_mapping
 
 PROFILE_VARIABLE = "POLYENC_SLURM_PROFILE"
 LONGEST_WARNING_SECONDS = 300

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from polyenc_core.console import log, warn
+from polyenc_core.errors import UserError, writing
+from polyenc_core.storage import replacing
 from shards.build.stages import ARRAY_STAGES, STAGES
-from shards.common.console import log, warn
-from shards.common.errors import UserError, writing
-from shards.common.storage import replacing
 from slurm import client
 from slurm.client import QueuedJob
 from slurm.predecessors import Predecessors, writers

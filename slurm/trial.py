@@ -17,6 +17,10 @@ from torch import Tensor
 
 from finetune.job import plan_finetuning
 from finetune.ranking.ranker import Ranker
+from polyenc_core.console import log
+from polyenc_core.errors import RunFailed, writing
+from polyenc_core.processes import die_with_parent, own_command, peak_resident_bytes
+from polyenc_core.storage import write_text
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
@@ -28,10 +32,6 @@ from pretrain.engine.saving.tensors import WEIGHT, StoredTensors
 from pretrain.engine.start import checked
 from pretrain.engine.zero.engine import layout_on
 from pretrain.job import plan_pretraining
-from shards.common.console import log
-from shards.common.errors import RunFailed, writing
-from shards.common.processes import die_with_parent, own_command, peak_resident_bytes
-from shards.common.storage import write_text
 from slurm.trial_data import first_exchanges, write_conversations
 from slurm.trial_report import Comparison, Findings, Speed
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shards.common.storage import write_text
+from polyenc_core.storage import write_text
 
 _WORDS = 40_000
 _LETTERS = list("abcdefghijklmnopqrstuvwxyz")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from polyenc_core.console import format_bytes, say, show_table, warn
 from pretrain.engine.config import Precision
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.common.console import format_bytes, say, show_table, warn
 
 # The relative error that rounding may cause. It is large for a new ranking head, whose gradients nearly cancel.
 # On a GPU, fp32 products are TF32, which has fp16's digits.

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from slurm.site import Site, option_name
 
 SHARED_LOGS = "slurm-logs"

@@ -13,8 +13,8 @@ def skip_unless(present, reason):
 
 def hub_model(name):
     """The folder of a model from the Hugging Face Hub."""
-    from shards.common.errors import UserError
-    from shards.common.hub import locate_model
+    from polyenc_core.errors import UserError
+    from polyenc_core.hub import locate_model
 
     try:
         return locate_model(name)

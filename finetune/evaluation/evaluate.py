@@ -16,11 +16,11 @@ from finetune.tasks.candidates import read_pool
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from finetune.training.data import cached_counts, open_cached
+from polyenc_core.console import Progress
+from polyenc_core.errors import UserError, writing
+from polyenc_core.storage import RUN, Json, replacing
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.run_folder import RunFolder
-from shards.common.console import Progress
-from shards.common.errors import UserError, writing
-from shards.common.storage import RUN, Json, replacing
 
 
 def _own_validation(model: str, options: TaskOptions) -> Questions:

@@ -10,8 +10,8 @@ from finetune.ranking.search import exact_search
 from finetune.ranking.stored import StoredModel
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
-from shards.common.console import Progress
-from shards.common.errors import UserError
+from polyenc_core.console import Progress
+from polyenc_core.errors import UserError
 
 _CONTEXTS_AT_ONCE = 256
 

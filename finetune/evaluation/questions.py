@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from finetune.tasks.example_set import ExampleSet
-from shards.common.errors import UserError
-from shards.stream.draws import below, derive, key_of, permutation
-from shards.tokenizer import Ints
+from polyenc_core.arrays import Ints
+from polyenc_core.draws import below, derive, key_of, permutation
+from polyenc_core.errors import UserError
 
 DEFAULT_CANDIDATE_COUNT = 20
 

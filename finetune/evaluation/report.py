@@ -9,10 +9,10 @@ import orjson
 from finetune.evaluation.metrics import METRICS, Floats, Outcome, summarize, thresholds
 from finetune.evaluation.questions import Questions
 from finetune.evaluation.scoring import Gather, Scored, bm25_scores, constant_scores
-from shards.common.console import Progress, say, show_table
-from shards.common.errors import RunFailed
-from shards.common.storage import Json
-from shards.tokenizer import Ints
+from polyenc_core.arrays import Ints
+from polyenc_core.console import Progress, say, show_table
+from polyenc_core.errors import RunFailed
+from polyenc_core.storage import Json
 
 WRITTEN_CANDIDATES = 100
 Listener = Callable[[int, Ints, Floats], None]

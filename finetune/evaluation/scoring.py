@@ -13,8 +13,8 @@ from finetune.evaluation.questions import Questions
 from finetune.ragged import Ragged
 from finetune.ranking.heads import poly_scores
 from finetune.ranking.model import PAIRS_AT_ONCE, RankingModel
-from pretrain.packing import to_device
-from shards.tokenizer import Ints
+from polyenc_core.arrays import Ints
+from pretrain.model.packing import to_device
 
 # For each example: its row, its candidates and their scores.
 Scored = Iterator[tuple[int, Ints, Floats]]

@@ -17,7 +17,7 @@ from torch import Tensor
 from finetune.ragged import Ragged, mapped
 from finetune.ranking.model import ContextVectors
 from finetune.ranking.search import Best, exact_search
-from shards.stream.draws import key_of, permutation
+from polyenc_core.draws import key_of, permutation
 
 DEFAULT_SEARCH_SHARE = 0.2
 # Below this many candidates, an exact search is as quick.

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import TypeAdapter
 
 from finetune.ranking.texts import TextLayout
-from shards.common.storage import Json
+from polyenc_core.storage import Json
 
 Arch = Literal["bi", "poly", "cross"]
 Reduction = Literal["first", "mean", "mean-first"]

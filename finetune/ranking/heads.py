@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from finetune.ranking.design import CodeKind, Reduction
-from pretrain.packing import Packed
+from pretrain.model.packing import Packed
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from torch import Tensor
 from finetune.ragged import Ragged, mapped
 from finetune.ranking.clusters import Clusters
 from finetune.ranking.texts import Id
-from shards.common.errors import UserError, first_line
-from shards.common.storage import INDEX, is_plain_name, sha256_of, staged
+from polyenc_core.errors import UserError, first_line
+from polyenc_core.storage import INDEX, is_plain_name, sha256_of, staged
 
 VECTORS_FILE = "vectors.npy"
 

@@ -12,9 +12,9 @@ from finetune.ranking.clusters import Clusters
 from finetune.ranking.index import VECTORS_FILE, Index, check_files, records_of
 from finetune.ranking.stored import StoredModel
 from finetune.ranking.texts import Id
-from shards.common.console import Progress, log
-from shards.common.errors import UserError
-from shards.common.storage import INDEX, fingerprint, replacing, staged, work_folder
+from polyenc_core.console import Progress, log
+from polyenc_core.errors import UserError
+from polyenc_core.storage import INDEX, fingerprint, replacing, staged, work_folder
 from shards.text.options import clean_text
 
 BLOCK = 4096

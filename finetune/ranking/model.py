@@ -12,9 +12,9 @@ from finetune.ragged import Ragged
 from finetune.ranking import heads
 from finetune.ranking.design import Design, InferencePrecision
 from finetune.ranking.texts import Texts
-from pretrain.encoder import encode, use_own_kernels
-from pretrain.packing import Packed, chunks_needed, split_by_length, to_device
-from shards.common.console import warn
+from polyenc_core.console import warn
+from pretrain.model.encoder import encode, use_own_kernels
+from pretrain.model.packing import Packed, chunks_needed, split_by_length, to_device
 
 # Tokens in one pass without gradients. On a CPU, larger ones fall out of the cache.
 INFERENCE_TOKENS = {"cpu": 2048, "cuda": 32_768}

@@ -20,7 +20,7 @@ from finetune.ranking.model import ContextVectors
 from finetune.ranking.search import exact_search
 from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import Id
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.text.options import clean_text, valid_unicode
 
 # A string, or turns with the oldest first.

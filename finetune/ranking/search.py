@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finetune.ranking.heads import collapse
 from finetune.ranking.model import ContextVectors
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 
 # The products of one block. On a CPU they should stay in the cache.
 _BLOCK_FLOATS = {"cpu": 2**19, "cuda": 2**26}

@@ -10,12 +10,12 @@ from transformers import AutoModel
 
 from finetune.ranking.design import Design, InferencePrecision
 from finetune.ranking.model import RankingModel
+from polyenc_core.errors import UserError, first_line
+from polyenc_core.hub import locate_model
+from polyenc_core.storage import ENCODER, RANKER, fingerprint, sha256_of
 from pretrain.devices import default_device
-from pretrain.encoder import load_pretrained
-from pretrain.model_files import usable_positions
-from shards.common.errors import UserError, first_line
-from shards.common.hub import locate_model
-from shards.common.storage import ENCODER, RANKER, fingerprint, sha256_of
+from pretrain.model.encoder import load_pretrained
+from pretrain.model.model_files import usable_positions
 from shards.tokenizer import TextTokenizer
 
 HEAD_FILE = "head.safetensors"

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from finetune.ragged import Ragged, side_by_side
+from polyenc_core.arrays import Ints
+from polyenc_core.draws import Keys
 from shards.layout import Layout
-from shards.stream.draws import Keys
-from shards.tokenizer import Ints, TextTokenizer
+from shards.tokenizer import TextTokenizer
 
 # What a user calls a candidate.
 Id = str | int

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from finetune.tasks import convai2, corpora, dstc7, labelled, pairs, parlai
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, TaskTally, cleaned
-from shards.common.console import log, warn
-from shards.common.errors import UserError
+from polyenc_core.console import log, warn
+from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile, expand_inputs
 from shards.text.tally import BadRecord, Tally
 

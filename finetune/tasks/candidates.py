@@ -9,7 +9,7 @@ from typing import NamedTuple
 from finetune.ranking.texts import Id
 from finetune.tasks import detect_task_format, examples_in, report_skipped
 from finetune.tasks.examples import RowOptions, TaskOptions, TaskTally
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.readers.rows import as_list
 from shards.text.inputs import InputFile, expand_inputs
 from shards.text.options import valid_unicode

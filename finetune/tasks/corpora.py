@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator
 
 from finetune.tasks.examples import MAX_TURNS, Example, TaskOptions, TaskReader
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers import assemble_in_memory, detect_format, read_records
 from shards.readers.records import Document

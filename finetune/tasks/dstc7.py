@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, opening_of, wrong_ones
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile
 from shards.text.opening import read_lines
 from shards.text.tables import Row, Table, cell_text, open_table

@@ -13,7 +13,7 @@ import numpy as np
 
 from finetune.ragged import Ragged, mapped
 from finetune.tasks.examples import Example
-from shards.tokenizer import Ints
+from polyenc_core.arrays import Ints
 
 
 class _Rows:

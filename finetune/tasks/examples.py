@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shards.common.errors import UserError
-from shards.common.settings import setting
+from polyenc_core.errors import UserError
+from polyenc_core.settings import setting
 from shards.text.inputs import InputFile
 from shards.text.options import ReadOptions
 from shards.text.tally import BadRecord, Tally

@@ -8,7 +8,7 @@ from pathlib import Path
 import orjson
 
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, opening_of, wrong_ones
-from shards.common.storage import Json
+from polyenc_core.storage import Json
 from shards.readers.rows import as_list, speaker_and_text
 from shards.text.inputs import InputFile
 from shards.text.options import ReadOptions

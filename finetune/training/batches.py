@@ -11,8 +11,8 @@ from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged, side_by_side
 from finetune.ranking.texts import TextLayout, Texts
 from finetune.tasks.example_set import ExampleSet
-from shards.stream.draws import Keys, below, derive, key_of, permutation
-from shards.tokenizer import Ints
+from polyenc_core.arrays import Ints
+from polyenc_core.draws import Keys, below, derive, key_of, permutation
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ from finetune.ragged import Ragged
 from finetune.ranking.design import Design
 from finetune.ranking.model import RankingModel
 from finetune.tasks.example_set import ExampleSet
-from pretrain.encoder import load_pretrained, set_dropout
+from polyenc_core.draws import key_of, permutation
+from polyenc_core.errors import UserError, first_line
+from polyenc_core.hub import locate_model
+from polyenc_core.storage import new_folder, write_json
 from pretrain.engine.job import ModelShape
-from pretrain.model_files import usable_positions
-from shards.common.errors import UserError, first_line
-from shards.common.hub import locate_model
-from shards.common.storage import new_folder, write_json
-from shards.stream.draws import key_of, permutation
+from pretrain.model.encoder import load_pretrained, set_dropout
+from pretrain.model.model_files import usable_positions
 from shards.tokenizer import TextTokenizer
 
 DESIGN_FILE = "design.json"

@@ -14,9 +14,9 @@ from finetune.ranking.model import RankingModel
 from finetune.ranking.stored import choose_device, load_model
 from finetune.training.blueprint import read_blueprint, starting_tower
 from finetune.training.data import open_cached
+from polyenc_core.console import warn
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.packing import Packed
-from shards.common.console import warn
+from pretrain.model.packing import Packed
 
 # The other ranks wait meanwhile, so the work is bounded.
 _MOST_EXAMPLES = {"bi": 10_000, "poly": 10_000, "cross": 1000}

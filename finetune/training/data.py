@@ -18,11 +18,12 @@ from finetune.tasks.candidates import read_pool
 from finetune.tasks.example_set import ExampleSet, digest
 from finetune.tasks.examples import Example
 from finetune.tasks.pairs import write_native
-from shards.common.console import log, warn
-from shards.common.errors import UserError
-from shards.common.storage import FolderKind, Json, new_folder, remove, replacing
-from shards.stream.draws import below, derive, key_of, permutation
-from shards.tokenizer import Ints, TextTokenizer
+from polyenc_core.arrays import Ints
+from polyenc_core.console import log, warn
+from polyenc_core.draws import below, derive, key_of, permutation
+from polyenc_core.errors import UserError
+from polyenc_core.storage import FolderKind, Json, new_folder, remove, replacing
+from shards.tokenizer import TextTokenizer
 
 CACHE = FolderKind("polyenc-examples", "polyenc.json", "run's examples")
 MOST_HELD_OUT = 5000

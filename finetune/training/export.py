@@ -8,10 +8,10 @@ from transformers import AutoModel
 
 from finetune.ranking.stored import HEAD_FILE, weight_checksums
 from finetune.training.blueprint import assemble, read_blueprint
+from polyenc_core.storage import RANKER, staged
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.model_card import provenance, save_weights, write_card
-from shards.common.storage import RANKER, staged
 from shards.tokenizer import FILES
 
 _USE = """from polyenc import Ranker

@@ -18,10 +18,10 @@ from finetune.ranking.heads import poly_scores
 from finetune.ranking.model import pack
 from finetune.ranking.texts import Texts
 from finetune.training.batches import CrossShare, DualShare
+from polyenc_core.arrays import Ints
 from pretrain.engine.zero.engine import Engine
-from pretrain.packing import Packed, chunks_needed, split_by_length, to_device
+from pretrain.model.packing import Packed, chunks_needed, split_by_length, to_device
 from shards.blocks import concatenated_ranges
-from shards.tokenizer import Ints
 
 # The most products between context vectors and candidates that the loss holds at once.
 _LOSS_FLOATS = 2**25

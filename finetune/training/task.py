@@ -14,11 +14,11 @@ from finetune.training.batches import Batches, CrossShare, DualShare
 from finetune.training.blueprint import assemble, read_blueprint, shape_of, starting_tower
 from finetune.training.data import open_cached
 from finetune.training.gradients import cross_gradient, cross_passes, dual_gradient, dual_passes, filler
-from pretrain.encoder import training_flops, tune_for_training
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import StepWork, Task, Validation
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.zero.engine import Engine
+from pretrain.model.encoder import training_flops, tune_for_training
 
 
 class FinetuneTask(Task):

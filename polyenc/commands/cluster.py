@@ -8,12 +8,12 @@ from polyenc.cli import Command, parse
 from polyenc.commands.data import shard_config
 from polyenc.commands.training import prepare_training
 from polyenc.flags import add_settings, given_settings, positive
+from polyenc_core.console import say
+from polyenc_core.errors import UserError
 from pretrain.config import PretrainConfig
 from pretrain.engine.recipes import Values
 from shards.build.stages import Build
 from shards.build.vocabulary import plan_tokenizer
-from shards.common.console import say
-from shards.common.errors import UserError
 from shards.config import TokenizerConfig
 from slurm import preflight, submission
 from slurm.doctor import LAYOUT_KEYS, TIMED_KEYS, examine, trial_settings

@@ -5,9 +5,9 @@ import re
 
 from polyenc.cli import Command
 from polyenc.flags import add_output, add_settings, given_settings
+from polyenc_core.errors import UserError
 from shards.build.stages import ARRAY_STAGES, STAGES, Build
 from shards.build.vocabulary import train_tokenizer
-from shards.common.errors import UserError
 from shards.config import ShardConfig, TokenizerConfig
 from shards.report import show_counts
 from shards.shard_set import ShardSet

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from polyenc.cli import Command
+from polyenc_core.console import say
+from polyenc_core.errors import EXIT_UNFINISHED, RunFailed, UserError, writing
+from polyenc_core.processes import die_with_parent, own_command
+from polyenc_core.storage import FolderKind, write_text
 from pretrain.engine.cluster.placement import count_gpus
 from pretrain.engine.cluster.stopping import SIGNALS
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.common.console import say
-from shards.common.errors import EXIT_UNFINISHED, RunFailed, UserError, writing
-from shards.common.processes import die_with_parent, own_command
-from shards.common.storage import FolderKind, write_text
 
 DEMO_FOLDER = FolderKind("polyenc-demo", "demo.json", "demo")
 _HELD_OUT_EVERY = 25

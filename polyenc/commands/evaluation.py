@@ -13,12 +13,12 @@ from finetune.tasks.examples import TaskOptions
 from finetune.tasks.pairs import write_native
 from polyenc.cli import Command
 from polyenc.flags import add_output, add_precision, add_settings, given_settings, not_negative, positive
+from polyenc_core.console import log, say
+from polyenc_core.errors import UserError, writing
+from polyenc_core.storage import replacing
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, find_placement
-from shards.common.console import log, say
-from shards.common.errors import UserError, writing
-from shards.common.storage import replacing
 
 # Ranks may finish hours apart when a cross-encoder meets a large pool.
 _TIMEOUT_MINUTES = 24 * 60

@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
-from shards.common.errors import writing
+from polyenc_core.errors import writing
 
 _PREFIX = "events.out.tfevents."
 

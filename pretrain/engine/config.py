@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from shards.common.settings import Settings, setting
+from polyenc_core.settings import Settings, setting
 
 Precision = Literal["bf16", "fp16", "fp32"]
 

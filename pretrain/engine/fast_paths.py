@@ -2,13 +2,13 @@
 
 from torch import nn
 
-from pretrain.compiling import compile_problem
+from polyenc_core.console import log, warn
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.zero.engine import DTYPES
 from pretrain.engine.zero.layout import ZeroLayout
-from pretrain.layers import PackedLayer
-from shards.common.console import log, warn
+from pretrain.model.compiling import compile_problem
+from pretrain.model.layers import PackedLayer
 
 FLASH, COMPILED = "flash attention", "compiled layers"
 

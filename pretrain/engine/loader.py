@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+from polyenc_core.errors import UserError
+from polyenc_core.processes import die_with_parent
 from pretrain.engine.cluster import stopping
-from shards.common.errors import UserError
-from shards.common.processes import die_with_parent
 
 PREFETCHED_STEPS = 4
 

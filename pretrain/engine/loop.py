@@ -12,6 +12,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from polyenc_core.console import Progress as ProgressBar
+from polyenc_core.console import log, warn
+from polyenc_core.errors import EXIT_UNFINISHED, UserError, writing
+from polyenc_core.lease import Lease
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.fast_paths import choose_fast_paths
@@ -26,10 +30,6 @@ from pretrain.engine.schedule import Progress, learning_rate
 from pretrain.engine.zero.engine import Engine, layout_on
 from pretrain.engine.zero.gradient_order import confirm_one_order
 from pretrain.engine.zero.layout import ZeroLayout
-from shards.common.console import Progress as ProgressBar
-from shards.common.console import log, warn
-from shards.common.errors import EXIT_UNFINISHED, UserError, writing
-from shards.common.lease import Lease
 
 
 class _Agreement(NamedTuple):

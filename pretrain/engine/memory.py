@@ -7,12 +7,12 @@ import platform
 import psutil
 import torch
 
+from polyenc_core.console import format_bytes
+from polyenc_core.errors import UserError
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import ModelShape, Task
 from pretrain.engine.zero.engine import DTYPES
 from pretrain.engine.zero.layout import ZeroLayout
-from shards.common.console import format_bytes
-from shards.common.errors import UserError
 
 # Beyond these sizes a device gets no faster.
 LARGEST_MICRO_BATCH = {"cuda": 65_536, "cpu": 16_384}

@@ -12,16 +12,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from polyenc_core.console import format_duration, log
+from polyenc_core.errors import RunFailed, writing
+from polyenc_core.processes import peak_resident_bytes
+from polyenc_core.storage import flush_to_disk, write_text
 from pretrain.engine.board import Board
 from pretrain.engine.job import Job, Measure, StepWork, Validation
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from pretrain.engine.schedule import Progress
 from pretrain.engine.timing import peak_flops
 from pretrain.engine.zero.engine import DTYPES, Engine
-from shards.common.console import format_duration, log
-from shards.common.errors import RunFailed, writing
-from shards.common.processes import peak_resident_bytes
-from shards.common.storage import flush_to_disk, write_text
 
 TERMINAL_SECONDS = 5
 _GROUPS = {

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from shards.common.errors import UserError, suggestion
-from shards.common.yaml_files import read_mapping
+from polyenc_core.errors import UserError, suggestion
+from shards.text.yaml_files import read_mapping
 
 Values = dict[str, Any]
 

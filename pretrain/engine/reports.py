@@ -4,11 +4,11 @@ import collections
 import math
 import shutil
 
+from polyenc_core.console import format_bytes, show_table, warn
+from polyenc_core.lease import live_holder
+from polyenc_core.storage import Json
 from pretrain.engine.job import Job
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.common.console import format_bytes, show_table, warn
-from shards.common.lease import live_holder
-from shards.common.storage import Json
 
 # Tokens for each GPU in a step. Below the first, the host cannot launch BERT-base's kernels as fast as a GPU runs them.
 STARVED_GPU_TOKENS, BUSY_GPU_TOKENS = 16_000, 32_000

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from polyenc_core.console import log
+from polyenc_core.errors import RunFailed, UserError, first_line
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, Placement, count_gpus, find_placement, use_local_caches
@@ -10,8 +12,6 @@ from pretrain.engine.job import Job
 from pretrain.engine.reports import warn_of_waste
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.zero.layout import zero_layout
-from shards.common.console import log
-from shards.common.errors import RunFailed, UserError, first_line
 
 
 def checked(plan: Callable[[], Job], run: RunFolder) -> Job:

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from pretrain.cpu_linear import linear
+from pretrain.model.cpu_linear import linear
 
 # Dense half-precision FLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_FLOPS = {

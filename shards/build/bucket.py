@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from polyenc_core.storage import replacing, write_json
 from shards.build.packing import TokenizedDocuments
 from shards.build.plan import Bucket
 from shards.build.scatter import gather_documents
 from shards.build.words import WordCache
 from shards.build.workspace import Workspace
-from shards.common.storage import replacing, write_json
 from shards.readers.records import Document
 from shards.text.tally import Tally
 from shards.tokenizer import TextTokenizer

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from polyenc_core.console import Progress
+from polyenc_core.errors import UserError
+from polyenc_core.storage import SHARDS, Json, sha256_of
 from shards.build.plan import Bucket
 from shards.build.workspace import Workspace
-from shards.common.console import Progress
-from shards.common.errors import UserError
-from shards.common.storage import SHARDS, Json, sha256_of
 from shards.readers import READERS
 from shards.text.tally import Tally
 from shards.tokenizer import FILES, TextTokenizer

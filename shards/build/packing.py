@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from polyenc_core.arrays import Ints
 from shards.blocks import Block, concatenated_ranges
 from shards.build.words import WordCache
 from shards.readers.records import Document
-from shards.tokenizer import Ints
 
 BLOCK_TOKENS = 65_536
 # A long document is cut into pieces that go to different blocks, so that each block holds many documents.

@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from shards.common.console import Progress, warn
-from shards.common.errors import UserError
-from shards.common.settings import differences
-from shards.common.storage import Json, fingerprint
+from polyenc_core.console import Progress, warn
+from polyenc_core.errors import UserError
+from polyenc_core.settings import differences
+from polyenc_core.storage import Json, fingerprint
 from shards.config import CorpusOptions, ShardConfig
 from shards.readers import READERS, detect_format
 from shards.text.inputs import InputFile, content_fingerprint, expand_inputs

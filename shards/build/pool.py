@@ -8,10 +8,10 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from polyenc_core.console import Progress
+from polyenc_core.errors import RunFailed
+from polyenc_core.processes import die_with_parent, usable_cores
 from shards.build.workspace import Workspace
-from shards.common.console import Progress
-from shards.common.errors import RunFailed
-from shards.common.processes import die_with_parent, usable_cores
 
 Work = Callable[[Workspace, Any], None]
 

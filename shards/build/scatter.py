@@ -9,10 +9,10 @@ from typing import IO, Any
 import numpy as np
 import orjson
 
+from polyenc_core.errors import UserError
+from polyenc_core.storage import replacing, write_json
 from shards.build.plan import Bucket
 from shards.build.workspace import Workspace
-from shards.common.errors import UserError
-from shards.common.storage import replacing, write_json
 from shards.readers import READERS, read_records
 from shards.readers.records import Document
 from shards.text.inputs import InputFile

@@ -7,19 +7,12 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from shards.build.bucket import build_bucket
-from shards.build.merge import merge
-from shards.build.plan import Plan, changes_between
-from shards.build.pool import limit_tokenizer_threads, on_all_cores
-from shards.build.scatter import scatter_part
-from shards.build.vocabulary import sample_from_buckets
-from shards.build.workspace import Workspace, missing_part
-from shards.common.console import log
-from shards.common.errors import RunFailed, UserError, WriteError, writing
-from shards.common.lease import Lease
-from shards.common.processes import usable_cores
-from shards.common.settings import differences, refuse_changes
-from shards.common.storage import (
+from polyenc_core.console import log
+from polyenc_core.errors import RunFailed, UserError, WriteError, writing
+from polyenc_core.lease import Lease
+from polyenc_core.processes import usable_cores
+from polyenc_core.settings import differences, refuse_changes
+from polyenc_core.storage import (
     SHARDS,
     check_target,
     fingerprint,
@@ -29,6 +22,13 @@ from shards.common.storage import (
     work_folder,
     write_json,
 )
+from shards.build.bucket import build_bucket
+from shards.build.merge import merge
+from shards.build.plan import Plan, changes_between
+from shards.build.pool import limit_tokenizer_threads, on_all_cores
+from shards.build.scatter import scatter_part
+from shards.build.vocabulary import sample_from_buckets
+from shards.build.workspace import Workspace, missing_part
 from shards.config import ShardConfig
 from shards.shard_set import ShardSet
 from shards.tokenizer import TextTokenizer

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import orjson
 
+from polyenc_core.console import log
+from polyenc_core.errors import UserError
+from polyenc_core.settings import refuse_changes
+from polyenc_core.storage import TOKENIZER, Json, check_target, staged
 from shards.build.plan import Input, changes_between, describe_inputs, survey
 from shards.build.scatter import gather_documents
 from shards.build.workspace import Workspace
-from shards.common.console import log
-from shards.common.errors import UserError
-from shards.common.settings import refuse_changes
-from shards.common.storage import TOKENIZER, Json, check_target, staged
 from shards.config import TokenizerConfig
 from shards.readers import assemble_in_memory, read_records
 from shards.readers.records import Document, Record

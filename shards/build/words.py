@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from polyenc_core.arrays import Ints
 from shards.blocks import concatenated_ranges
-from shards.tokenizer import Ints, TextTokenizer
+from shards.tokenizer import TextTokenizer
 
 MAX_CACHED_TOKENS = 1_000_000
 _BATCH_CHARACTERS = 1_000_000

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from polyenc_core.errors import UserError
+from polyenc_core.storage import Json
 from shards.build.plan import Bucket, Plan
-from shards.common.errors import UserError
-from shards.common.storage import Json
 from shards.config import ShardConfig
 
 

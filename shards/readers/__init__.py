@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers import chat, convokit, mediawiki, plain, reddit, rows, tars, wikiextractor
 from shards.readers.records import Document, Reader, Record

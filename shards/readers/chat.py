@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from shards.common.console import warn
+from polyenc_core.console import warn
 from shards.config import CorpusOptions
 from shards.readers.records import Document, Reader, Record, conversation, may_respond
 from shards.text.inputs import InputFile

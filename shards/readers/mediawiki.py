@@ -8,7 +8,7 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import XMLParser
 from mwparserfromhell.parser.errors import ParserError
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.records import Document, Reader, Record, prose
 from shards.readers.wikitext import paragraphs_of

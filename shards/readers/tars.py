@@ -5,7 +5,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
-from shards.common.errors import UserError, first_line
+from polyenc_core.errors import UserError, first_line
 from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
 from shards.readers.rows import assemble_row, record_of

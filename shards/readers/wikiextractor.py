@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.records import Document, Reader, Record, prose
 from shards.text.inputs import InputFile

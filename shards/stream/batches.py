@@ -8,13 +8,13 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
+from polyenc_core.arrays import Ints
+from polyenc_core.draws import Keys, below, derive, key_of, uniform
 from shards.blocks import concatenated_ranges
 from shards.shard_set import ShardSet
-from shards.stream.draws import Keys, below, derive, key_of, uniform
 from shards.stream.order import EpochOrder, Stretch
 from shards.stream.pairs import MASKING, ShuffledBlock
 from shards.stream.prefetching import Prefetcher
-from shards.tokenizer import Ints
 
 MAX_LANES = 32
 NOT_MASKED = -100

@@ -10,9 +10,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from polyenc_core.arrays import Ints
+from polyenc_core.draws import Keys, derive
 from shards.manifest import Split
-from shards.stream.draws import Keys, derive
-from shards.tokenizer import Ints
 
 
 @dataclass(frozen=True)

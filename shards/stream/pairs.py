@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from polyenc_core.arrays import Ints
+from polyenc_core.draws import Keys, below, derive, permutation, uniform
 from shards.blocks import Block, concatenated_ranges, truncated_lengths
 from shards.layout import Layout
-from shards.stream.draws import Keys, below, derive, permutation, uniform
-from shards.tokenizer import Ints
 
 # Each pair's key gives one draw for each of these purposes.
 _COIN, _FALSE_LABEL, MASKING = range(3)

@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from shards.common.console import warn
-from shards.common.errors import UserError
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError
 
 _BYTE_ORDER_MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),

@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 import orjson
 
-from shards.common.errors import UserError, first_line
+from polyenc_core.errors import UserError, first_line
 from shards.text.opening import Bounded
 from shards.text.tally import BadRecord
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from shards.common.errors import UserError, first_line
+from polyenc_core.errors import UserError, first_line
 from shards.text.encodings import decode_line, legacy_encoding, looks_like_utf8, wide_encoding
 
 if sys.version_info >= (3, 14):

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import field_validator
 
-from shards.common.errors import suggestion
-from shards.common.settings import Settings, setting
-from shards.common.storage import fingerprint
+from polyenc_core.errors import suggestion
+from polyenc_core.settings import Settings, setting
+from polyenc_core.storage import fingerprint
 
 COLUMN_NAMES: dict[str, tuple[str, ...]] = {
     "context": ("context", "question", "q", "query", "prompt", "anchor", "input", "질문"),

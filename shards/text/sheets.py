@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from shards.common.errors import UserError, first_line
+from polyenc_core.errors import UserError, first_line
 from shards.text.opening import open_bytes
 
 MAX_UNPACKED_BYTES = 2**30

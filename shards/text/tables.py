@@ -11,8 +11,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from shards.common.console import warn
-from shards.common.errors import UserError, first_line
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError, first_line
 from shards.text.inputs import InputFile
 from shards.text.opening import MAX_RECORD_SIZE, open_bytes, too_large
 from shards.text.options import COLUMN_NAMES, ReadOptions, column_key

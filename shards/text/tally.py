@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 
 BAD_LINE = "bad line"
 SHOWN_BAD_LINES = 5

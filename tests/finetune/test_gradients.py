@@ -19,12 +19,12 @@ from finetune.tasks.examples import Example
 from finetune.training.batches import Batches
 from finetune.training.blueprint import assemble
 from finetune.training.gradients import cross_gradient, cross_passes, dual_gradient, dual_passes
-from pretrain.encoder import tune_for_training
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.engine import Engine, layout_on
-from pretrain.packing import split_by_length
+from pretrain.model.encoder import tune_for_training
+from pretrain.model.packing import split_by_length
 from shards.layout import Layout
 from tests.finetune import paper
 from tests.processes import on_ranks

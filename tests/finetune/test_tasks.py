@@ -15,7 +15,7 @@ from finetune.tasks.candidates import read_candidates
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example, RowOptions, TaskOptions
 from finetune.tasks.pairs import write_native
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile
 from shards.text.options import clean_text
 from tests.corpora import write_lines

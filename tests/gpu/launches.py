@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from polyenc.cli import main
-from pretrain import layers
+from pretrain.model import layers
 from tests.gpu import choice
 from tests.processes import on_ranks
 

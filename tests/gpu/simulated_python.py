@@ -17,7 +17,7 @@ COMMAND = [sys.executable, "-P", str(Path(__file__).resolve())]
 
 def _simulate():
     from polyenc.cli import _quieten_libraries
-    from shards.common import processes
+    from polyenc_core import processes
 
     if "--verbose" not in sys.argv:
         _quieten_libraries()  # The simulation imports them before the command could do this.

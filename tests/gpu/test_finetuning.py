@@ -10,7 +10,7 @@ import torch
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.zero.engine import Engine
-from pretrain.layers import PackedLayer
+from pretrain.model.layers import PackedLayer
 from tests.finetune.test_gradients import (
     CACHED,
     HEADS,

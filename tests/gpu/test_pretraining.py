@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from pretrain.attention import disagreement, flash_attention
+from pretrain.model.attention import disagreement, flash_attention
 from tests.gpu.launches import attention_for, need_gpus, on_gpus, real_only, run_commands
 from tests.pretrain.runs import assert_state_close, logged, state_of
 from tests.processes import polyenc

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from benchmarks.launches import count_graphs
-from pretrain import layers
-from pretrain.compiling import compile_problem
-from pretrain.encoder import encode
+from pretrain.model import layers
+from pretrain.model.compiling import compile_problem
+from pretrain.model.encoder import encode
 from tests.needs import skip_unless
 from tests.pretrain.runs import assert_state_close, state_of
 from tests.pretrain.test_encoder import CPU, stock_model, texts, tuned, with_gradients

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from pretrain import cpu_linear
+from pretrain.model import cpu_linear
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch lacks oneDNN")
 

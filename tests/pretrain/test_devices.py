@@ -7,8 +7,8 @@ import torch
 
 from finetune.ranking.stored import choose_device
 from polyenc.cli import main
+from polyenc_core.errors import UserError
 from pretrain import devices
-from shards.common.errors import UserError
 from tests.processes import started, wait_for_all
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)"

@@ -8,13 +8,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModel, BertForPreTraining
 
-from pretrain import cpu_attention, vocabulary_loss
-from pretrain.attention import disagreement, portable_attention
-from pretrain.dropout import QuickDropout, draw_kept, draw_keys, keyed_dropout
-from pretrain.encoder import PACKABLE, encode, set_dropout, training_flops, tune_for_training, use_own_kernels
+from pretrain.model import cpu_attention, vocabulary_loss
+from pretrain.model.attention import disagreement, portable_attention
+from pretrain.model.dropout import QuickDropout, draw_kept, draw_keys, keyed_dropout
+from pretrain.model.encoder import PACKABLE, encode, set_dropout, training_flops, tune_for_training, use_own_kernels
+from pretrain.model.packing import Packed, split_by_length
+from pretrain.model.vocabulary_loss import summed_loss
 from pretrain.objectives import PretrainingInputs, PretrainingModel
-from pretrain.packing import Packed, split_by_length
-from pretrain.vocabulary_loss import summed_loss
 from shards.shard_set import ShardSet
 from shards.stream.batches import NOT_MASKED, PairStream
 from tests.pretrain.plain import padded, stock_losses, stock_outputs

@@ -11,6 +11,7 @@ import yaml
 from safetensors.torch import load_file
 from transformers import BertModel
 
+from polyenc_core.errors import UserError
 from pretrain.config import PretrainConfig
 from pretrain.engine import memory
 from pretrain.engine.config import TrainingConfig
@@ -19,7 +20,6 @@ from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.schedule import learning_rate
 from pretrain.engine.zero.engine import layout_on
 from pretrain.job import RECIPES, given_values, plan_pretraining
-from shards.common.errors import UserError
 from tests.pretrain.runs import logged, settings, state_of
 from tests.processes import polyenc, refusal
 

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from polyenc_core.errors import UserError
 from shards.build import stages
-from shards.common.errors import UserError
 from shards.config import CorpusOptions
 from shards.report import describe_corpus_file, describe_shards, show_contents
 from shards.shard_set import ShardSet

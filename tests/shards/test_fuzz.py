@@ -7,7 +7,7 @@ import random
 import orjson
 import pytest
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers import READERS, detect_format, read_records
 from shards.text.inputs import InputFile

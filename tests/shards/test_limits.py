@@ -9,7 +9,7 @@ import zipfile
 import psutil
 import pytest
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.text.opening import MAX_RECORD_SIZE, zstd
 from tests.processes import on_ranks
 from tests.shards.sets import read, texts_of

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.readers import READERS, plain
 from shards.text.inputs import expand_inputs
 from shards.text.sentences import split_sentences

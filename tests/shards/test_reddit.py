@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.text.opening import zstd
 from tests.shards.sets import build, contents, manifest_of, read, small_blocks, small_pieces, text_pairs
 from tests.shards.writers import COMPRESSORS, comment, json_lines, submission

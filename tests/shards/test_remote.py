@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from polyenc_core.errors import UserError
 from shards import remote
-from shards.common.errors import UserError
 from shards.remote import ShardCache
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream

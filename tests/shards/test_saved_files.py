@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.text.opening import HEAD_BYTES, read_lines
 from shards.text.options import clean_text
 from tests.shards.sets import read, seeded, texts_of

@@ -12,7 +12,7 @@ import zlib
 import numpy as np
 import pytest
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.report import show_contents, show_counts
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from shards.common.errors import UserError
-from shards.common.lease import Lease
+from polyenc_core.errors import UserError
+from polyenc_core.lease import Lease
 from shards.text import opening
 from tests.processes import polyenc, start_polyenc, wait_for_all
 from tests.shards.sets import build, contents, small_pieces

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from shards.common import lease
-from shards.common.errors import RunFailed, UserError
-from shards.common.lease import Lease, live_holder
-from shards.common.storage import TOKENIZER, staged
+from polyenc_core import lease
+from polyenc_core.errors import RunFailed, UserError
+from polyenc_core.lease import Lease, live_holder
+from polyenc_core.storage import TOKENIZER, staged
 from tests.shards.sets import contents
 
 

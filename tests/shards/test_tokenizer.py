@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from polyenc_core.errors import UserError
 from shards.build import words
 from shards.build.vocabulary import train_tokenizer
 from shards.build.words import WordCache
-from shards.common.errors import UserError
 from shards.config import TokenizerConfig
 from shards.report import show_counts
 from shards.shard_set import ShardSet

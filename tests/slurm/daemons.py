@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from shards.common.processes import die_with_parent
+from polyenc_core.processes import die_with_parent
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun")
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin"

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 import slurm
+from polyenc_core.processes import own_command
 from pretrain.engine.cluster.placement import meeting_point
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.common.processes import own_command
 from tests.gpu import simulated_python
 from tests.processes import polyenc, refusal
 

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import slurm
-from shards.common.errors import UserError
-from shards.common.processes import own_command
+from polyenc_core.errors import UserError
+from polyenc_core.processes import own_command
 from slurm.script import join
 from slurm.site import Site
 from tests.corpora import write_lines

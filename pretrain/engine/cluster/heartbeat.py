@@ -21,11 +21,11 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from polyenc_core.console import format_duration, log, write
+from polyenc_core.errors import EXIT_FAILED, EXIT_UNFINISHED
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.network import NETWORK_ADVICE
 from pretrain.engine.cluster.placement import Placement, host_name
-from shards.common.console import format_duration, log, write
-from shards.common.errors import EXIT_FAILED, EXIT_UNFINISHED
 
 # A wait is reported after this many seconds: for a rank that has not started, has no heartbeat, or is behind.
 ABSENT_SECONDS, SILENT_SECONDS, BEHIND_SECONDS = 3, 15, 60

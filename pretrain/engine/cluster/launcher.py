@@ -12,10 +12,10 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from polyenc_core.errors import EXIT_FAILED, EXIT_UNFINISHED, EXIT_USER_ERROR, RunFailed
+from polyenc_core.processes import die_with_parent, own_command, usable_cores
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.placement import RENDEZVOUS_FILE
-from shards.common.errors import EXIT_FAILED, EXIT_UNFINISHED, EXIT_USER_ERROR, RunFailed
-from shards.common.processes import die_with_parent, own_command, usable_cores
 
 # After one rank fails, the others get this long to end by themselves and say why.
 GRACE_SECONDS = 5

@@ -12,8 +12,8 @@ from functools import cache
 import psutil
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
+from polyenc_core.errors import RunFailed, first_line
 from pretrain.engine.cluster.placement import RENDEZVOUS_FILE, Placement, host_name, meeting_point
-from shards.common.errors import RunFailed, first_line
 
 NETWORK_ADVICE = (
     "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the network that joins the hosts, "

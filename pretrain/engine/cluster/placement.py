@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 
 # Set by `--nproc`: ranks on one machine meet in a file, and need no port.
 RENDEZVOUS_FILE = "POLYENC_RENDEZVOUS"

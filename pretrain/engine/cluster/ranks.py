@@ -16,12 +16,12 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
+from polyenc_core.errors import RunFailed, UserError, first_line
+from polyenc_core.processes import usable_cores
 from pretrain.devices import default_device
 from pretrain.engine.cluster.heartbeat import Heartbeat
 from pretrain.engine.cluster.network import NETWORK_ADVICE, MeetingPoint, choose_gloo_interface
 from pretrain.engine.cluster.placement import Placement, host_name
-from shards.common.errors import RunFailed, UserError, first_line
-from shards.common.processes import usable_cores
 
 T = TypeVar("T")
 _EXIT_PAUSE_SECONDS = 0.3

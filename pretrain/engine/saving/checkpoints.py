@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from shards.common.console import warn
-from shards.common.errors import UserError
-from shards.common.storage import CHECKPOINT, Json, fingerprint, flush_to_disk, remove, sha256_of
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError
+from polyenc_core.storage import CHECKPOINT, Json, fingerprint, flush_to_disk, remove, sha256_of
 
 _NAME = re.compile(r"step-(\d+)")
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import yaml
 
+from polyenc_core.errors import UserError, writing
+from polyenc_core.settings import differences, refuse_changes
+from polyenc_core.storage import RUN, Json, check_target, remove, write_text
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.recipes import Values
 from pretrain.engine.saving.checkpoints import Checkpoints
-from shards.common.errors import UserError, writing
-from shards.common.settings import differences, refuse_changes
-from shards.common.storage import RUN, Json, check_target, remove, write_text
 
 # All that a run writes, and so all that --overwrite removes.
 OWN_NAMES = (

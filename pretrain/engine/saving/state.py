@@ -15,6 +15,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from polyenc_core.console import format_bytes, log, warn
+from polyenc_core.errors import RunFailed, UserError, WriteError, first_line, writing
+from polyenc_core.lease import Lease
+from polyenc_core.storage import Json, flush_to_disk, remove, sha256_of
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.checkpoints import Checkpoints
 from pretrain.engine.saving.run_folder import RunFolder
@@ -22,10 +26,6 @@ from pretrain.engine.saving.tensors import WEIGHT, StoredTensors, share_path
 from pretrain.engine.schedule import Progress
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.engine import Engine
-from shards.common.console import format_bytes, log, warn
-from shards.common.errors import RunFailed, UserError, WriteError, first_line, writing
-from shards.common.lease import Lease
-from shards.common.storage import Json, flush_to_disk, remove, sha256_of
 
 
 def _layout_of(engine: Engine) -> Json:

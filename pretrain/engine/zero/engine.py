@@ -9,6 +9,8 @@ import pydantic
 import torch
 from torch import Tensor, nn
 
+from polyenc_core.errors import RunFailed, UserError
+from polyenc_core.storage import fingerprint
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import Precision, TrainingConfig
 from pretrain.engine.timing import Stopwatch
@@ -16,8 +18,6 @@ from pretrain.engine.zero import internals
 from pretrain.engine.zero.gradient_order import GradientOrder
 from pretrain.engine.zero.layout import ZeroLayout, zero_layout
 from pretrain.engine.zero.replica import Replica
-from shards.common.errors import RunFailed, UserError
-from shards.common.storage import fingerprint
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "adamax": ("exp_avg", "exp_inf")}

@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from shards.common.errors import RunFailed
+from polyenc_core.errors import RunFailed
 
 
 class GradientOrder:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ds_configs import PRESETS
+from polyenc_core.errors import UserError, suggestion
+from polyenc_core.storage import Json
 from pretrain.engine.config import Precision, TrainingConfig
-from shards.common.errors import UserError, suggestion
-from shards.common.storage import Json
 from shards.text.opening import read_lines
 
 DEFAULT_STAGE = 1

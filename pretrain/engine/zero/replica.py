@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from pretrain.layers import PackedLayer
+from pretrain.model.layers import PackedLayer
 
 
 class Replica:

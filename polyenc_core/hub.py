@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from shards.common.errors import UserError, first_line
-from shards.common.model_guard import check_self_contained
-from shards.common.storage import RUN
+from polyenc_core.errors import UserError, first_line
+from polyenc_core.model_guard import check_self_contained
+from polyenc_core.storage import RUN
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.layers import PackedLayer
-from pretrain.packing import Packed
-from shards.common.errors import first_line
+from polyenc_core.errors import first_line
+from pretrain.model.layers import PackedLayer
+from pretrain.model.packing import Packed
 
 # The compiler tunes its kernels for the first sizes that it sees, so they must be like those of training.
 _CHECKED_TOKENS = {"cuda": 32_768, "cpu": 1024}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrain.cpu_linear import linear
+from pretrain.model.cpu_linear import linear
 
 ALIGNMENT = 64
 # Logits that are in fp32 at once: what a CPU's cache holds, or enough to keep a GPU busy.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shards.tokenizer import Ints
+from polyenc_core.arrays import Ints
 
 Keys = NDArray[np.uint64]
 

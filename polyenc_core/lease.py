@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import psutil
 
-from shards.common.console import log
-from shards.common.errors import RunFailed, UserError, writing
+from polyenc_core.console import log
+from polyenc_core.errors import RunFailed, UserError, writing
 
 HEARTBEAT_SECONDS = 5.0
 EXPIRY_SECONDS = 90.0

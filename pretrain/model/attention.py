@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pretrain.packing import Packed
-from shards.common.console import warn
-from shards.common.errors import first_line
+from polyenc_core.console import warn
+from polyenc_core.errors import first_line
+from pretrain.model.packing import Packed
 
 
 def portable_attention(

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from shards.common.errors import UserError, suggestion
+from polyenc_core.errors import UserError, suggestion
 
 
 def setting(default: Any, text: str, *, flag: str | None = None, runtime: bool = False, **bounds: Any) -> Any:

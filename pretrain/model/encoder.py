@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrain.cpu_linear import use_quick_linear
-from pretrain.dropout import use_quick_dropout
-from pretrain.layers import PackedLayer, bert_parts, distilbert_parts
-from pretrain.packing import Packed
-from shards.common.errors import UserError, first_line
+from polyenc_core.errors import UserError, first_line
+from pretrain.model.cpu_linear import use_quick_linear
+from pretrain.model.dropout import use_quick_dropout
+from pretrain.model.layers import PackedLayer, bert_parts, distilbert_parts
+from pretrain.model.packing import Packed
 
 # Each is tested against its padded self. Any other architecture runs padded.
 PACKABLE = ("bert", "roberta", "xlm-roberta", "distilbert")

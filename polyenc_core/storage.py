@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shards.common.errors import UserError, writing
+from polyenc_core.errors import UserError, writing
 
 Json = dict[str, Any]
 _JOURNAL = ".polyenc-replacing"
@@ -212,7 +212,7 @@ def publish(prepared: Path, target: Path, kind: FolderKind) -> None:
 @contextmanager
 def staged(target: Path, kind: FolderKind) -> Iterator[Path]:
     """Give an empty folder to fill and seal. It becomes `target` only if the block ends well."""
-    from shards.common.lease import Lease
+    from polyenc_core.lease import Lease
 
     check_target(target, kind)
     work = work_folder(target)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shards.common.console import warn
+from polyenc_core.console import warn
 
 # Below this, in any dimension, building a kernel for a new shape costs more than it saves.
 _LEAST_SIZE = 16

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from shards.common.errors import UserError
-from shards.common.storage import Json, fingerprint
+from polyenc_core.errors import UserError
+from polyenc_core.storage import Json, fingerprint
 from shards.text.inputs import content_fingerprint
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shards.common.errors import UserError
-from shards.common.storage import is_plain_name
+from polyenc_core.errors import UserError
+from polyenc_core.storage import is_plain_name
 
 # For each file, its keys and what transformers would do for them.
 _ABOUT_TOKENS = {

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shards.tokenizer import Ints
+from polyenc_core.arrays import Ints
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:

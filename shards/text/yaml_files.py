@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from shards.common.errors import UserError
+from polyenc_core.errors import UserError
 from shards.text.opening import read_lines
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.dropout import draw_kept
-from pretrain.packing import Packed
+from pretrain.model.dropout import draw_kept
+from pretrain.model.packing import Packed
 
 Runs = tuple[tuple[int, int], ...]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrain.attention import flash_kernel, flash_problem, portable_attention
-from pretrain.cpu_attention import cpu_attention
-from pretrain.dropout import draw_keys, keyed_dropout
-from pretrain.packing import Packed
+from pretrain.model.attention import flash_kernel, flash_problem, portable_attention
+from pretrain.model.cpu_attention import cpu_attention
+from pretrain.model.dropout import draw_keys, keyed_dropout
+from pretrain.model.packing import Packed
 
 
 class Parts(NamedTuple):

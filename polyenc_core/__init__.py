@@ -1,0 +1,1 @@
+"""What every other package stands on. It knows no run, model or index."""

@@ -1,0 +1,1 @@
+"""The encoders, and how they run on packed texts."""

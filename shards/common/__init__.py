@@ -1,1 +1,0 @@
-"""What every layer needs: errors, the terminal, settings, and folders that appear whole."""
