@@ -15,7 +15,9 @@ _SEVERAL_VALUES = ("data", "weights")
 def _help(settings: type[Settings], key: str) -> str:
     field = settings.model_fields[key]
     shown = field.default not in (None, [], "") and field.default is not False
-    return f"{field.description}{f' Default: {field.default}.' if shown else ''}"
+    choices = settings.trait(key, "choices")
+    text = f"{field.description} One of: {', '.join(choices())}." if choices else field.description
+    return f"{text}{f' Default: {field.default}.' if shown else ''}"
 
 
 def add_settings(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:

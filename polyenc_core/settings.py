@@ -2,10 +2,10 @@
 
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from polyenc_core.errors import UserError, suggestion
 
@@ -18,12 +18,26 @@ def setting(default: Any, text: str, *, flag: str | None = None, runtime: bool =
     return Field(default, description=text, json_schema_extra={"flag": flag, "runtime": runtime}, **bounds)
 
 
+def one_of(table: Collection[str], default: str, text: str, **options: Any) -> Any:
+    """Declare a `str` key that names a row of `table`. Rows added later count too, and the help lists them all."""
+
+    def check(name: str) -> str:
+        if name not in table:
+            raise ValueError(f"Choose one of {', '.join(table)}")
+        return name
+
+    field = setting(default, text, **options)
+    field.json_schema_extra["choices"] = lambda: list(table)
+    field.metadata.append(AfterValidator(check))
+    return field
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @classmethod
     def trait(cls, key: str, name: str) -> Any:
-        return typing.cast(dict[str, Any], cls.model_fields[key].json_schema_extra)[name]
+        return typing.cast(dict[str, Any], cls.model_fields[key].json_schema_extra).get(name)
 
     @classmethod
     def spelling(cls, key: str) -> str:
