@@ -61,7 +61,7 @@ def _count_bytes(gate, data, out):
     def noted(engine, rate):
         outcome = counted(step, engine, rate)
         if engine.step_number > 2:  # Stage 3 spends its first steps on learning the order of the modules.
-            key = engine.layout.stage, engine.step_number - 2
+            key = engine.zero.stage, engine.step_number - 2
             results[key] = carried["ring"] / carried["parameters"], carried["sockets"] / carried["parameters"]
         return outcome
 

@@ -114,10 +114,10 @@ def show_profile(turn):
 
 def speed(args, device, folder):
     from pretrain.blueprint import write_blueprint
-    from pretrain.engine.zero.engine import DTYPES, layout_on
+    from pretrain.engine.zero.engine import DTYPES, zero_config_on
 
     shards, config = ShardSet(args.data), PretrainConfig(data=[args.data], size=args.size or "base")
-    on_gpu, precision = device.type == "cuda", layout_on(device, config).precision
+    on_gpu, precision = device.type == "cuda", zero_config_on(device, config).precision
     pairs, steps = args.pairs or (200 if on_gpu else 16), args.steps or (20 if on_gpu else 1)
     batch_tokens = round(pairs * shards.manifest["train"]["tokens"] / shards.manifest["train"]["pairs"])
     batches = peer_batches(shards, batch_tokens, pairs, args.rounds * steps, steps)

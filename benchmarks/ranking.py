@@ -53,7 +53,7 @@ def interleaved(functions, items):
 
 def base_ranker(tower, arch, codes=1):
     tokenizer = TextTokenizer.open(BERT_TINY)
-    design = Design(arch, codes, "learnt", "mean", 1, True, 0.2, TextLayout(tokenizer.layout, 360, 72))
+    design = Design(arch, codes, "learnt", "mean", 1, True, 0.2, TextLayout(tokenizer.special_tokens, 360, 72))
     return Ranker(StoredModel(RankingModel(design, [tower]).to(DEVICE).eval(), tokenizer, "base"))
 
 

@@ -10,7 +10,7 @@ from finetune.tasks import has_random_negatives
 from polyenc_core.storage import Json
 from pretrain.engine.recipes import Values
 from pretrain.model.model_files import usable_positions
-from shards.layout import Layout
+from shards.special_tokens import SpecialTokens
 
 _EPOCHS = 4
 # A small file needs more passes to take enough steps.
@@ -26,7 +26,7 @@ def _pools_first_output(folder: Path) -> bool:
     return False
 
 
-def model_defaults(config: FinetuneConfig, folder: Path, model: Json, special: Layout) -> Values:
+def model_defaults(config: FinetuneConfig, folder: Path, model: Json, special: SpecialTokens) -> Values:
     is_cross = config.arch == "cross"
     room = usable_positions(model) - (special.pair_specials if is_cross else special.single_specials)
     candidate = min(config.max_candidate_tokens, room // 2 if is_cross else room)

@@ -76,7 +76,7 @@ def _encoder_folder(init: str) -> tuple[Path, Json]:
 
 
 def _design(config: FinetuneConfig, tokenizer: TextTokenizer) -> Design:
-    layout = TextLayout(tokenizer.layout, config.max_context_tokens, config.max_candidate_tokens)
+    layout = TextLayout(tokenizer.special_tokens, config.max_context_tokens, config.max_candidate_tokens)
     heads = (config.arch, config.codes, config.code_kind, config.reduction, config.reduction_tokens)
     return Design(*heads, config.shared_tower, config.output_scale or 1.0, layout)
 
@@ -103,7 +103,7 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
     folder, model = _encoder_folder(init)
     inputs, tokenizer = {**files, "--init": model_fingerprint(folder)}, TextTokenizer.open(str(folder))
     chosen = {**overlay(run.inherited(FinetuneJob.kind, FinetuneConfig), values), "init": init}
-    defaults = model_defaults(FinetuneConfig.build(chosen), folder, model, tokenizer.layout)
+    defaults = model_defaults(FinetuneConfig.build(chosen), folder, model, tokenizer.special_tokens)
     config = FinetuneConfig.build(overlay(defaults, chosen))
     design = _design(config, tokenizer)
     _check_lengths(config, design, usable_positions(model))

@@ -73,7 +73,7 @@ def format_duration(seconds: float) -> str:
     return f"{hour}h {minute:02d}m" if hour else f"{minute}m {second:02d}s"
 
 
-class Progress:
+class ProgressBar:
     """A bar at a terminal, and an occasional plain line anywhere else."""
 
     def __init__(self, label: str, total: int, done: int = 0, visible: bool = True, plain: bool = True) -> None:

@@ -62,7 +62,7 @@ class ShardSet:
     @cached_property
     def tokenizer(self) -> TextTokenizer:
         tokenizer = TextTokenizer({name: self._tokenizer_file(name) for name in FILES}, self.location)
-        if tokenizer.mask_id is None or tokenizer.layout.pair_specials > self.max_tokens // 2:
+        if tokenizer.mask_id is None or tokenizer.special_tokens.pair_specials > self.max_tokens // 2:
             raise self._damaged(f"tokenizer/{FILES[0]}", "has no mask token, or leaves no room for text")
         return tokenizer
 
@@ -142,7 +142,7 @@ class ShardSet:
         split = self.splits[split_name]
         shard, offset = split.shards[split.shard_of[number]], split.offsets[number]
         data = self._read_range(shard, offset, split.sizes[number], split.checksums[number])
-        size, specials = self.tokenizer.size, self.tokenizer.layout.pair_specials
+        size, specials = self.tokenizer.size, self.tokenizer.special_tokens.pair_specials
         try:
             _check_plain(data, shard)
             members = tar_file_expander([{"url": shard.name, "stream": io.BytesIO(data)}])

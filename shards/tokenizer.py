@@ -16,7 +16,7 @@ from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.hub import locate_model
 from polyenc_core.storage import fingerprint
-from shards.layout import Layout
+from shards.special_tokens import SpecialTokens
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
 MAX_VOCAB_SIZE = 2**22
@@ -168,7 +168,7 @@ class TextTokenizer:
         )
 
     @cached_property
-    def layout(self) -> Layout:
+    def special_tokens(self) -> SpecialTokens:
         """Read off the tokenizer's own output, so that a borrowed one keeps its habits."""
         single, pair = self._backend.encode("a"), self._backend.encode("a", "a")
 
@@ -195,7 +195,7 @@ class TextTokenizer:
             for token in self._backend.encode("\n", add_special_tokens=False).ids
             if self._backend.decode([token]) == "\n"
         ]
-        return Layout(
+        return SpecialTokens(
             prefix=prefix,
             middle=middle,
             suffix=suffix,

@@ -14,7 +14,7 @@ from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, count_gpus, find_placement, use_local_caches
 from pretrain.engine.recipes import Values
-from pretrain.engine.zero.layout import zero_layout
+from pretrain.engine.zero.config import zero_config
 
 if TYPE_CHECKING:
     from pretrain.engine.cluster.ranks import Ranks
@@ -82,7 +82,7 @@ def trial_settings(values: Values) -> Values:
     if others := [key for key in values if key not in (*LAYOUT_KEYS, *TIMED_KEYS)]:
         raise UserError(f"doctor cannot set {others[0]}. Choose from: {', '.join([*LAYOUT_KEYS, *TIMED_KEYS])}.")
     config = PretrainConfig.build({**values, "data": ["made up"]})
-    zero_layout(config)
+    zero_config(config)
     return {key: value for key in values if (value := getattr(config, key)) is not None}
 
 

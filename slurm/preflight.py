@@ -22,7 +22,7 @@ from pretrain.engine.job import Job
 from pretrain.engine.reports import show_plan
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked
-from pretrain.engine.zero.layout import zero_layout
+from pretrain.engine.zero.config import zero_config
 from shards.build.plan import survey
 from shards.config import CorpusOptions
 from shards.remote import is_url
@@ -132,7 +132,7 @@ def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFold
         warn_if_short_of_memory(site, rank_bytes * site.tasks_per_node)
         return
     check_target(run.path, RUN)
-    layout = zero_layout(config, "bf16" if site.gpus else "fp32", on_gpu=site.gpus > 0)
+    layout = zero_config(config, "bf16" if site.gpus else "fp32", on_gpu=site.gpus > 0)
     if config.ds_config:
         from pretrain.engine.zero.engine import check_with_deepspeed
 

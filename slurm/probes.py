@@ -61,9 +61,9 @@ def rank_facts(device: torch.device) -> RankFacts:
         name, gpu_id = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB", str(gpu.uuid)
         versions += [f"CUDA {torch.version.cuda}", f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"]
     try:
-        from pretrain.engine.zero.engine import layout_on
+        from pretrain.engine.zero.engine import zero_config_on
 
-        precision: str = layout_on(device, TrainingConfig()).precision
+        precision: str = zero_config_on(device, TrainingConfig()).precision
     except Exception as error:  # Importing DeepSpeed probes the node, and fails in many ways.
         precision = "unknown"
         fault = f"DeepSpeed does not load ({first_line(error)}). If it asks for CUDA_HOME, load CUDA in --setup."

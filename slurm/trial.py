@@ -30,7 +30,7 @@ from pretrain.engine.recipes import Values
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from pretrain.engine.saving.tensors import WEIGHT, StoredTensors
 from pretrain.engine.start import checked
-from pretrain.engine.zero.engine import layout_on
+from pretrain.engine.zero.engine import zero_config_on
 from pretrain.job import plan_pretraining
 from slurm.trial_data import first_exchanges, write_conversations
 from slurm.trial_report import Comparison, Findings, Speed
@@ -94,9 +94,9 @@ class _Trial:
     """Every rank calls every method."""
 
     def __init__(self, folder: Path, ranks: Ranks, layout_keys: Values) -> None:
-        self.folder, self.ranks, self.layout_keys = folder, ranks, layout_keys
+        self.folder, self.ranks, self.zero_keys = folder, ranks, layout_keys
         config = TrainingConfig.build(layout_keys)
-        self.layout = ranks.on_each(lambda: layout_on(ranks.device, config, alone=ranks.size == 1))[0]
+        self.zero = ranks.on_each(lambda: zero_config_on(ranks.device, config, alone=ranks.size == 1))[0]
         self.text, self.shards, self.pairs = folder / "text.jsonl", folder / "shards", folder / "pairs.jsonl"
 
     def announce(self, stage: str) -> None:
@@ -111,13 +111,13 @@ class _Trial:
 
     def write_fp16_config(self) -> str:
         """DeepSpeed's first loss scale overflows, and the steps that it then skips would not be skipped on the CPU."""
-        zero, path = self.layout.deepspeed_config["zero_optimization"], self.folder / "fp16.json"
+        zero, path = self.zero.deepspeed_config["zero_optimization"], self.folder / "fp16.json"
         write_text(path, json.dumps({"zero_optimization": zero, "fp16": {"enabled": True, "initial_scale_power": 8}}))
         return str(path)
 
     def train(self, kind: str, name: str, values: Values) -> RunFolder:
         run = RunFolder(self.folder / name)
-        job = self.ranks.on_first(lambda: checked(partial(_PLANS[kind], {**self.layout_keys, **values}, run), run))
+        job = self.ranks.on_first(lambda: checked(partial(_PLANS[kind], {**self.zero_keys, **values}, run), run))
         with redirect_stdout(io.StringIO()):  # Fine-tuning ends with a table, which says nothing about made-up text.
             if train(job, run, self.ranks):
                 raise KeyboardInterrupt
@@ -126,7 +126,7 @@ class _Trial:
     def compare_training(self, kind: str, values: Values, **own_keys: object) -> list[Comparison]:
         """The run on these ranks stops halfway and resumes. The run on the CPU does not."""
         values, recipe = {**_COMPARED, **values}, self.folder / f"{kind}.yaml"
-        if self.layout.precision == "fp16":
+        if self.zero.precision == "fp16":
             own_keys |= {"ds_config": self.ranks.on_first(self.write_fp16_config), "zero_stage": None}
         for steps in (_STEPS // 2, _STEPS):
             run = self.train(kind, kind, {**values, **own_keys, "steps": steps})
@@ -137,7 +137,7 @@ class _Trial:
             log("The same on one CPU.")
             _run_on_one_cpu(kind, recipe, "--out", reference.path, "--nproc", 1, "--save-steps", _STEPS // 2)
             return [
-                Comparison(kind, name, _relative_error(read(run), read(reference)), self.layout.precision)
+                Comparison(kind, name, _relative_error(read(run), read(reference)), self.zero.precision)
                 for name, read in (("losses", _losses), ("gradients", _gradients), ("updates", _updates))
             ]
 
@@ -149,7 +149,7 @@ class _Trial:
         )
 
         def scores(device: torch.device) -> Tensor:
-            ranker = Ranker.load(model, device, precision="fp32" if self.layout.precision == "fp32" else "auto")
+            ranker = Ranker.load(model, device, precision="fp32" if self.zero.precision == "fp32" else "auto")
             answers = ranker.rank([[text] for text in contexts], responses, top=len(responses))
             table = torch.tensor([[result.score for result in sorted(row, key=lambda r: r.id)] for row in answers])
             return table - table.mean(1, keepdim=True)  # Only the differences between candidates matter.
@@ -201,4 +201,4 @@ def try_training(parent: Path, ranks: Ranks, layout_keys: Values, timed_keys: Va
         comparisons += trial.compare_training("finetune", {**_FINETUNING, **inputs}, compile=False)
         trial.announce("4/5: Ranking.")
         comparisons.append(trial.compare_ranking(folder / "finetune"))
-        return Findings(comparisons, trial.measure_speed(timed_keys), str(trial.layout), ranks.device.type == "cuda")
+        return Findings(comparisons, trial.measure_speed(timed_keys), str(trial.zero), ranks.device.type == "cuda")

@@ -16,7 +16,7 @@ from finetune.tasks.candidates import read_pool
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from finetune.training.data import cached_counts, open_cached
-from polyenc_core.console import Progress
+from polyenc_core.console import ProgressBar
 from polyenc_core.errors import UserError, writing
 from polyenc_core.storage import RUN, Json, replacing
 from pretrain.engine.cluster.ranks import Ranks
@@ -82,7 +82,7 @@ def evaluate(
             tokens = stored.model.design.layout.tokenize(stored.tokenizer, questions.examples.all_texts())
             scored = model_scores(stored.model, tokens, questions, ranks.rank, ranks.size, ranks.gather)
             listener = partial(write_ranking, own_lines, name, questions) if own_lines else None
-            with Progress(name, len(questions.rows[ranks.rank :: ranks.size]), visible=ranks.is_first) as bar:
+            with ProgressBar(name, len(questions.rows[ranks.rank :: ranks.size]), visible=ranks.is_first) as bar:
                 results.append(model_figures(name, collect(scored, questions, ranks.gather, bar, listener), questions))
         if rankings and own_lines:
             own_lines.flush()

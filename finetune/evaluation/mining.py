@@ -10,7 +10,7 @@ from finetune.ranking.search import exact_search
 from finetune.ranking.stored import StoredModel
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
-from polyenc_core.console import Progress
+from polyenc_core.console import ProgressBar
 from polyenc_core.errors import UserError
 
 _CONTEXTS_AT_ONCE = 256
@@ -34,7 +34,7 @@ def with_hard_negatives(stored: StoredModel, examples: ExampleSet, count: int, s
         examples.responses.row_of_value, layout.candidate_keys(tokens, examples.responses.values), strict=True
     ):
         right[contexts[row]].add(key)
-    with Progress("Mining", len(examples)) as bar:
+    with ProgressBar("Mining", len(examples)) as bar:
         for start in range(0, len(examples), _CONTEXTS_AT_ONCE):
             rows = np.arange(start, min(start + _CONTEXTS_AT_ONCE, len(examples)))
             top = min(len(texts), skip + count + max(len(right[contexts[row]]) for row in rows))

@@ -10,7 +10,7 @@ from finetune.evaluation.metrics import METRICS, Floats, Outcome, summarize, thr
 from finetune.evaluation.questions import Questions
 from finetune.evaluation.scoring import Gather, Scored, bm25_scores, constant_scores
 from polyenc_core.arrays import Ints
-from polyenc_core.console import Progress, say, show_table
+from polyenc_core.console import ProgressBar, say, show_table
 from polyenc_core.errors import RunFailed
 from polyenc_core.storage import Json
 
@@ -19,7 +19,7 @@ Listener = Callable[[int, Ints, Floats], None]
 
 
 def collect(
-    scored: Scored, questions: Questions, gather: Gather = lambda value: [value], bar: Progress | None = None,
+    scored: Scored, questions: Questions, gather: Gather = lambda value: [value], bar: ProgressBar | None = None,
     listener: Listener | None = None,
 ) -> list[Outcome]:  # fmt: skip
     """Every rank's outcomes, in the file's order."""

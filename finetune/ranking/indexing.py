@@ -12,7 +12,7 @@ from finetune.ranking.clusters import Clusters
 from finetune.ranking.index import VECTORS_FILE, Index, check_files, records_of
 from finetune.ranking.stored import StoredModel
 from finetune.ranking.texts import Id
-from polyenc_core.console import Progress, log
+from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError
 from polyenc_core.storage import INDEX, fingerprint, replacing, staged, work_folder
 from shards.text.options import clean_text
@@ -73,7 +73,7 @@ def write_index(
     with staged(out, INDEX) as folder:
         kept.mkdir(exist_ok=True)
         # Appending reports a full disk as an error, where a write through a memory map would crash.
-        with (folder / VECTORS_FILE).open("wb") as file, Progress("Encoding", len(new)) as bar:
+        with (folder / VECTORS_FILE).open("wb") as file, ProgressBar("Encoding", len(new)) as bar:
             header = {"descr": "<f4", "fortran_order": False, "shape": (len(texts), width)}
             np.lib.format.write_array_header_1_0(file, header)
             for start in range(0, len(texts), BLOCK):

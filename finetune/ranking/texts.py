@@ -9,7 +9,7 @@ import numpy as np
 from finetune.ragged import Ragged, side_by_side
 from polyenc_core.arrays import Ints
 from polyenc_core.draws import Keys
-from shards.layout import Layout
+from shards.special_tokens import SpecialTokens
 from shards.tokenizer import TextTokenizer
 
 # What a user calls a candidate.
@@ -48,7 +48,7 @@ class Texts:
 class TextLayout:
     """A context keeps its last tokens and a candidate its first. The limits leave out the tokens that wrap them."""
 
-    special: Layout
+    special: SpecialTokens
     max_context_tokens: int
     max_candidate_tokens: int
 

@@ -5,18 +5,18 @@ from torch import nn
 from polyenc_core.console import log, warn
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
+from pretrain.engine.zero.config import ZeroConfig
 from pretrain.engine.zero.engine import DTYPES
-from pretrain.engine.zero.layout import ZeroLayout
 from pretrain.model.compiling import compile_problem
 from pretrain.model.layers import PackedLayer
 
 FLASH, COMPILED = "flash attention", "compiled layers"
 
 
-def _why_not_compile(config: TrainingConfig, layout: ZeroLayout, ranks: Ranks) -> str | None:
+def _why_not_compile(config: TrainingConfig, zero: ZeroConfig, ranks: Ranks) -> str | None:
     if config.compile is False:
         return "compile is false"
-    if layout.stage == 3:
+    if zero.stage == 3:
         return "ZeRO-3 swaps weights inside the layers"
     if config.compile == "auto" and ranks.device.type != "cuda":
         return "on a CPU it needs compile=true"
@@ -24,7 +24,7 @@ def _why_not_compile(config: TrainingConfig, layout: ZeroLayout, ranks: Ranks) -
 
 
 def choose_fast_paths(
-    module: nn.Module, config: TrainingConfig, layout: ZeroLayout, ranks: Ranks, tokens: int
+    module: nn.Module, config: TrainingConfig, zero: ZeroConfig, ranks: Ranks, tokens: int
 ) -> dict[str, str | None]:
     """Turn on those that pass their checks. Returns, for each, None if it is on and else the reason."""
     layers = [layer for layer in module.modules() if isinstance(layer, PackedLayer)]
@@ -34,9 +34,9 @@ def choose_fast_paths(
         if config.compile is True and ranks.is_first:
             warn(f"The layers are not compiled, since {reason}.")
         return {FLASH: reason, COMPILED: reason}
-    device, dtype = ranks.device, DTYPES[layout.precision]
+    device, dtype = ranks.device, DTYPES[zero.precision]
     flash = trained[0].flash_problem(device, dtype)
-    if not (compiled := _why_not_compile(config, layout, ranks)):
+    if not (compiled := _why_not_compile(config, zero, ranks)):
         if ranks.is_first:
             log("Compiling the layers, which can take a minute. --set compile=false skips that.")
         # All ranks or none, since compiled layers yield their gradients in another order.

@@ -68,14 +68,14 @@ class Task(ABC):
 
     @abstractmethod
     def load(self, step: int) -> Any:
-        """This rank's share of a step, counted from 0. It runs in a loader process."""
+        """This rank's batch of a step, counted from 0. It runs in a loader process."""
 
     @abstractmethod
-    def count(self, share: Any, micro_batch_tokens: int) -> Sequence[float]:
-        """What the other ranks must know of this share, such as its number of passes. At most `most_counts` numbers."""
+    def count(self, batch: Any, micro_batch_tokens: int) -> Sequence[float]:
+        """What the other ranks must know of this batch, such as its number of passes. At most `most_counts` numbers."""
 
     @abstractmethod
-    def accumulate(self, engine: Engine, share: Any, counts: NDArray[np.float64]) -> StepWork:
+    def accumulate(self, engine: Engine, batch: Any, counts: NDArray[np.float64]) -> StepWork:
         """Leave the global batch's gradient in the engine. Every rank must make the same calls.
 
         `counts` has a row for each rank: the result of its `count`, and then zeros.

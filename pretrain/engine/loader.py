@@ -1,4 +1,4 @@
-"""Loading steps in the background. A step's share is a function of its number, so the loader has no state."""
+"""Loading steps in the background. A step's batch is a function of its number, so the loader has no state."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -26,8 +26,8 @@ class _Steps(Dataset[Any]):
             return error  # As a value, it keeps its message and lets the loop save before it stops.
 
 
-def _unchanged(share: Any) -> Any:
-    return share
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 def _start_worker(rank_process: int, _: int) -> None:
@@ -38,7 +38,7 @@ def _start_worker(rank_process: int, _: int) -> None:
 
 @contextmanager
 def loading(load: Callable[[int], Any], steps: range, workers: int) -> Iterator[Iterator[Any]]:
-    """Each step's share in turn, or the `UserError` that loading it met."""
+    """Each step's batch in turn, or the `UserError` that loading it met."""
     background: dict[str, Any] = (
         {"prefetch_factor": PREFETCHED_STEPS, "multiprocessing_context": "fork"} if workers else {}
     )
@@ -52,11 +52,11 @@ def loading(load: Callable[[int], Any], steps: range, workers: int) -> Iterator[
         **background,
     )
     with stopping.held_back():
-        shares: Any = iter(loader)
+        batches: Any = iter(loader)
     try:
-        yield shares
+        yield batches
     finally:
         if workers:
-            shares._shutdown_workers()
-            for worker in shares._workers:
+            batches._shutdown_workers()
+            for worker in batches._workers:
                 worker.kill()  # One that is still downloading ignores the polite request.

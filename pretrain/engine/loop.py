@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from polyenc_core.console import Progress as ProgressBar
-from polyenc_core.console import log, warn
+from polyenc_core.console import ProgressBar, log, warn
 from polyenc_core.errors import EXIT_UNFINISHED, UserError, writing
 from polyenc_core.lease import Lease
 from pretrain.engine.cluster import stopping
@@ -26,10 +25,10 @@ from pretrain.engine.monitor import Monitor
 from pretrain.engine.saving import state
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
-from pretrain.engine.schedule import Progress, learning_rate
-from pretrain.engine.zero.engine import Engine, layout_on
+from pretrain.engine.schedule import TrainingState, learning_rate
+from pretrain.engine.zero.config import ZeroConfig
+from pretrain.engine.zero.engine import Engine, zero_config_on
 from pretrain.engine.zero.gradient_order import confirm_one_order
-from pretrain.engine.zero.layout import ZeroLayout
 
 
 class _Agreement(NamedTuple):
@@ -45,18 +44,18 @@ class _Agreement(NamedTuple):
 
 class _Loop:
     def __init__(
-        self, job: Job, run: RunFolder, task: Task, ranks: Ranks, layout: ZeroLayout, lease: Lease | None
+        self, job: Job, run: RunFolder, task: Task, ranks: Ranks, zero: ZeroConfig, lease: Lease | None
     ) -> None:
         self.job, self.config, self.run, self.task, self.ranks, self.lease = job, job.config, run, task, ranks, lease
         self.saved_step = state.newest_whole(run, ranks)
         if self.saved_step is not None:
             load_weights(task.module, StoredTensors(run.checkpoints.path(self.saved_step)))
-        micro_batch_tokens = self.config.micro_batch_tokens or _micro_batch_tokens(job, run, task, ranks, layout)
-        fast_paths = choose_fast_paths(task.module, self.config, layout, ranks, micro_batch_tokens)
+        micro_batch_tokens = self.config.micro_batch_tokens or _micro_batch_tokens(job, run, task, ranks, zero)
+        fast_paths = choose_fast_paths(task.module, self.config, zero, ranks, micro_batch_tokens)
         ranks.on_first(lambda: run.update(fast_paths=fast_paths))
-        self.engine = Engine(task.module, self.config, layout, ranks, micro_batch_tokens)
+        self.engine = Engine(task.module, self.config, zero, ranks, micro_batch_tokens)
         self.progress = (
-            Progress() if self.saved_step is None else state.restore(self.engine, run.checkpoints, self.saved_step)
+            TrainingState() if self.saved_step is None else state.restore(self.engine, run.checkpoints, self.saved_step)
         )
         self.monitor = Monitor(run, job, self.engine, self.progress, task.measures)
         self.saved_at = time.monotonic()
@@ -71,49 +70,49 @@ class _Loop:
         out_of_time = self.config.max_hours is not None and self.progress.seconds >= self.config.max_hours * 3600
         return self.progress.step >= self.job.total_steps or out_of_time or self.stopped_early
 
-    def train(self, shares: Iterator[Any], bar: ProgressBar) -> int:
+    def train(self, batches: Iterator[Any], bar: ProgressBar) -> int:
         """Returns the signal that stopped the run, or 0 once it is finished."""
         config, progress, engine = self.config, self.progress, self.engine
         if progress.step == 0 and self.task.valid_steps:
             self.validate()
-        rate, is_best, first_step = 0.0, False, progress.step
+        lr, is_best, first_step = 0.0, False, progress.step
         while True:
             has_stepped = progress.step > first_step
             logs = has_stepped and (progress.step % config.log_steps == 0 or self.is_finished)
-            share = None
+            batch = None
             if not self.is_finished:
                 with self.monitor.waiting_for_data():
-                    share = next(shares)
-            agreed = self.agree(share, logs)
+                    batch = next(batches)
+            agreed = self.agree(batch, logs)
             if logs:
-                self.monitor.log_step(rate, agreed.log_numbers)
+                self.monitor.log_step(lr, agreed.log_numbers)
             is_due = self.is_finished or (config.save_steps and progress.step % config.save_steps == 0)
             is_overdue = agreed.unsaved_seconds >= config.save_minutes * 60
             if is_best or is_due or is_overdue or agreed.stop or agreed.load_failed:
                 self.save()
             if agreed.load_failed:
-                self.ranks.on_each(partial(_raise_if_error, share))
+                self.ranks.on_each(partial(_raise_if_error, batch))
             if self.is_finished or agreed.stop:
                 return 0 if self.is_finished else agreed.stop
 
             progress.step, progress.seconds = progress.step + 1, agreed.seconds
             engine.step_number = progress.step
-            rate = learning_rate(progress.step, self.job.total_steps, progress.plateau_scale, config)
-            work = self.task.accumulate(engine, share, agreed.counts)
-            self.monitor.record(work, *engine.step(rate))
+            lr = learning_rate(progress.step, self.job.total_steps, progress.plateau_scale, config)
+            work = self.task.accumulate(engine, batch, agreed.counts)
+            self.monitor.record(work, *engine.step(lr))
             bar.advance()
 
             is_best = False
             if self.task.valid_steps and (progress.step % self.task.valid_steps == 0 or self.is_finished):
                 is_best = self.validate()
 
-    def agree(self, share: Any, logs: bool) -> _Agreement:
-        """A step's one exchange between hosts, about the step before and the share for the next.
+    def agree(self, batch: Any, logs: bool) -> _Agreement:
+        """A step's one exchange between hosts, about the step before and the batch for the next.
 
         Signals and clocks differ between ranks, so what follows from them is decided together.
         """
-        load_failed, now = isinstance(share, UserError), time.monotonic()
-        own_counts = [] if share is None or load_failed else self.task.count(share, self.engine.micro_batch_tokens)
+        load_failed, now = isinstance(batch, UserError), time.monotonic()
+        own_counts = [] if batch is None or load_failed else self.task.count(batch, self.engine.micro_batch_tokens)
         is_replaced = logs and self.lease is not None and not self.lease.is_held()
         parts: list[list[float]] = [
             [stopping.received(), load_failed, is_replaced, now - self.saved_at, now - self.clock_start],
@@ -150,7 +149,7 @@ class _Loop:
 
     def save(self) -> None:
         if self.progress.step not in (0, self.saved_step):
-            self.monitor.settle()
+            self.monitor.sum_over_ranks()
             self.monitor.flush()
             state.save(self.engine, self.progress, self.run, self.lease, self.config.keep_checkpoints)
             self.saved_step = self.progress.step
@@ -170,19 +169,19 @@ class _Loop:
         self.job.conclude(run)
 
 
-def _raise_if_error(share: object) -> None:
-    if isinstance(share, UserError):
-        raise share
+def _raise_if_error(batch: object) -> None:
+    if isinstance(batch, UserError):
+        raise batch
 
 
-def _micro_batch_tokens(job: Job, run: RunFolder, task: Task, ranks: Ranks, layout: ZeroLayout) -> int:
+def _micro_batch_tokens(job: Job, run: RunFolder, task: Task, ranks: Ranks, zero: ZeroConfig) -> int:
     """Fitted once for each layout and then stored, since dropout and rounding depend on it."""
     device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
     recompute = job.config.activation_checkpointing
-    key = ranks.on_first(lambda: f"{ranks.size} x {device}, {layout}{', recomputing' if recompute else ''}")
+    key = ranks.on_first(lambda: f"{ranks.size} x {device}, {zero}{', recomputing' if recompute else ''}")
     fitted: dict[str, int] = ranks.on_first(lambda: run.description()["micro_batch_tokens"])
     if key not in fitted:
-        fitted[key] = fit_micro_batch(task, layout, ranks, recompute)
+        fitted[key] = fit_micro_batch(task, zero, ranks, recompute)
         ranks.on_first(lambda: run.update(micro_batch_tokens=fitted))
     return fitted[key]
 
@@ -220,7 +219,7 @@ def _check_shared(run: RunFolder, ranks: Ranks) -> None:
 def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
     """Run or continue a job on these ranks. Returns the exit code."""
     config = job.config
-    layout = ranks.on_each(lambda: layout_on(ranks.device, config, alone=ranks.size == 1))[0]
+    zero = ranks.on_each(lambda: zero_config_on(ranks.device, config, alone=ranks.size == 1))[0]
     if ranks.device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, where the GPU has it.
     else:
@@ -234,23 +233,23 @@ def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
         # DeepSpeed asks for full collections, each of which would walk the libraries' million objects.
         gc.freeze()
         stack.callback(gc.unfreeze)
-        loop = _Loop(job, run, task, ranks, layout, lease if ranks.is_first else None)
+        loop = _Loop(job, run, task, ranks, zero, lease if ranks.is_first else None)
         stack.enter_context(closing(loop.monitor))
         if ranks.is_first:
-            for note in layout.notes:
+            for note in zero.notes:
                 warn(note)
             log(
                 f"{task.shape.parameters:,} parameters, {job.total_steps:,} steps; "
-                f"{ranks.size} x {ranks.device.type}, {layout}, "
+                f"{ranks.size} x {ranks.device.type}, {zero}, "
                 f"micro-batches of up to {loop.engine.micro_batch_tokens:,} tokens. Watch with: "
                 f"tensorboard --logdir {run.tensorboard}"
             )
         steps = range(loop.progress.step, job.total_steps)
         with (
-            loading(task.load, steps, config.loader_workers) as shares,
+            loading(task.load, steps, config.loader_workers) as batches,
             ProgressBar("Training", job.total_steps, steps.start, visible=ranks.is_first, plain=False) as bar,
         ):
-            stop = loop.train(shares, bar)
+            stop = loop.train(batches, bar)
         if not stop:
             ranks.on_first(loop.finish)
             return 0

@@ -11,8 +11,8 @@ from polyenc_core.console import format_bytes
 from polyenc_core.errors import UserError
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import ModelShape, Task
+from pretrain.engine.zero.config import ZeroConfig
 from pretrain.engine.zero.engine import DTYPES
-from pretrain.engine.zero.layout import ZeroLayout
 
 # Beyond these sizes a device gets no faster.
 LARGEST_MICRO_BATCH = {"cuda": 65_536, "cpu": 16_384}
@@ -27,26 +27,26 @@ def reuse_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def state_bytes(shape: ModelShape, layout: ZeroLayout, ranks: int) -> float:
+def state_bytes(shape: ModelShape, zero: ZeroConfig, ranks: int) -> float:
     """Weights, gradients and optimizer state on one device, with the copies that a step makes of them."""
-    size = DTYPES[layout.precision].itemsize
-    weights = size / ranks + size / 4 if layout.stage == 3 else size
-    gradients = size + 4 / ranks if layout.stage >= 2 else size + 4
-    optimizer = 0 if layout.offloads else 16 / ranks if layout.stage else 8
+    size = DTYPES[zero.precision].itemsize
+    weights = size / ranks + size / 4 if zero.stage == 3 else size
+    gradients = size + 4 / ranks if zero.stage >= 2 else size + 4
+    optimizer = 0 if zero.offloads else 16 / ranks if zero.stage else 8
     return shape.parameters * (weights + gradients + optimizer)
 
 
-def activation_bytes(shape: ModelShape, layout: ZeroLayout, recompute: bool, on_gpu: bool) -> float:
+def activation_bytes(shape: ModelShape, zero: ZeroConfig, recompute: bool, on_gpu: bool) -> float:
     """An estimate for one token."""
     # Without a fused kernel, attention keeps its probabilities, and a byte of dropout for each.
     attention = 0 if on_gpu else 1.25 * shape.longest_text * shape.width / 64
     layer = 20 * shape.width + attention
     layers = layer + shape.layers * shape.width if recompute else shape.layers * layer
-    return layers * DTYPES[layout.precision].itemsize + shape.head_floats * 4
+    return layers * DTYPES[zero.precision].itemsize + shape.head_floats * 4
 
 
-def _measure_activation_bytes(task: Task, layout: ZeroLayout, device: torch.device) -> float:
-    module = copy.deepcopy(task.module).to(device, DTYPES[layout.precision]).train()
+def _measure_activation_bytes(task: Task, zero: ZeroConfig, device: torch.device) -> float:
+    module = copy.deepcopy(task.module).to(device, DTYPES[zero.precision]).train()
     small = max(_PROBE_TOKENS, task.shape.longest_text)
     peaks = []
     for tokens in (small, 2 * small, 4 * small):  # The first also allocates the gradients.
@@ -58,19 +58,19 @@ def _measure_activation_bytes(task: Task, layout: ZeroLayout, device: torch.devi
     return max(1.0, (peaks[2] - peaks[1]) / (2 * small))
 
 
-def fit_micro_batch(task: Task, layout: ZeroLayout, ranks: Ranks, recompute: bool) -> int:
+def fit_micro_batch(task: Task, zero: ZeroConfig, ranks: Ranks, recompute: bool) -> int:
     """The most tokens that every rank can take in one pass."""
     shape, device = task.shape, ranks.device
     if device.type == "cuda":
-        per_token = activation_bytes(shape, layout, recompute, on_gpu=True)
-        if layout.stage < 3:  # Measuring needs the whole model on the device.
+        per_token = activation_bytes(shape, zero, recompute, on_gpu=True)
+        if zero.stage < 3:  # Measuring needs the whole model on the device.
             # With small probes the peak may lie in the weights' gradients, so the estimate is a floor.
-            per_token = max(per_token, _measure_activation_bytes(task, layout, device))
+            per_token = max(per_token, _measure_activation_bytes(task, zero, device))
         free = 0.8 * torch.cuda.mem_get_info(device)[0]  # The rest is for fragmentation and communication buffers.
     else:
-        per_token = activation_bytes(shape, layout, recompute, on_gpu=False)
+        per_token = activation_bytes(shape, zero, recompute, on_gpu=False)
         free = 0.6 * psutil.virtual_memory().available / ranks.on_this_host
-    needed = state_bytes(shape, layout, ranks.size)
+    needed = state_bytes(shape, zero, ranks.size)
     tokens = min(LARGEST_MICRO_BATCH[device.type], int((free - needed) / per_token) - shape.longest_text)
 
     def checked() -> int:

@@ -16,10 +16,10 @@ from polyenc_core.console import format_duration, log
 from polyenc_core.errors import RunFailed, writing
 from polyenc_core.processes import peak_resident_bytes
 from polyenc_core.storage import flush_to_disk, write_text
-from pretrain.engine.board import Board
 from pretrain.engine.job import Job, Measure, StepWork, Validation
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from pretrain.engine.schedule import Progress
+from pretrain.engine.schedule import TrainingState
+from pretrain.engine.tensorboard_writer import TensorBoardWriter
 from pretrain.engine.timing import peak_flops
 from pretrain.engine.zero.engine import DTYPES, Engine
 
@@ -35,15 +35,17 @@ _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
 class Monitor:
     """Every rank calls every method, and the first rank writes."""
 
-    def __init__(self, run: RunFolder, job: Job, engine: Engine, progress: Progress, measures: tuple[str, ...]) -> None:
+    def __init__(
+        self, run: RunFolder, job: Job, engine: Engine, progress: TrainingState, measures: tuple[str, ...]
+    ) -> None:
         self._run, self._job, self._engine, self._progress = run, job, engine, progress
         self._ranks = engine.ranks
         self._names = ("loss", *measures, "grad_norm", "skipped_share")
-        self._peak = peak_flops(self._ranks.device, DTYPES[engine.layout.precision])
+        self._peak = peak_flops(self._ranks.device, DTYPES[engine.zero.precision])
         # A sum and a count for each name, since the last line. Those on the device wait there until they are needed.
         self._window = np.zeros((len(self._names), 2))
         self._unread: list[tuple[tuple[int, int], Tensor]] = []
-        self._board: Board | None = None
+        self._tensorboard: TensorBoardWriter | None = None
         self._last_shown = -math.inf
         if self._ranks.is_first:
             self._window += [progress.window.get(name, [0, 0]) for name in self._names]
@@ -56,8 +58,8 @@ class Monitor:
         kept = self._progress.step or -1
         for path in (self._run.metrics, self._run.validation):
             write_text(path, "".join(json.dumps(line) + "\n" for line in read_log(path) if line["step"] <= kept))
-        self._board = Board(self._run.tensorboard, kept + 1)
-        self._board.add_text("config", (self._run.path / "config.yaml").read_text(encoding="utf-8"), kept + 1)
+        self._tensorboard = TensorBoardWriter(self._run.tensorboard, kept + 1)
+        self._tensorboard.add_text("config", (self._run.path / "config.yaml").read_text(encoding="utf-8"), kept + 1)
 
     def _restart_clock(self) -> None:
         self._started = time.perf_counter()
@@ -71,7 +73,7 @@ class Monitor:
         self._waited += time.perf_counter() - started
 
     def record(self, work: StepWork, norm: Tensor, skipped: bool) -> None:
-        if skipped and self._engine.layout.precision != "fp16":
+        if skipped and self._engine.zero.precision != "fp16":
             raise self._diverged()
         once = 1 / self._ranks.size
         measures: dict[str, Measure] = {"skipped_share": (skipped * once, once)}
@@ -113,7 +115,7 @@ class Monitor:
         self._progress.tokens += int(totals[-1])
         self._new_tokens = 0
 
-    def settle(self) -> None:
+    def sum_over_ranks(self) -> None:
         """Add the ranks' sums into the progress, and stop if any is not finite. Call before saving."""
         self._add_up(self._ranks.gather_numbers(self._own_sums()))
 
@@ -137,7 +139,7 @@ class Monitor:
             "memory_gb": memories.max() / 1e9,
         }
 
-    def log_step(self, rate: float, table: NDArray[np.float64]) -> None:
+    def log_step(self, lr: float, table: NDArray[np.float64]) -> None:
         """A line with the means since the last one, from each rank's `own_numbers`."""
         sums, speeds = np.hsplit(table, [self._window.size + 1])
         self._add_up(sums)
@@ -148,14 +150,14 @@ class Monitor:
             "tokens": progress.tokens,
             "hours": progress.seconds / 3600,
         }
-        line = {**means, "lr": rate, "loss_scale": self._engine.loss_scale, **position, **self._speed(speeds)}
+        line = {**means, "lr": lr, "loss_scale": self._engine.loss_scale, **position, **self._speed(speeds)}
         self._window.fill(0)
         self._restart_clock()
-        if self._board is None:
+        if self._tensorboard is None:
             return
         self._append(self._run.metrics, {"loss": None, **line})
         tagged = {f"{_GROUP_OF.get(name, 'train')}/{name}": value for name, value in line.items()}
-        self._board.add_scalars(tagged, progress.step)
+        self._tensorboard.add_scalars(tagged, progress.step)
         if time.monotonic() - self._last_shown > TERMINAL_SECONDS or progress.step == self._job.total_steps:
             self._last_shown = time.monotonic()
             left = (self._job.total_steps - progress.step) * step_seconds
@@ -163,7 +165,7 @@ class Monitor:
                 left = max(0, min(left, hours * 3600 - progress.seconds))
             log(
                 f"step {progress.step:,}/{self._job.total_steps:,}  loss {line.get('loss', math.nan):.3f}  "
-                f"lr {rate:.2e}  {line['tokens_per_second']:,.0f} tokens/s  MFU {line['mfu']:.0%}  "
+                f"lr {lr:.2e}  {line['tokens_per_second']:,.0f} tokens/s  MFU {line['mfu']:.0%}  "
                 f"{format_duration(left)} left"
             )
 
@@ -171,13 +173,13 @@ class Monitor:
         self._started += seconds
         if not all(map(math.isfinite, validation.metrics.values())):
             raise self._diverged()
-        if self._board is None:
+        if self._tensorboard is None:
             return
         self._append(self._run.validation, dict(validation.metrics))
         tagged = {f"valid/{name}": value for name, value in validation.metrics.items()}
-        self._board.add_scalars(tagged, self._progress.step)
+        self._tensorboard.add_scalars(tagged, self._progress.step)
         for name, text in validation.texts.items():
-            self._board.add_text(name, text, self._progress.step)
+            self._tensorboard.add_text(name, text, self._progress.step)
         log(
             f"step {self._progress.step:,}  held out:  "
             + "  ".join(f"{name} {value:.3f}" for name, value in validation.metrics.items())
@@ -189,11 +191,11 @@ class Monitor:
 
     def flush(self) -> None:
         """A checkpoint must not be ahead of the logs."""
-        if self._board is not None:
+        if self._tensorboard is not None:
             with writing(self._run.path):
-                for path in (self._board.path, self._run.metrics, self._run.validation):
+                for path in (self._tensorboard.path, self._run.metrics, self._run.validation):
                     flush_to_disk(path)
 
     def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
+        if self._tensorboard is not None:
+            self._tensorboard.close()

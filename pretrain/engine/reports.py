@@ -50,15 +50,15 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     import torch
 
     from pretrain.engine.memory import LARGEST_MICRO_BATCH, activation_bytes, state_bytes
-    from pretrain.engine.zero.engine import check_with_deepspeed, layout_on
-    from pretrain.engine.zero.layout import zero_layout
+    from pretrain.engine.zero.config import zero_config
+    from pretrain.engine.zero.engine import check_with_deepspeed, zero_config_on
 
     config = job.config
     if on_gpu is None:
         on_gpu = torch.cuda.is_available()
-        layout = layout_on(torch.device("cuda" if on_gpu else "cpu"), config, alone=ranks == 1)
+        layout = zero_config_on(torch.device("cuda" if on_gpu else "cpu"), config, alone=ranks == 1)
     else:
-        layout = zero_layout(config, "bf16" if on_gpu else "fp32", on_gpu, alone=ranks == 1)
+        layout = zero_config(config, "bf16" if on_gpu else "fp32", on_gpu, alone=ranks == 1)
         check_with_deepspeed(layout, config)
     (shape, data_rows), step_tokens = job.describe(), job.step_tokens
     share = step_tokens / ranks

@@ -7,7 +7,7 @@ from pretrain.engine.config import TrainingConfig
 
 
 @dataclass
-class Progress:
+class TrainingState:
     """What a checkpoint holds besides tensors. The data's position is the step."""
 
     step: int = 0

@@ -11,12 +11,12 @@ from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.reports import warn_of_waste
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.engine.zero.layout import zero_layout
+from pretrain.engine.zero.config import zero_config
 
 
 def checked(plan: Callable[[], Job], run: RunFolder) -> Job:
     job = plan()
-    zero_layout(job.config)
+    zero_config(job.config)
     run.check(job)
     return job
 

@@ -38,7 +38,7 @@ def _split(documents: list[Document], share: float, bucket: Bucket) -> dict[str,
 
 def build_bucket(workspace: Workspace, bucket: Bucket) -> None:
     config, words, tally = workspace.config, _words_of(workspace.tokenizer), Tally()
-    specials = words.tokenizer.layout.pair_specials
+    specials = words.tokenizer.special_tokens.pair_specials
     budget = config.max_tokens - specials
     random = np.random.default_rng([config.seed, bucket.number])
     splits = _split(list(gather_documents(workspace, bucket, tally)), config.valid_share, bucket)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from polyenc_core.console import Progress
+from polyenc_core.console import ProgressBar
 from polyenc_core.errors import UserError
 from polyenc_core.storage import SHARDS, Json, sha256_of
 from shards.build.plan import Bucket
@@ -61,7 +61,7 @@ def _by_shard(blocks: list[Located], limit: float) -> Iterator[list[Located]]:
 def _write_split(workspace: Workspace, split: str, blocks: list[Located], folder: Path) -> Json:
     order = np.random.default_rng(workspace.config.seed).permutation(len(blocks))
     shards = []
-    with Progress(f"Writing {split} blocks", len(blocks)) as progress:
+    with ProgressBar(f"Writing {split} blocks", len(blocks)) as progress:
         for number, members in enumerate(
             _by_shard([blocks[index] for index in order], workspace.config.shard_size * 1e6)
         ):

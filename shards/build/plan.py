@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from polyenc_core.console import Progress, warn
+from polyenc_core.console import ProgressBar, warn
 from polyenc_core.errors import UserError
 from polyenc_core.settings import differences
 from polyenc_core.storage import Json, fingerprint
@@ -61,7 +61,7 @@ def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
     """Look at the beginning of every input, and sort the inputs into sources."""
     paths = expand_inputs(names)
     found: dict[str, Input] = {}
-    with Progress("Looking at files", len(paths)) as progress:
+    with ProgressBar("Looking at files", len(paths)) as progress:
         for path in paths:
             source = InputFile(path, options)
             progress.advance()

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from polyenc_core.console import Progress
+from polyenc_core.console import ProgressBar
 from polyenc_core.errors import RunFailed
 from polyenc_core.processes import die_with_parent, usable_cores
 from shards.build.workspace import Workspace
@@ -36,7 +36,9 @@ def limit_tokenizer_threads(count: int) -> None:
     os.environ["RAYON_NUM_THREADS"] = str(count)
 
 
-def _in_processes(function: Work, workspace: Workspace, items: Sequence[Any], cores: int, progress: Progress) -> None:
+def _in_processes(
+    function: Work, workspace: Workspace, items: Sequence[Any], cores: int, progress: ProgressBar
+) -> None:
     workers = min(cores, len(items))
     context = multiprocessing.get_context("spawn")  # The tokenizer's threads do not survive a fork.
     earlier = set(multiprocessing.active_children())
@@ -54,7 +56,7 @@ def _in_processes(function: Work, workspace: Workspace, items: Sequence[Any], co
 def on_all_cores(label: str, function: Work, workspace: Workspace, items: Sequence[Any]) -> None:
     cores = workspace.config.workers or usable_cores()
     try:
-        with Progress(label, len(items)) as progress:
+        with ProgressBar(label, len(items)) as progress:
             if min(cores, len(items)) > 1:
                 _in_processes(function, workspace, items, cores, progress)
                 return

@@ -116,7 +116,7 @@ class Build:
         if self._config.tokenizer is None:
             return None
         tokenizer = TextTokenizer.open(self._config.tokenizer)
-        if tokenizer.mask_id is None or not tokenizer.layout:
+        if tokenizer.mask_id is None or not tokenizer.special_tokens:
             raise UserError(f"{self._config.tokenizer} has no mask token, which MLM needs. Use a BERT-like tokenizer.")
         return tokenizer
 

@@ -71,9 +71,9 @@ class PairStream:
         self._open: OrderedDict[tuple[int, int, int], ShuffledBlock] = OrderedDict()
         self._open_limit = 2 * sum(lanes) + 2
         self._tokenizer = sets[0].tokenizer
-        self._layout = self._tokenizer.layout
+        self._special = self._tokenizer.special_tokens
         self._is_ordinary = np.ones(self._tokenizer.size, bool)
-        self._is_ordinary[[*self._tokenizer.special_ids, self._layout.separator]] = False
+        self._is_ordinary[[*self._tokenizer.special_ids, self._special.separator]] = False
         self._ordinary = np.flatnonzero(self._is_ordinary)
 
     def _block(self, number: int, stretch: Stretch) -> ShuffledBlock:
@@ -82,7 +82,7 @@ class PairStream:
             shard_set = self._sets[number]
             key = derive(derive(derive(self._keys[number], 1), stretch.epoch), stretch.block)
             block = shard_set.read_block(self._split, stretch.block)
-            self._open[name] = ShuffledBlock(block, self._layout, shard_set.max_tokens, key)
+            self._open[name] = ShuffledBlock(block, self._special, shard_set.max_tokens, key)
             if len(self._open) > self._open_limit:
                 self._open.popitem(last=False)
         self._open.move_to_end(name)
@@ -120,7 +120,7 @@ class PairStream:
                 pieces.append((*block.sequences(rows, false_labels), block.keys[rows]))
         tokens, lengths, first_segment, is_false, keys = map(np.concatenate, zip(*pieces, strict=True))
         places = np.arange(len(tokens)) - np.repeat(lengths.cumsum() - lengths, lengths)
-        segments = (places >= np.repeat(first_segment, lengths)).astype(np.int8) * np.int8(self._layout.label_segment)
+        segments = (places >= np.repeat(first_segment, lengths)).astype(np.int8) * np.int8(self._special.label_segment)
         targets = np.full(len(tokens), NOT_MASKED, np.int32)
         if masks:
             self._mask(tokens, targets, derive(np.repeat(derive(keys, MASKING), lengths), places))

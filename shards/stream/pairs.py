@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from polyenc_core.arrays import Ints
 from polyenc_core.draws import Keys, below, derive, permutation, uniform
 from shards.blocks import Block, concatenated_ranges, truncated_lengths
-from shards.layout import Layout
+from shards.special_tokens import SpecialTokens
 
 # Each pair's key gives one draw for each of these purposes.
 _COIN, _FALSE_LABEL, MASKING = range(3)
@@ -16,20 +16,20 @@ _ATTEMPTS = 8
 class ShuffledBlock:
     """A block in one epoch. What can be worked out for all its pairs at once is, so that a step only gathers."""
 
-    def __init__(self, block: Block, layout: Layout, max_tokens: int, key: Keys) -> None:
-        self._layout, self._budget = layout, max_tokens - layout.pair_specials
+    def __init__(self, block: Block, special: SpecialTokens, max_tokens: int, key: Keys) -> None:
+        self._special, self._budget = special, max_tokens - special.pair_specials
         order = permutation(derive(key, 0), len(block.pairs))
         self.keys = derive(derive(key, 1), order)
         self._labels, self._context, self._documents = block.pairs[order].T
         self._answered, self._ring_key = block.parents[self._labels], derive(key, 2)
-        lengths = block.pair_lengths(self._budget)[order] + layout.pair_specials
+        lengths = block.pair_lengths(self._budget)[order] + special.pair_specials
         self._offsets = lengths.cumsum() - lengths
 
         # Every piece of a sequence becomes a range of one pool: each text with a separator, then the special tokens.
         self._lengths, ends = block.lengths, block.lengths.cumsum()
         self._starts = ends - block.lengths + np.arange(len(ends))
-        texts = np.insert(block.tokens.astype(np.int32), ends, layout.separator)
-        specials = (layout.prefix, layout.middle, layout.suffix)
+        texts = np.insert(block.tokens.astype(np.int32), ends, special.separator)
+        specials = (special.prefix, special.middle, special.suffix)
         self._pool = np.concatenate([texts, *specials], dtype=np.int32)
         self._special_lengths = np.array([len(tokens) for tokens in specials])
         self._special_starts = len(texts) + self._special_lengths.cumsum() - self._special_lengths
@@ -106,5 +106,5 @@ class ShuffledBlock:
         starts[:, 1:-3], lengths[:, 1:-3] = self._turn_ends[rows] - kept, kept
         starts[:, -2], lengths[:, -2] = self._starts[labels], label
         tokens = self._pool[concatenated_ranges(starts.ravel(), lengths.ravel())]
-        first_segment = context + len(self._layout.prefix) + self._layout.middle_in_first_segment
+        first_segment = context + len(self._special.prefix) + self._special.middle_in_first_segment
         return tokens, lengths.sum(1), first_segment, labels != self._labels[rows]

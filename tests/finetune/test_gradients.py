@@ -22,14 +22,14 @@ from finetune.training.gradients import cross_gradient, cross_passes, dual_gradi
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.zero import internals
-from pretrain.engine.zero.engine import Engine, layout_on
+from pretrain.engine.zero.engine import Engine, zero_config_on
 from pretrain.model.encoder import tune_for_training
 from pretrain.model.packing import split_by_length
-from shards.layout import Layout
+from shards.special_tokens import SpecialTokens
 from tests.finetune import paper
 from tests.processes import on_ranks
 
-LAYOUT = TextLayout(Layout([1], [1, 1], [1], [1], 1, 1, 2), 14, 6)
+LAYOUT = TextLayout(SpecialTokens([1], [1, 1], [1], [1], 1, 1, 2), 14, 6)
 HEADS = {
     "bi": {"arch": "bi", "reduction": "first"},
     "bi, shared": {"arch": "bi", "reduction": "mean-first", "shared_tower": True},
@@ -127,7 +127,7 @@ def plain_gradient(model, stock, count):
 
 def engine_gradient(config, model, batches, ranks, micro_batch_tokens):
     """Read off Adam's first moment, which is the gradient that the update really used."""
-    engine = Engine(model, config, layout_on(ranks.device, config), ranks, micro_batch_tokens)
+    engine = Engine(model, config, zero_config_on(ranks.device, config), ranks, micro_batch_tokens)
     engine.step_number = 1
     count, gradient = (cross_passes, cross_gradient) if config.arch == "cross" else (dual_passes, dual_gradient)
     share = batches.share(0, ranks.rank, ranks.size)

@@ -134,7 +134,7 @@ def test_other_encoders_train_and_score_as_their_padded_selves(tmp_path, small_e
     )
     design = json.loads((run / "model/polyenc.json").read_text())["design"]
     assert design["reduction"] == "first"
-    texts, s = ["we like cats", "you see many old dogs today"], tokenizer.layout.prefix
+    texts, s = ["we like cats", "you see many old dogs today"], tokenizer.special_tokens.prefix
     sequences = [s + own.tolist() + s for own in tokenizer.encode(texts)]
     towers = [AutoModel.from_pretrained(run / "model" / side).eval() for side in ("context", "candidate")]
     expected = paper.dual_scores(towers, load_file(run / "model/head.safetensors"), design, sequences[:1], sequences)

@@ -168,7 +168,7 @@ def test_an_export_is_a_stock_model_with_the_training_models_outputs(stage, prec
     loss = sum(stock_losses(model, PairStream([shards], KEYS["global_batch_tokens"], 0).batch(2))).item()
     assert loss == pytest.approx(logged(run)[2], rel=1e-5 if precision == "fp32" else 0.01)
 
-    layout, (context, label) = shards.tokenizer.layout, shards.tokenizer.encode(["we like cats", "old maps"])
+    layout, (context, label) = shards.tokenizer.special_tokens, shards.tokenizer.encode(["we like cats", "old maps"])
     encoded = AutoTokenizer.from_pretrained(out)("we like cats", "old maps")
     assert encoded["input_ids"] == [*layout.prefix, *context, *layout.middle, *label, *layout.suffix]
     assert encoded["token_type_ids"] == [0] * (len(context) + 2) + [1] * (len(label) + 2)

@@ -7,8 +7,8 @@ from torch import nn
 from pretrain.config import PretrainConfig
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks
-from pretrain.engine.zero.engine import Engine, layout_on
-from pretrain.engine.zero.layout import zero_layout
+from pretrain.engine.zero.config import zero_config
+from pretrain.engine.zero.engine import Engine, zero_config_on
 from tests.pretrain.runs import assert_identical, content_of, run_all
 from tests.processes import on_ranks, polyenc
 
@@ -26,7 +26,7 @@ from tests.processes import on_ranks, polyenc
     ],
 )
 def test_the_default_stage_is_0_only_alone_and_in_fp32(alone, fastest, keys, stage):
-    layout = zero_layout(PretrainConfig(data=["unused"], **keys), fastest, alone=alone)
+    layout = zero_config(PretrainConfig(data=["unused"], **keys), fastest, alone=alone)
     assert (layout.stage, layout.notes) == (stage, [])
 
 
@@ -49,7 +49,7 @@ def weights_by_stage():
         torch.manual_seed(0)
         config = PretrainConfig(data=["unused"], zero_stage=stage, weight_decay=0.1)
         model = SometimesUnused(nn.Linear(4, 4) for _ in range(2))
-        engine = Engine(model, config, layout_on(ranks.device, config), ranks, 1)
+        engine = Engine(model, config, zero_config_on(ranks.device, config), ranks, 1)
         for layers in (1, 2, 1):
             engine.backward(engine.forward(layers), last=True)
             engine.step(0.1)

@@ -18,7 +18,7 @@ from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import ModelShape
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.schedule import learning_rate
-from pretrain.engine.zero.engine import layout_on
+from pretrain.engine.zero.engine import zero_config_on
 from pretrain.job import RECIPES, given_values, plan_pretraining
 from tests.pretrain.runs import logged, settings, state_of
 from tests.processes import polyenc, refusal
@@ -163,7 +163,7 @@ def test_size_base_takes_a_real_step(small_shards, tmp_path):
 
 def layout_of(content, folder, **keys):
     (folder / "ds.json").write_text(content if isinstance(content, str) else json.dumps(content))
-    return layout_on(CPU, TrainingConfig(ds_config=str(folder / "ds.json"), **keys))
+    return zero_config_on(CPU, TrainingConfig(ds_config=str(folder / "ds.json"), **keys))
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_a_users_own_deepspeed_file_trains(zero, tmp_path, command, reference):
 def test_auto_picks_what_the_hardware_runs_fast_and_stage_0_only_in_fp32(capability, precision, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
     monkeypatch.setattr("pretrain.engine.zero.internals.supports_fp16", lambda: True)
-    layout = layout_on(torch.device("cuda") if capability else CPU, TrainingConfig(zero_stage=0))
+    layout = zero_config_on(torch.device("cuda") if capability else CPU, TrainingConfig(zero_stage=0))
     is_half = precision != "fp32"
     assert (layout.precision, layout.stage, len(layout.notes)) == (precision, is_half, is_half)
 
@@ -231,7 +231,7 @@ def test_the_micro_batch_shrinks_with_the_memory_until_the_model_is_refused(monk
 
     def fitted(gigabytes, recompute=False):
         monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=gigabytes * 1e9))
-        return memory.fit_micro_batch(task, layout_on(CPU, TrainingConfig()), ranks, recompute)
+        return memory.fit_micro_batch(task, zero_config_on(CPU, TrainingConfig()), ranks, recompute)
 
     assert 0 < fitted(8) < fitted(8, recompute=True) <= fitted(1000) == memory.LARGEST_MICRO_BATCH["cpu"]
     with pytest.raises(UserError, match="activation_checkpointing"):

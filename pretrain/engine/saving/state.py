@@ -22,14 +22,14 @@ from polyenc_core.storage import Json, flush_to_disk, remove, sha256_of
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.checkpoints import Checkpoints
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.engine.saving.tensors import WEIGHT, StoredTensors, share_path
-from pretrain.engine.schedule import Progress
+from pretrain.engine.saving.tensors import WEIGHT, StoredTensors, shard_path
+from pretrain.engine.schedule import TrainingState
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.engine import Engine
 
 
 def _layout_of(engine: Engine) -> Json:
-    return {"ranks": engine.ranks.size, "name": str(engine.layout)}
+    return {"ranks": engine.ranks.size, "name": str(engine.zero)}
 
 
 def _named_state(engine: Engine) -> Iterator[tuple[str, Tensor]]:
@@ -41,22 +41,22 @@ def _named_state(engine: Engine) -> Iterator[tuple[str, Tensor]]:
                 yield f"{moment}/{name}", internals.get_full(engine.deepspeed, parameter, moment)
 
 
-def _own_share(engine: Engine) -> dict[str, Tensor]:
+def _own_shard(engine: Engine) -> dict[str, Tensor]:
     """Each tensor goes to the rank that has least so far."""
-    share, loads = {}, [0] * engine.ranks.size
+    shard, loads = {}, [0] * engine.ranks.size
     for key, value in _named_state(engine):
         owner = loads.index(min(loads))
         loads[owner] += value.numel()
         if owner == engine.ranks.rank:
-            share[key] = value.to("cpu", copy=True).contiguous()
-    return share
+            shard[key] = value.to("cpu", copy=True).contiguous()
+    return shard
 
 
-def _write_share(share: dict[str, Tensor], path: Path, checkpoint: Path) -> tuple[int, str]:
+def _write_shard(shard: dict[str, Tensor], path: Path, checkpoint: Path) -> tuple[int, str]:
     """Returns the file's size and checksum."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(share, path)
+        save_file(shard, path)
         path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves its files private.
         flush_to_disk(path)  # By its writer, since a network file system keeps the data on that host until then.
         return path.stat().st_size, sha256_of(path)
@@ -69,21 +69,21 @@ def _write_share(share: dict[str, Tensor], path: Path, checkpoint: Path) -> tupl
 
 
 def _check_all_visible(folder: Path, ranks: int) -> None:
-    if missing := [rank for rank in range(ranks) if not share_path(folder, rank).exists()]:
+    if missing := [rank for rank in range(ranks) if not shard_path(folder, rank).exists()]:
         raise UserError(
             f"Rank 0 cannot see what rank {missing[0]} wrote in {folder}. "
             "Put --out on a file system that all nodes share."
         )
 
 
-def save(engine: Engine, progress: Progress, run: RunFolder, lease: Lease | None, keep: int) -> None:
+def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease | None, keep: int) -> None:
     """`lease` is held by the first rank."""
     ranks, checkpoints = engine.ranks, run.checkpoints
     folder = checkpoints.unfinished_path(progress.step)
-    share = _own_share(engine)
+    shard = _own_shard(engine)
 
     def check_finite() -> None:
-        if spoilt := [key for key, value in share.items() if not torch.isfinite(value).all()]:
+        if spoilt := [key for key, value in shard.items() if not torch.isfinite(value).all()]:
             raise RunFailed(
                 f"{spoilt[0]} is not finite at step {progress.step}, so nothing is saved. "
                 "Start a new run with a lower --lr."
@@ -99,8 +99,8 @@ def save(engine: Engine, progress: Progress, run: RunFolder, lease: Lease | None
     ranks.on_each(check_finite)
     ranks.on_first(begin)
     try:
-        own_path = share_path(folder, ranks.rank)
-        written = ranks.on_each(partial(_write_share, share, own_path, checkpoints.path(progress.step)))
+        own_path = shard_path(folder, ranks.rank)
+        written = ranks.on_each(partial(_write_shard, shard, own_path, checkpoints.path(progress.step)))
     except WriteError:
         if ranks.is_first:
             shutil.rmtree(folder, ignore_errors=True)
@@ -110,7 +110,7 @@ def save(engine: Engine, progress: Progress, run: RunFolder, lease: Lease | None
         "layout": _layout_of(engine),
         "updates": internals.updates_taken(engine.deepspeed),
         "loss_scaler": internals.scaler_state(engine.deepspeed),
-        "files": {share_path(folder, rank).name: entry for rank, entry in enumerate(written)},
+        "files": {shard_path(folder, rank).name: entry for rank, entry in enumerate(written)},
     }
 
     def commit() -> None:
@@ -160,7 +160,7 @@ def _refuse_restart(run: RunFolder, damaged: dict[int, str]) -> None:
         )
 
 
-def restore(engine: Engine, checkpoints: Checkpoints, step: int) -> Progress:
+def restore(engine: Engine, checkpoints: Checkpoints, step: int) -> TrainingState:
     """The engine was made from this checkpoint's weights; this gives it the rest."""
     content, folder = checkpoints.content(step), checkpoints.path(step)
     before, now = content["layout"], _layout_of(engine)
@@ -176,4 +176,4 @@ def restore(engine: Engine, checkpoints: Checkpoints, step: int) -> Progress:
             "" if now.items() <= before.items() else f", which {before['ranks']} rank(s) saved under {before['name']}"
         )
         log(f"Continuing from step {step}{moved}.")
-    return Progress(**content["progress"])
+    return TrainingState(**content["progress"])

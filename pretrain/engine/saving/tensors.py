@@ -10,12 +10,12 @@ from torch import Tensor, nn
 WEIGHT = "weight"
 
 
-def share_path(checkpoint: Path, rank: int) -> Path:
+def shard_path(checkpoint: Path, rank: int) -> Path:
     return checkpoint / f"state-{rank:05d}.safetensors"
 
 
 class StoredTensors(Mapping[str, Tensor]):
-    """The weights, or one of the optimizer's moments, read on demand from whichever rank's share has them."""
+    """The weights, or one of the optimizer's moments, read on demand from whichever rank's shard has them."""
 
     def __init__(self, checkpoint: Path, part: str = WEIGHT) -> None:
         self._part = part

@@ -15,32 +15,32 @@ from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import Precision, TrainingConfig
 from pretrain.engine.timing import Stopwatch
 from pretrain.engine.zero import internals
+from pretrain.engine.zero.config import ZeroConfig, zero_config
 from pretrain.engine.zero.gradient_order import GradientOrder
-from pretrain.engine.zero.layout import ZeroLayout, zero_layout
 from pretrain.engine.zero.replica import Replica
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "adamax": ("exp_avg", "exp_inf")}
 
 
-def layout_on(device: torch.device, config: TrainingConfig, alone: bool = False) -> ZeroLayout:
+def zero_config_on(device: torch.device, config: TrainingConfig, alone: bool = False) -> ZeroConfig:
     """The layout for this hardware, or the reason that there is none."""
     fastest: Precision = "fp32"  # Most CPUs emulate half precision, many times slower.
     if device.type == "cuda":
         major = torch.cuda.get_device_capability(device)[0]
         fastest = "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
-    layout = zero_layout(config, fastest, on_gpu=device.type == "cuda", alone=alone)
-    if layout.precision == "fp16" and not internals.supports_fp16():
+    zero = zero_config(config, fastest, on_gpu=device.type == "cuda", alone=alone)
+    if zero.precision == "fp16" and not internals.supports_fp16():
         raise UserError("DeepSpeed does not run fp16 on this device. Use --precision auto.")
-    if layout.precision == "bf16" and device.type == "cuda" and fastest != "bf16":
+    if zero.precision == "bf16" and device.type == "cuda" and fastest != "bf16":
         raise UserError("This GPU has no bf16. Use --precision fp16 or auto.")
-    check_with_deepspeed(layout, config)
-    return layout
+    check_with_deepspeed(zero, config)
+    return zero
 
 
-def check_with_deepspeed(layout: ZeroLayout, config: TrainingConfig) -> None:
+def check_with_deepspeed(zero: ZeroConfig, config: TrainingConfig) -> None:
     try:
-        internals.check_zero_section(layout.deepspeed_config["zero_optimization"])
+        internals.check_zero_section(zero.deepspeed_config["zero_optimization"])
     except pydantic.ValidationError as error:
         key, reason = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
         raise UserError(
@@ -70,10 +70,10 @@ def _gradient_or_zeros(parameter: nn.Parameter) -> Tensor:
 
 class Engine:
     def __init__(
-        self, module: nn.Module, config: TrainingConfig, layout: ZeroLayout, ranks: Ranks, micro_batch_tokens: int
+        self, module: nn.Module, config: TrainingConfig, zero: ZeroConfig, ranks: Ranks, micro_batch_tokens: int
     ) -> None:
         """`module` holds fp32 weights on the CPU."""
-        self.ranks, self.layout, self.module = ranks, layout, module
+        self.ranks, self.zero, self.module = ranks, zero, module
         self.micro_batch_tokens = micro_batch_tokens
         self.moments = MOMENTS[config.optimizer]
         self.forward_time = Stopwatch(ranks.device)
@@ -84,21 +84,21 @@ class Engine:
         exact = {
             name: p.detach().clone()
             for name, p in module.named_parameters()
-            if layout.precision != "fp32" or not p.requires_grad
+            if zero.precision != "fp32" or not p.requires_grad
         }
         self.frozen = {name: value for name, value in exact.items() if name not in self.trained}
-        self._replica = Replica(module, ranks.device, DTYPES[layout.precision]) if layout.stage == 3 else None
+        self._replica = Replica(module, ranks.device, DTYPES[zero.precision]) if zero.stage == 3 else None
         self._optimizer = _optimizer(list(self.trained.values()), config)
         self.deepspeed = internals.initialize(
-            module, self._optimizer, copy.deepcopy(layout.deepspeed_config), ranks.device
+            module, self._optimizer, copy.deepcopy(zero.deepspeed_config), ranks.device
         )
-        for name in self.trained if layout.precision != "fp32" else ():
+        for name in self.trained if zero.precision != "fp32" else ():
             internals.set_full(self.deepspeed, self.trained[name], exact[name])
-        if ranks.size == 1 and (layout.stage == 0 or layout.has_flat_gradients):
+        if ranks.size == 1 and (zero.stage == 0 or zero.has_flat_gradients):
             internals.skip_exchange(self.deepspeed)
         if ranks.device.type == "cuda":
             internals.batch_gradient_kernels(self.deepspeed)
-        is_guarded = layout.needs_one_gradient_order and ranks.size > 1
+        is_guarded = zero.needs_one_gradient_order and ranks.size > 1
         self.gradient_order = GradientOrder(self.trained.values() if is_guarded else ())
         self.deepspeed.train()
 
@@ -119,12 +119,12 @@ class Engine:
         self.deepspeed.set_gradient_accumulation_boundary(last)
         self.deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)
 
-    def step(self, rate: float) -> tuple[Tensor, bool]:
+    def step(self, lr: float) -> tuple[Tensor, bool]:
         """Update the weights. Returns the gradient's norm before clipping, and whether the update was skipped."""
         for group in self._optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         norm = None
-        if self.layout.stage == 0:  # DeepSpeed reports no norm at this stage.
+        if self.zero.stage == 0:  # DeepSpeed reports no norm at this stage.
             norm = torch.nn.utils.get_total_norm(map(_gradient_or_zeros, self.trained.values()))
         try:
             self.deepspeed.step()
@@ -144,7 +144,7 @@ class Engine:
 
     @property
     def loss_scale(self) -> float:
-        return float(getattr(self.deepspeed.optimizer, "loss_scale", 1.0)) if self.layout.precision == "fp16" else 1.0
+        return float(getattr(self.deepspeed.optimizer, "loss_scale", 1.0)) if self.zero.precision == "fp16" else 1.0
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Every parameter in fp32, one at a time. All ranks must go through all of them."""

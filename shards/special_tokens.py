@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Layout:
+class SpecialTokens:
     """A pair is `prefix input middle label suffix`, and a single text is `prefix text single_suffix`."""
 
     prefix: list[int]

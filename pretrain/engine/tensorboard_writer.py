@@ -15,7 +15,7 @@ from polyenc_core.errors import writing
 _PREFIX = "events.out.tfevents."
 
 
-class Board:
+class TensorBoardWriter:
     def __init__(self, folder: Path, first_step: int) -> None:
         """TensorBoard will drop what earlier starts logged from `first_step` on."""
         # Files are read in the order of their names, and the clock of an earlier start's node may have been ahead.

@@ -34,7 +34,7 @@ _FIXED: dict[str, Json] = {
 
 
 @dataclass(frozen=True)
-class ZeroLayout:
+class ZeroConfig:
     deepspeed_config: Json
     precision: Precision
     notes: list[str] = field(default_factory=list)
@@ -133,8 +133,8 @@ class _Checker:
                 is_off = value is None or (isinstance(value, dict) and value.get("device") == "none")
                 if key in fixed and value != fixed[key] and not is_off:
                     self.refuse(f"{section}.{key}", "is not supported, since it is untested here. Remove it")
-        zero = content.get("zero_optimization", {})
-        offload = zero.get("offload_optimizer", {})
+        section = content.get("zero_optimization", {})
+        offload = section.get("offload_optimizer", {})
         if (
             not isinstance(offload, dict)
             or offload.get("device", "none") not in ("none", "cpu")
@@ -142,10 +142,10 @@ class _Checker:
             or offload.get("super_offload")
         ):
             self.refuse("zero_optimization.offload_optimizer", 'supports only {"device": "cpu"}')
-        if zero.get("stage", 0) not in (0, 1, 2, 3):
+        if section.get("stage", 0) not in (0, 1, 2, 3):
             self.refuse("zero_optimization.stage", "must be 0, 1, 2 or 3")
-        if "stage" in zero and self._config.zero_stage is not None:
-            self.agree("zero_optimization.stage", zero["stage"], "zero_stage")
+        if "stage" in section and self._config.zero_stage is not None:
+            self.agree("zero_optimization.stage", section["stage"], "zero_stage")
         return {key: value for key, value in content.items() if key in _PASSED_ON}
 
     def precision(self, content: Json, fastest: Precision) -> Precision:
@@ -172,32 +172,32 @@ def _stage(config: TrainingConfig, fastest: Precision, alone: bool) -> int:
     return 0 if alone and precision == "fp32" and not config.ds_config else DEFAULT_STAGE
 
 
-def zero_layout(
+def zero_config(
     config: TrainingConfig, fastest: Precision = "fp32", on_gpu: bool = False, alone: bool = False
-) -> ZeroLayout:
+) -> ZeroConfig:
     """`fastest` is what `auto` means on this hardware, and `alone` says that there is only one rank."""
     stage = _stage(config, fastest, alone)
     name = config.ds_config or f"zero{stage}"
     checker, notes = _Checker(name, config), []
     content = checker.passed_on(_read(name))
     precision = checker.precision(content, fastest)
-    zero = {"stage": stage, **content.get("zero_optimization", {})}
-    if zero["stage"] == 0 and precision != "fp32":
+    section = {"stage": stage, **content.get("zero_optimization", {})}
+    if section["stage"] == 0 and precision != "fp32":
         # At stage 0 DeepSpeed takes a hidden optimizer step at start-up, and in fp16 never scales the loss.
-        zero = _read("zero1")["zero_optimization"]
+        section = _read("zero1")["zero_optimization"]
         notes.append(f"DeepSpeed's stage 0 is unsound in {precision}, so stage 1 is used. The mathematics is the same.")
-    if zero["stage"] == 3 and config.compile is True:
+    if section["stage"] == 3 and config.compile is True:
         raise UserError("compile does not work with ZeRO stage 3, which swaps weights inside the layers. Use stage 2.")
-    if not on_gpu and zero["stage"]:
-        zero["overlap_comm"] = False  # There is no second stream to overlap on.
-        if "offload_optimizer" in zero:
-            zero["offload_optimizer"] = {**zero["offload_optimizer"], "pin_memory": False}
-    layout = ZeroLayout(
+    if not on_gpu and section["stage"]:
+        section["overlap_comm"] = False  # There is no second stream to overlap on.
+        if "offload_optimizer" in section:
+            section["offload_optimizer"] = {**section["offload_optimizer"], "pin_memory": False}
+    zero = ZeroConfig(
         {
             # bf16 has too few digits to add up many micro-batches.
             **({"data_types": {"grad_accum_dtype": "fp32"}} if precision == "bf16" else {}),
             **content,
-            "zero_optimization": zero,
+            "zero_optimization": section,
             "bf16": {**content.get("bf16", {}), "enabled": precision == "bf16"},
             "fp16": {**content.get("fp16", {}), "enabled": precision == "fp16"},
             "gradient_clipping": config.clip_norm,
@@ -214,8 +214,8 @@ def zero_layout(
         notes,
     )
     ignored = [key for key in _BUCKET_KEYS if content.get("zero_optimization", {}).get(key)]
-    if layout.has_flat_gradients and name not in PRESETS and ignored:
+    if zero.has_flat_gradients and name not in PRESETS and ignored:
         notes.append(f"{name}: DeepSpeed ignores {', '.join(ignored)} at stage 1 in bf16. Stage 2 uses them.")
-    if layout.offloads and layout.stage == 0:
+    if zero.offloads and zero.stage == 0:
         checker.refuse("zero_optimization.offload_optimizer", "needs stage 1 or higher")
-    return layout
+    return zero
