@@ -11,8 +11,8 @@ from torch import Tensor
 from finetune.evaluation.metrics import Floats
 from finetune.evaluation.questions import Questions
 from finetune.ragged import Ragged
-from finetune.ranking.heads import poly_scores
 from finetune.ranking.model import PAIRS_AT_ONCE, RankingModel
+from finetune.ranking.outputs import poly_scores
 from polyenc_core.arrays import Ints
 from pretrain.model.packing import to_device
 

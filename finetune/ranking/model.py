@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from finetune.ragged import Ragged
-from finetune.ranking import heads
+from finetune.ranking import outputs as heads
 from finetune.ranking.design import Design, InferencePrecision
 from finetune.ranking.texts import Texts
 from polyenc_core.console import warn

@@ -13,10 +13,10 @@ from torch import Tensor
 from finetune.ragged import Ragged
 from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE, Clusters
 from finetune.ranking.design import InferencePrecision
-from finetune.ranking.heads import poly_scores
 from finetune.ranking.index import Index, records_of
 from finetune.ranking.indexing import BLOCK, encode_texts
 from finetune.ranking.model import ContextVectors
+from finetune.ranking.outputs import poly_scores
 from finetune.ranking.search import exact_search
 from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import Id

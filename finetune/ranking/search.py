@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from finetune.ranking.heads import collapse
 from finetune.ranking.model import ContextVectors
+from finetune.ranking.outputs import collapse
 from polyenc_core.errors import UserError
 
 # The products of one block. On a CPU they should stay in the cache.

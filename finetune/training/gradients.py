@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from finetune.ragged import Ragged
-from finetune.ranking.heads import poly_scores
 from finetune.ranking.model import pack
+from finetune.ranking.outputs import poly_scores
 from finetune.ranking.texts import Texts
 from finetune.training.batches import CrossShare, DualShare
 from polyenc_core.arrays import Ints

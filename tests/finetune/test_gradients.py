@@ -11,8 +11,8 @@ from transformers import BertConfig, BertModel
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
 from finetune.ranking.design import Design
-from finetune.ranking.heads import poly_scores
 from finetune.ranking.model import pack
+from finetune.ranking.outputs import poly_scores
 from finetune.ranking.texts import TextLayout
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
