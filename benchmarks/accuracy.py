@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from finetune.config import FinetuneConfig
-from finetune.evaluation.questions import Questions
+from finetune.data import TaskData
 from finetune.evaluation.report import collect, figures, metric_cell
 from finetune.tasks import read_examples
+from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
-from finetune.training.data import TaskData
 from polyenc_core.console import say, show_table
 from polyenc_core.hub import locate_model
 from polyenc_core.processes import own_command
@@ -108,8 +108,8 @@ def main():
     args = parser.parse_args()
     data = TaskData.read(FinetuneConfig.build({"train": args.train}))
     parts = [
-        Questions(data.valid),
-        *([Questions(ExampleSet.of(read_examples(args.test, TaskOptions())))] if args.test else []),
+        EvaluationSet(data.valid),
+        *([EvaluationSet(ExampleSet.of(read_examples(args.test, TaskOptions())))] if args.test else []),
     ]
     args.out.mkdir(parents=True, exist_ok=True)
     rows = []

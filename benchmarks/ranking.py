@@ -17,14 +17,14 @@ from transformers import AutoTokenizer, BertConfig, BertModel
 
 from benchmarks.accuracy import BERT_TINY
 from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE, Clusters
-from finetune.ranking.design import Design
+from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.index import Index, records_of
 from finetune.ranking.indexing import encode_texts
 from finetune.ranking.model import ContextVectors, RankingModel
 from finetune.ranking.ranker import Ranker
 from finetune.ranking.search import exact_search
 from finetune.ranking.stored import StoredModel, choose_device
-from finetune.ranking.texts import TextLayout
+from finetune.ranking.texts import TextFormat
 from finetune.tasks import read_examples
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import format_bytes, say, show_table
@@ -53,7 +53,7 @@ def interleaved(functions, items):
 
 def base_ranker(tower, arch, codes=1):
     tokenizer = TextTokenizer.open(BERT_TINY)
-    design = Design(arch, codes, "learnt", "mean", 1, True, 0.2, TextLayout(tokenizer.special_tokens, 360, 72))
+    design = HeadConfig(arch, codes, "learnt", "mean", 1, True, 0.2, TextFormat(tokenizer.special_tokens, 360, 72))
     return Ranker(StoredModel(RankingModel(design, [tower]).to(DEVICE).eval(), tokenizer, "base"))
 
 

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from finetune.ranking.design import Arch, CodeKind, Reduction
+from finetune.ranking.head_config import Arch, CodeKind, Reduction
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.settings import setting
 from pretrain.engine.config import TrainingConfig

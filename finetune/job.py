@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.config import DEFAULT_INIT, FinetuneConfig
+from finetune.data import TaskData, cached_counts, open_cached
 from finetune.defaults import data_defaults, model_defaults
-from finetune.ranking.design import Design
-from finetune.ranking.texts import TextLayout
-from finetune.training.data import TaskData, cached_counts, open_cached
+from finetune.ranking.head_config import HeadConfig
+from finetune.ranking.texts import TextFormat
 from polyenc_core.console import log
 from polyenc_core.errors import UserError
 from polyenc_core.hub import locate_model
@@ -75,16 +75,16 @@ def _encoder_folder(init: str) -> tuple[Path, Json]:
     return folder, model
 
 
-def _design(config: FinetuneConfig, tokenizer: TextTokenizer) -> Design:
-    layout = TextLayout(tokenizer.special_tokens, config.max_context_tokens, config.max_candidate_tokens)
+def _design(config: FinetuneConfig, tokenizer: TextTokenizer) -> HeadConfig:
+    layout = TextFormat(tokenizer.special_tokens, config.max_context_tokens, config.max_candidate_tokens)
     heads = (config.arch, config.codes, config.code_kind, config.reduction, config.reduction_tokens)
-    return Design(*heads, config.shared_tower, config.output_scale or 1.0, layout)
+    return HeadConfig(*heads, config.shared_tower, config.output_scale or 1.0, layout)
 
 
-def _check_lengths(config: FinetuneConfig, design: Design, positions: int) -> None:
+def _check_lengths(config: FinetuneConfig, design: HeadConfig, positions: int) -> None:
     if design.longest_text > positions:
         together = "together" if config.arch == "cross" else "each"
-        special = design.layout.special
+        special = design.text_format.special
         room = positions - (special.pair_specials if config.arch == "cross" else special.single_specials)
         raise UserError(
             f"--max-context-tokens {config.max_context_tokens} and "
@@ -132,7 +132,7 @@ class FinetuneJob(Job):
     kind = "finetune"
     config: FinetuneConfig
     # Its scale is not yet calibrated.
-    design: Design
+    design: HeadConfig
     counts: Json
 
     @property
@@ -160,7 +160,7 @@ class FinetuneJob(Job):
         return f"--global-batch-size {size}" if size <= self.counts["train"] else None
 
     def describe(self) -> tuple[ModelShape, list[tuple[str, object]]]:
-        from finetune.training.blueprint import shape_of, tower_config
+        from finetune.training.starting_model import shape_of, tower_config
 
         config, counts = self.config, self.counts
         rows: list[tuple[str, object]] = [
@@ -174,7 +174,7 @@ class FinetuneJob(Job):
         return shape_of(self.design, tower_config(locate_model(str(config.init)), config), config), rows
 
     def prepare(self, run: RunFolder) -> None:
-        from finetune.training.blueprint import calibrated_scale, starting_tower, tower_config, write_blueprint
+        from finetune.training.starting_model import calibrated_scale, starting_tower, tower_config, write_model_config
 
         config, design, folder = self.config, self.design, locate_model(str(self.config.init))
         tokenizer = TextTokenizer.read(run.blueprint) if run.blueprint.exists() else TextTokenizer.open(str(folder))
@@ -182,13 +182,13 @@ class FinetuneJob(Job):
             data = _just_read.pop(self.identity, None) or TaskData.read(config)
             if not config.valid:
                 data.write_held_out(run.held_out)
-            data.save(run.cache, design.layout, tokenizer)
+            data.save(run.cache, design.text_format, tokenizer)
         if not run.blueprint.exists():
             tower = tower_config(folder, config)
             scale = config.output_scale or calibrated_scale(
                 design, starting_tower(str(config.init), tower_config(folder, config)), *open_cached(run.cache, "train")
             )
-            write_blueprint(run.blueprint, dataclasses.replace(design, output_scale=scale), tower, tokenizer)
+            write_model_config(run.blueprint, dataclasses.replace(design, output_scale=scale), tower, tokenizer)
             log(
                 f"A {design} from {config.init}, outputs times {scale:g}; "
                 f"{self.counts['train']:,} training and {self.counts['valid']:,} validation examples."
@@ -206,6 +206,6 @@ class FinetuneJob(Job):
         export_ranker(run, checkpoint, out)
 
     def conclude(self, run: RunFolder) -> None:
-        from finetune.training.conclusion import compare_with_baselines
+        from finetune.training.final_report import compare_with_baselines
 
         compare_with_baselines(self.config, run)

@@ -50,7 +50,7 @@ class Ragged:
         return np.repeat(np.arange(len(self)), self.lengths)
 
     @property
-    def place_of_value(self) -> Ints:
+    def position_of_value(self) -> Ints:
         return np.arange(len(self.values)) - np.repeat(self.bounds[:-1], self.lengths)
 
     def take(self, rows: Ints, first: int | None = None, last: int | None = None) -> "Ragged":
@@ -65,7 +65,7 @@ class Ragged:
 
     def hashes(self) -> Keys:
         """64 bits for each row, equal where the rows are."""
-        mixed = derive(derive(key_of(0), self.values), self.place_of_value)
+        mixed = derive(derive(key_of(0), self.values), self.position_of_value)
         sums = np.concatenate([np.zeros(1, np.uint64), mixed.cumsum(dtype=np.uint64)])
         return np.diff(sums[self.bounds])
 

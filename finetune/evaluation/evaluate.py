@@ -6,16 +6,16 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from finetune.evaluation.questions import Questions
+from finetune.data import cached_counts, open_cached
 from finetune.evaluation.report import baseline_figures, collect, model_figures, write_ranking
 from finetune.evaluation.scoring import model_scores
-from finetune.ranking.design import InferencePrecision
+from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.stored import load_model, locate_ranker
 from finetune.tasks import read_examples
 from finetune.tasks.candidates import read_pool
+from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
-from finetune.training.data import cached_counts, open_cached
 from polyenc_core.console import ProgressBar
 from polyenc_core.errors import UserError, writing
 from polyenc_core.storage import RUN, Json, replacing
@@ -23,7 +23,7 @@ from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.run_folder import RunFolder
 
 
-def _own_validation(model: str, options: TaskOptions) -> Questions:
+def _own_validation(model: str, options: TaskOptions) -> EvaluationSet:
     folder = next((path for path in (Path(model), Path(model).parent) if RUN.is_at(path)), None)
     if folder is None:
         raise UserError(f"{model} is no run, so it has no validation set of its own. Give a task file with --data.")
@@ -36,26 +36,28 @@ def _own_validation(model: str, options: TaskOptions) -> Questions:
         raise UserError(f"{run.path} no longer holds its validation set. Give the task file with --data.")
     if options.candidates:
         examples = ExampleSet.of(map(examples.example, range(len(examples))), read_pool(options))
-        return Questions(examples, options.candidate_count)
-    return Questions(examples, options.candidate_count or run.description()["settings"]["candidate_count"])
+        return EvaluationSet(examples, options.candidate_count)
+    return EvaluationSet(examples, options.candidate_count or run.description()["settings"]["candidate_count"])
 
 
-def _questions(models: list[str], data: str | None, options: TaskOptions) -> Questions:
+def _evaluation_set(models: list[str], data: str | None, options: TaskOptions) -> EvaluationSet:
     for model in models:
         locate_ranker(model)
     if data:
-        questions = Questions(ExampleSet.of(read_examples(data, options), read_pool(options)), options.candidate_count)
+        evaluation_set = EvaluationSet(
+            ExampleSet.of(read_examples(data, options), read_pool(options)), options.candidate_count
+        )
     else:
         if unused := sorted(options.model_fields_set - {"candidates", "candidate_count"}):
             raise UserError(
                 f"{options.spelling(unused[0])} says how to read --data, which is missing. Give both, or neither."
             )
-        questions, *others = (_own_validation(model, options) for model in models)
+        evaluation_set, *others = (_own_validation(model, options) for model in models)
         for model, other in zip(models[1:], others, strict=True):
-            if not other.examples.equals(questions.examples):
+            if not other.examples.equals(evaluation_set.examples):
                 raise UserError(f"{model} has another validation set than {models[0]}. Give one for all with --data.")
-    questions.check(data or f"the validation set of {models[0]}")
-    return questions
+    evaluation_set.check(data or f"the validation set of {models[0]}")
+    return evaluation_set
 
 
 def evaluate(
@@ -67,7 +69,7 @@ def evaluate(
     precision: InferencePrecision = "auto",
 ) -> tuple[list[Json], Json]:
     """Each model's figures, and the baselines'. `rankings` gets a line for each model and example."""
-    questions = ranks.on_first(partial(_questions, models, data, options))
+    evaluation_set = ranks.on_first(partial(_evaluation_set, models, data, options))
     results = []
     with ExitStack() as stack:
         own_lines = None
@@ -79,15 +81,19 @@ def evaluate(
             )
         for name in models:
             stored = load_model(name, ranks.device, precision)
-            tokens = stored.model.design.layout.tokenize(stored.tokenizer, questions.examples.all_texts())
-            scored = model_scores(stored.model, tokens, questions, ranks.rank, ranks.size, ranks.gather)
-            listener = partial(write_ranking, own_lines, name, questions) if own_lines else None
-            with ProgressBar(name, len(questions.rows[ranks.rank :: ranks.size]), visible=ranks.is_first) as bar:
-                results.append(model_figures(name, collect(scored, questions, ranks.gather, bar, listener), questions))
+            tokens = stored.model.head_config.text_format.tokenize(
+                stored.tokenizer, evaluation_set.examples.all_texts()
+            )
+            scored = model_scores(stored.model, tokens, evaluation_set, ranks.rank, ranks.size, ranks.gather)
+            listener = partial(write_ranking, own_lines, name, evaluation_set) if own_lines else None
+            with ProgressBar(name, len(evaluation_set.rows[ranks.rank :: ranks.size]), visible=ranks.is_first) as bar:
+                results.append(
+                    model_figures(name, collect(scored, evaluation_set, ranks.gather, bar, listener), evaluation_set)
+                )
         if rankings and own_lines:
             own_lines.flush()
             ranks.on_first(partial(_join, ranks.gather(own_lines.name), rankings))
-    return results, baseline_figures(questions, ranks.rank, ranks.size, ranks.gather)
+    return results, baseline_figures(evaluation_set, ranks.rank, ranks.size, ranks.gather)
 
 
 def _join(parts: list[str], out: Path) -> None:

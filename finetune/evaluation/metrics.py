@@ -23,14 +23,14 @@ def _of_ties(ties: tuple[tuple[int, int, int], ...]) -> tuple[float, ...]:
         sum(right * min(1, max(0, (k - above) / size)) for above, size, right in ties) / answers for k in CUTOFFS
     ]
     above, size, right = ties[0]
-    places = np.arange(size - right + 1)
+    positions = np.arange(size - right + 1)
     # The chance that a place holds the first right answer: it holds one, and none before it did.
-    holds = right / (size - places)
-    reciprocal_rank = (holds * np.cumprod([1, *(1 - holds[:-1])]) / (above + places + 1)).sum()
+    holds = right / (size - positions)
+    reciprocal_rank = (holds * np.cumprod([1, *(1 - holds[:-1])]) / (above + positions + 1)).sum()
     precision, found = 0.0, 0
     for above, size, right in ties:
-        places = np.arange(size)
-        precision += right * ((found + 1 + places * (right - 1) / max(1, size - 1)) / (above + places + 1)).mean()
+        positions = np.arange(size)
+        precision += right * ((found + 1 + positions * (right - 1) / max(1, size - 1)) / (above + positions + 1)).mean()
         found += right
     return (*recalls, float(reciprocal_rank), float(precision / answers))
 

@@ -18,20 +18,20 @@ _CONTEXTS_AT_ONCE = 256
 
 def with_hard_negatives(stored: StoredModel, examples: ExampleSet, count: int, skip: int) -> Iterator[Example]:
     """They come from the pool, or else from the file's responses. The best `skip` are passed over as likely right."""
-    model, layout = stored.model, stored.model.design.layout
-    if model.design.arch == "cross":
+    model, text_format = stored.model, stored.model.head_config.text_format
+    if model.head_config.arch == "cross":
         raise UserError("A cross-encoder cannot search a whole file. Mine with a bi- or poly-encoder.")
-    tokens = layout.tokenize(stored.tokenizer, examples.all_texts())
+    tokens = text_format.tokenize(stored.tokenizer, examples.all_texts())
     texts = examples.pool if len(examples.pool) else np.unique(examples.responses.values)
-    keys, firsts = np.unique(layout.candidate_keys(tokens, texts), return_index=True)
+    keys, firsts = np.unique(text_format.candidate_keys(tokens, texts), return_index=True)
     if len(keys) < 2:
         raise UserError("There are fewer than two distinct responses, so none can be a negative. Give --candidates.")
     texts = texts[firsts]
-    vectors = model.encode_candidates(layout.candidates(tokens, texts))
+    vectors = model.encode_candidates(text_format.candidates(tokens, texts))
     # An answer that the file gives to the same context elsewhere is right too.
     contexts, right = examples.contexts.hashes().tolist(), defaultdict(set)
     for row, key in zip(
-        examples.responses.row_of_value, layout.candidate_keys(tokens, examples.responses.values), strict=True
+        examples.responses.row_of_value, text_format.candidate_keys(tokens, examples.responses.values), strict=True
     ):
         right[contexts[row]].add(key)
     with ProgressBar("Mining", len(examples)) as bar:
@@ -39,7 +39,7 @@ def with_hard_negatives(stored: StoredModel, examples: ExampleSet, count: int, s
             rows = np.arange(start, min(start + _CONTEXTS_AT_ONCE, len(examples)))
             top = min(len(texts), skip + count + max(len(right[contexts[row]]) for row in rows))
             found = exact_search(
-                model.encode_contexts(layout.contexts(tokens, examples.contexts.take(rows))), vectors, top
+                model.encode_contexts(text_format.contexts(tokens, examples.contexts.take(rows))), vectors, top
             )
             for row, best in zip(rows, found.rows.tolist(), strict=True):
                 wrong = [texts[place] for place in best if keys[place] not in right[contexts[row]]]

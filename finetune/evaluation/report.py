@@ -7,8 +7,8 @@ import numpy as np
 import orjson
 
 from finetune.evaluation.metrics import METRICS, Floats, Outcome, summarize, thresholds
-from finetune.evaluation.questions import Questions
 from finetune.evaluation.scoring import Gather, Scored, bm25_scores, constant_scores
+from finetune.tasks.evaluation_set import EvaluationSet
 from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, say, show_table
 from polyenc_core.errors import RunFailed
@@ -19,12 +19,12 @@ Listener = Callable[[int, Ints, Floats], None]
 
 
 def collect(
-    scored: Scored, questions: Questions, gather: Gather = lambda value: [value], bar: ProgressBar | None = None,
-    listener: Listener | None = None,
+    scored: Scored, evaluation_set: EvaluationSet, gather: Gather = lambda value: [value],
+    bar: ProgressBar | None = None, listener: Listener | None = None,
 ) -> list[Outcome]:  # fmt: skip
     """Every rank's outcomes, in the file's order."""
     own: dict[int, Outcome | None] = {}
-    answers = questions.examples.responses.lengths
+    answers = evaluation_set.examples.responses.lengths
     for row, candidates, scores in scored:
         own[row] = Outcome.of(scores, int(answers[row])) if np.isfinite(scores).all() else None
         if listener:
@@ -32,34 +32,36 @@ def collect(
         if bar:
             bar.advance()
     outcomes = {row: outcome for part in gather(own) for row, outcome in part.items() if outcome}
-    if len(outcomes) < len(questions.rows):
+    if len(outcomes) < len(evaluation_set.rows):
         raise RunFailed(
             "The model gives scores that are not finite. Train it with a lower --lr, or with --precision fp32."
         )
-    return [outcomes[row] for row in questions.rows]
+    return [outcomes[row] for row in evaluation_set.rows]
 
 
-def figures(outcomes: list[Outcome], questions: Questions) -> Json:
-    return summarize(outcomes, questions.examples.dialogues[questions.rows])
+def figures(outcomes: list[Outcome], evaluation_set: EvaluationSet) -> Json:
+    return summarize(outcomes, evaluation_set.examples.dialogues[evaluation_set.rows])
 
 
-def model_figures(name: str, outcomes: list[Outcome], questions: Questions) -> Json:
-    return {"model": name, **figures(outcomes, questions), "thresholds": thresholds(outcomes)}
+def model_figures(name: str, outcomes: list[Outcome], evaluation_set: EvaluationSet) -> Json:
+    return {"model": name, **figures(outcomes, evaluation_set), "thresholds": thresholds(outcomes)}
 
 
 def baseline_figures(
-    questions: Questions, rank: int = 0, ranks: int = 1, gather: Gather = lambda value: [value]
+    evaluation_set: EvaluationSet, rank: int = 0, ranks: int = 1, gather: Gather = lambda value: [value]
 ) -> Json:
-    rows = questions.rows[rank::ranks]
+    rows = evaluation_set.rows[rank::ranks]
     bm25, chance = (
-        figures(collect(scores(questions, rows), questions, gather), questions)
+        figures(collect(scores(evaluation_set, rows), evaluation_set, gather), evaluation_set)
         for scores in (bm25_scores, constant_scores)
     )
     return {"bm25": bm25, "chance": {key: value for key, value in chance.items() if key != "intervals"}}
 
 
-def write_ranking(file: IO[bytes], name: str, questions: Questions, row: int, candidates: Ints, scores: Floats) -> None:
-    examples = questions.examples
+def write_ranking(
+    file: IO[bytes], name: str, evaluation_set: EvaluationSet, row: int, candidates: Ints, scores: Floats
+) -> None:
+    examples = evaluation_set.examples
     answers = len(examples.responses[row])
     # Of tied candidates the wrong ones are listed first, so that the list never flatters.
     order = np.lexsort((np.arange(len(scores)) < answers, -scores))

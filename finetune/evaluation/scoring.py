@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from finetune.evaluation.metrics import Floats
-from finetune.evaluation.questions import Questions
 from finetune.ragged import Ragged
 from finetune.ranking.model import PAIRS_AT_ONCE, RankingModel
 from finetune.ranking.outputs import poly_scores
+from finetune.tasks.evaluation_set import EvaluationSet
 from polyenc_core.arrays import Ints
 from pretrain.model.packing import to_device
 
@@ -26,11 +26,11 @@ _SCORES_AT_ONCE = 2**22
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
-def _blocks(questions: Questions, rows: Ints, enough: int) -> Iterator[dict[int, Ints]]:
+def _blocks(evaluation_set: EvaluationSet, rows: Ints, enough: int) -> Iterator[dict[int, Ints]]:
     """Examples with their candidates. A block ends once it has `enough` candidates."""
     block, count = {}, 0
     for row in rows.tolist():
-        block[row] = questions.candidates(row)
+        block[row] = evaluation_set.candidates(row)
         count += len(block[row])
         if count >= enough or len(block) == _CONTEXTS_AT_ONCE or row == rows[-1]:
             yield block
@@ -54,27 +54,29 @@ def _dual_scores(contexts: list[Tensor], vectors: Tensor, needed: Ragged) -> Ten
 
 
 def model_scores(
-    model: RankingModel, tokens: Ragged, questions: Questions, rank: int = 0, ranks: int = 1,
+    model: RankingModel, tokens: Ragged, evaluation_set: EvaluationSet, rank: int = 0, ranks: int = 1,
     gather: Gather = lambda value: [value], batch_tokens: int | None = None,
 ) -> Scored:  # fmt: skip
     """This rank's share of the examples. A GPU is waited for once a block of them, not once an example."""
-    layout, is_cross = model.design.layout, model.design.arch == "cross"
-    distinct, inverse = layout.distinct_candidates(tokens, questions.all_candidates)
+    text_format, is_cross = model.head_config.text_format, model.head_config.arch == "cross"
+    distinct, inverse = text_format.distinct_candidates(tokens, evaluation_set.all_candidates)
     index_of_text = np.zeros(len(tokens), np.int64)
-    index_of_text[questions.all_candidates] = inverse
+    index_of_text[evaluation_set.all_candidates] = inverse
     if not is_cross:  # Each candidate is encoded once, by one of the ranks.
         encoded = model.encode_candidates(
-            layout.candidates(tokens, np.array_split(distinct, ranks)[rank]), batch_tokens
+            text_format.candidates(tokens, np.array_split(distinct, ranks)[rank]), batch_tokens
         )
         vectors = torch.cat([to_device(part, model.device) for part in gather(encoded.cpu().numpy())])
-    for block in _blocks(questions, questions.rows[rank::ranks], PAIRS_AT_ONCE if is_cross else _SCORES_AT_ONCE):
-        contexts = questions.examples.contexts.take(np.array(list(block)))
+    for block in _blocks(
+        evaluation_set, evaluation_set.rows[rank::ranks], PAIRS_AT_ONCE if is_cross else _SCORES_AT_ONCE
+    ):
+        contexts = evaluation_set.examples.contexts.take(np.array(list(block)))
         wanted = [_needed(index_of_text[own], len(distinct), is_cross) for own in block.values()]
         needed = Ragged.from_rows([own for own, _ in wanted])
         if is_cross:
             found = model.score_pairs(tokens, contexts, Ragged(distinct[needed.values], needed.bounds), batch_tokens)
         else:
-            context_vectors = model.encode_contexts(layout.contexts(tokens, contexts), batch_tokens)
+            context_vectors = model.encode_contexts(text_format.contexts(tokens, contexts), batch_tokens)
             found = _dual_scores(context_vectors.separate(), vectors, needed)
         scores = Ragged(found.cpu().numpy(), needed.bounds)
         for number, (row, candidates) in enumerate(block.items()):
@@ -85,15 +87,15 @@ def _words(texts: Iterable[str]) -> list[str]:
     return _WORD.findall(" ".join(texts).casefold())
 
 
-def bm25_scores(questions: Questions, rows: Ints) -> Scored:
+def bm25_scores(evaluation_set: EvaluationSet, rows: Ints) -> Scored:
     """The whole context is the query, and word statistics come from all of the task's candidates."""
     import bm25s
 
-    examples, texts = questions.examples, questions.all_candidates
+    examples, texts = evaluation_set.examples, evaluation_set.all_candidates
     index = bm25s.BM25()
     index.index([_words([examples.text(text)]) or ["_"] for text in texts], show_progress=False)
     for row in rows:
-        candidates = questions.candidates(row)
+        candidates = evaluation_set.candidates(row)
         query = [word for word in _words(examples.strings(examples.contexts[row])) if word in index.vocab_dict]
         yield (
             row,
@@ -102,7 +104,7 @@ def bm25_scores(questions: Questions, rows: Ints) -> Scored:
         )
 
 
-def constant_scores(questions: Questions, rows: Ints) -> Scored:
+def constant_scores(evaluation_set: EvaluationSet, rows: Ints) -> Scored:
     for row in rows:
-        candidates = questions.candidates(row)
+        candidates = evaluation_set.candidates(row)
         yield row, candidates, np.zeros(len(candidates))

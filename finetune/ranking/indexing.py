@@ -21,12 +21,12 @@ BLOCK = 4096
 
 
 def encode_texts(stored: StoredModel, texts: list[str]) -> NDArray[Any]:
-    model, layout = stored.model, stored.model.design.layout
-    if model.design.arch == "cross":
+    model, text_format = stored.model, stored.model.head_config.text_format
+    if model.head_config.arch == "cross":
         return np.zeros((len(texts), 0), np.float32)
-    tokens = layout.tokenize(stored.tokenizer, map(clean_text, texts))
-    distinct, indices = layout.distinct_candidates(tokens, np.arange(len(texts)))
-    return model.encode_candidates(layout.candidates(tokens, distinct)).cpu().numpy()[indices]
+    tokens = text_format.tokenize(stored.tokenizer, map(clean_text, texts))
+    distinct, indices = text_format.distinct_candidates(tokens, np.arange(len(texts)))
+    return model.encode_candidates(text_format.candidates(tokens, distinct)).cpu().numpy()[indices]
 
 
 def _earlier_index(stored: StoredModel, out: Path) -> Index | None:
@@ -54,7 +54,7 @@ def write_index(
 ) -> None:
     earlier = None if overwrite else _earlier_index(stored, out)
     records, texts = records_of(candidates), list(candidates.values())
-    width = 0 if stored.model.design.arch == "cross" else stored.model.width
+    width = 0 if stored.model.head_config.arch == "cross" else stored.model.width
     if approximate and not width:
         raise UserError(
             "A cross-encoder has no vectors to search. Index with a bi- or poly-encoder, and rank with --rerank."

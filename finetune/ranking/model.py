@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from finetune.ragged import Ragged
 from finetune.ranking import outputs as heads
-from finetune.ranking.design import Design, InferencePrecision
+from finetune.ranking.head_config import HeadConfig, InferencePrecision
 from finetune.ranking.texts import Texts
 from polyenc_core.console import warn
 from pretrain.model.encoder import encode, use_own_kernels
@@ -40,35 +40,35 @@ class ContextVectors(NamedTuple):
 class Head(nn.Module):
     """Its parameters are used inside its own forward pass, which is where ZeRO-3 makes them whole."""
 
-    def __init__(self, design: Design, width: int, code_range: float) -> None:
+    def __init__(self, head_config: HeadConfig, width: int, code_range: float) -> None:
         super().__init__()
-        self.design = design
-        if design.arch == "cross":
+        self.head_config = head_config
+        if head_config.arch == "cross":
             # A bias would add the same to every candidate's score.
             self.weight = nn.Parameter(0.02 * torch.randn(width))
-        elif design.arch == "poly" and design.code_kind == "learnt":
-            self.codes = nn.Parameter(code_range * torch.rand(design.codes, width))
+        elif head_config.arch == "poly" and head_config.code_kind == "learnt":
+            self.codes = nn.Parameter(code_range * torch.rand(head_config.codes, width))
 
     def forward(self, outputs: heads.Outputs) -> tuple[Tensor, Tensor | None]:
-        design = self.design
-        if design.arch == "poly" and design.code_kind == "learnt":
+        head_config = self.head_config
+        if head_config.arch == "poly" and head_config.code_kind == "learnt":
             return heads.attend_with_codes(outputs, self.codes.float()), None
-        if design.arch == "poly":
-            return heads.choose_outputs(outputs, design.code_kind, design.codes)
-        vectors = heads.reduce(outputs, design.reduction, design.reduction_tokens)
-        return (vectors @ self.weight.float() if design.arch == "cross" else vectors[:, None]), None
+        if head_config.arch == "poly":
+            return heads.choose_outputs(outputs, head_config.code_kind, head_config.codes)
+        vectors = heads.reduce(outputs, head_config.reduction, head_config.reduction_tokens)
+        return (vectors @ self.weight.float() if head_config.arch == "cross" else vectors[:, None]), None
 
 
 class RankingModel(nn.Module):
-    def __init__(self, design: Design, towers: list[Any], code_range: float = 1.0) -> None:
-        """`towers` are transformers' models, in the order of `design.tower_names`."""
+    def __init__(self, head_config: HeadConfig, towers: list[Any], code_range: float = 1.0) -> None:
+        """`towers` are transformers' models, in the order of `head_config.tower_names`."""
         super().__init__()
-        self.design = design
+        self.head_config = head_config
         for tower in towers:
             use_own_kernels(tower)
-        self.towers = nn.ModuleDict(dict(zip(design.tower_names, towers, strict=True)))
+        self.towers = nn.ModuleDict(dict(zip(head_config.tower_names, towers, strict=True)))
         self.width: int = towers[0].config.hidden_size
-        self.head = Head(design, self.width, code_range)
+        self.head = Head(head_config, self.width, code_range)
         # While the towers run in fp16: the originals, on the CPU. In a tuple, they are no submodule.
         self._fp32_towers: tuple[nn.ModuleDict, ...] = ()
 
@@ -90,8 +90,8 @@ class RankingModel(nn.Module):
         return next(self.parameters()).device
 
     def _outputs(self, tower: int, packed: Packed) -> heads.Outputs:
-        rows = encode(self.towers[self.design.tower_names[tower]], packed)
-        return heads.Outputs.of(rows.float() * self.design.output_scale, packed)
+        rows = encode(self.towers[self.head_config.tower_names[tower]], packed)
+        return heads.Outputs.of(rows.float() * self.head_config.output_scale, packed)
 
     def context_side(self, packed: Packed) -> tuple[Tensor, Tensor | None]:
         """The fields of `ContextVectors`; or, of a cross-encoder's pairs, their scores."""
@@ -99,7 +99,7 @@ class RankingModel(nn.Module):
         return vectors, counts
 
     def candidate_side(self, packed: Packed) -> Tensor:
-        return heads.reduce(self._outputs(-1, packed), self.design.reduction, self.design.reduction_tokens)
+        return heads.reduce(self._outputs(-1, packed), self.head_config.reduction, self.head_config.reduction_tokens)
 
     def forward(self, contexts: Packed, candidates: Packed | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Both sides in one call, since DeepSpeed expects one forward pass for each backward pass."""
@@ -140,6 +140,8 @@ class RankingModel(nn.Module):
         scores, context_of_pair = torch.zeros(len(candidates.values), device=self.device), candidates.row_of_value
         for block in (slice(start, start + PAIRS_AT_ONCE) for start in range(0, len(scores), PAIRS_AT_ONCE)):
             rows, counts = np.unique(context_of_pair[block], return_counts=True)
-            pairs = self.design.layout.pairs(tokens, contexts.take(rows), Ragged.of(candidates.values[block], counts))
+            pairs = self.head_config.text_format.pairs(
+                tokens, contexts.take(rows), Ragged.of(candidates.values[block], counts)
+            )
             scores[block] = self.encode_contexts(pairs, batch_tokens).vectors
         return scores

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from finetune.ranking.design import CodeKind, Reduction
+from finetune.ranking.head_config import CodeKind, Reduction
 from pretrain.model.packing import Packed
 
 
@@ -25,9 +25,9 @@ class Outputs:
         longest = max(length for _, length in packed.runs)
         return cls(rows, packed.starts, packed.bounds.diff().long(), packed.positions, longest)
 
-    def at(self, places: Tensor) -> Tensor:
-        """[texts, n] places within each text give [texts, n, width]. A place outside gives the nearest output."""
-        inside = torch.minimum(places.clamp(min=0), self.lengths[:, None] - 1)
+    def at(self, positions: Tensor) -> Tensor:
+        """[texts, n] positions within each text give [texts, n, width]. A place outside gives the nearest output."""
+        inside = torch.minimum(positions.clamp(min=0), self.lengths[:, None] - 1)
         return self.rows.index_select(0, (self.starts[:, None] + inside).flatten()).view(*inside.shape, -1)
 
 
@@ -46,20 +46,20 @@ def reduce(outputs: Outputs, reduction: Reduction, first_m: int) -> Tensor:
 
 def attend_with_codes(outputs: Outputs, codes: Tensor) -> Tensor:
     """y_i = sum_j w_j h_j, with w = softmax(c_i . h_1, ..., c_i . h_N): [texts, codes, width]."""
-    places = torch.arange(outputs.longest, device=codes.device)[None]
-    hidden = outputs.at(places)
-    logits = (hidden @ codes.T).mT.masked_fill((places >= outputs.lengths[:, None])[:, None], -torch.inf)
+    positions = torch.arange(outputs.longest, device=codes.device)[None]
+    hidden = outputs.at(positions)
+    logits = (hidden @ codes.T).mT.masked_fill((positions >= outputs.lengths[:, None])[:, None], -torch.inf)
     return logits.softmax(-1) @ hidden
 
 
 def choose_outputs(outputs: Outputs, kind: CodeKind, m: int) -> tuple[Tensor, Tensor]:
     """The variants without codes: [texts, vectors, width], and how many of them each text really has."""
-    places = torch.arange(m, device=outputs.rows.device)[None]
+    positions = torch.arange(m, device=outputs.rows.device)[None]
     if kind != "first":
-        places = outputs.lengths[:, None] - 1 - places
+        positions = outputs.lengths[:, None] - 1 - positions
     if kind == "last-and-first":
-        places = torch.cat([torch.zeros_like(places[:, :1]), places], 1)
-    return outputs.at(places), outputs.lengths.clamp(max=places.shape[1])
+        positions = torch.cat([torch.zeros_like(positions[:, :1]), positions], 1)
+    return outputs.at(positions), outputs.lengths.clamp(max=positions.shape[1])
 
 
 def collapse(products: Tensor, dim: int, absent: Tensor | None = None) -> Tensor:

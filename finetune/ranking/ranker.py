@@ -12,7 +12,7 @@ from torch import Tensor
 
 from finetune.ragged import Ragged
 from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE, Clusters
-from finetune.ranking.design import InferencePrecision
+from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.index import Index, records_of
 from finetune.ranking.indexing import BLOCK, encode_texts
 from finetune.ranking.model import ContextVectors
@@ -75,10 +75,13 @@ class Ranker:
 
     def __init__(self, stored: StoredModel) -> None:
         self._stored, self._model = stored, stored.model
-        self._layout, self._is_cross = stored.model.design.layout, stored.model.design.arch == "cross"
+        self._text_format, self._is_cross = (
+            stored.model.head_config.text_format,
+            stored.model.head_config.arch == "cross",
+        )
 
     def __repr__(self) -> str:
-        return f"<Ranker: {self._model.design} on {self._model.device}>"
+        return f"<Ranker: {self._model.head_config} on {self._model.device}>"
 
     @classmethod
     def load(
@@ -97,7 +100,7 @@ class Ranker:
         return scores if is_batch else list(scores[0])
 
     def index(self, candidates: Candidates, *, approximate: bool = False) -> Index:
-        """Encode candidates once. Ids are a mapping's keys, or places in a list. Of duplicates the first stays."""
+        """Encode candidates once. Ids are a mapping's keys, or positions in a list. Of duplicates the first stays."""
         texts = _checked_texts(candidates.values() if isinstance(candidates, Mapping) else candidates)
         if not texts:
             raise UserError("There are no candidates. Give at least one.")
@@ -161,25 +164,25 @@ class Ranker:
 
     def _tokenized(self, contexts: list[list[str]], candidates: Sequence[str] = ()) -> tuple[Ragged, Ragged]:
         """The candidates' tokens and then the turns', and each context's rows among them."""
-        contexts = [turns[-self._layout.max_context_tokens - 1 :] for turns in contexts]
+        contexts = [turns[-self._text_format.max_context_tokens - 1 :] for turns in contexts]
         texts = [*map(clean_text, candidates), *(turn for turns in contexts for turn in turns)]
         rows = Ragged.of(np.arange(len(candidates), len(texts)), list(map(len, contexts)))
-        return self._layout.tokenize(self._stored.tokenizer, texts), rows
+        return self._text_format.tokenize(self._stored.tokenizer, texts), rows
 
     def _context_vectors(self, contexts: list[list[str]]) -> ContextVectors:
-        return self._model.encode_contexts(self._layout.contexts(*self._tokenized(contexts)))
+        return self._model.encode_contexts(self._text_format.contexts(*self._tokenized(contexts)))
 
     def _scores(self, contexts: list[list[str]], texts: list[str]) -> Tensor:
         """[contexts, candidates]"""
         tokens, turns = self._tokenized(contexts, texts)
-        distinct, indices = self._layout.distinct_candidates(tokens, np.arange(len(texts)))
+        distinct, indices = self._text_format.distinct_candidates(tokens, np.arange(len(texts)))
         if self._is_cross:
             scores = self._model.score_pairs(tokens, turns, Ragged.from_rows([distinct] * len(contexts)))
             return scores.view(len(contexts), len(distinct)).cpu()[:, indices]
         scores = torch.zeros(len(contexts), len(distinct))
-        vectors = self._model.encode_contexts(self._layout.contexts(tokens, turns)).separate()
+        vectors = self._model.encode_contexts(self._text_format.contexts(tokens, turns)).separate()
         for block in (slice(start, start + BLOCK) for start in range(0, len(distinct), BLOCK)):
-            encoded = self._model.encode_candidates(self._layout.candidates(tokens, distinct[block]))
+            encoded = self._model.encode_candidates(self._text_format.candidates(tokens, distinct[block]))
             scores[:, block] = torch.cat([poly_scores(own[None], None, encoded) for own in vectors]).cpu()
         return scores[:, indices]
 
@@ -208,7 +211,7 @@ class Ranker:
         tokens, turns = self._tokenized(contexts, [text for own in texts for text in own])
         rows = Ragged.of(np.arange(sum(map(len, texts))), list(map(len, texts)))
         distinct, indices = zip(
-            *(self._layout.distinct_candidates(tokens, rows[row]) for row in range(len(rows))), strict=True
+            *(self._text_format.distinct_candidates(tokens, rows[row]) for row in range(len(rows))), strict=True
         )
         candidates = Ragged.from_rows(distinct)
         scores = Ragged(self._model.score_pairs(tokens, turns, candidates).cpu().numpy(), candidates.bounds)

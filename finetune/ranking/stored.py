@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel
 
-from finetune.ranking.design import Design, InferencePrecision
+from finetune.ranking.head_config import HeadConfig, InferencePrecision
 from finetune.ranking.model import RankingModel
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.hub import locate_model
@@ -29,10 +29,10 @@ class StoredModel:
     fingerprint: str
 
 
-def weight_checksums(folder: Path, design: Design) -> dict[str, str]:
+def weight_checksums(folder: Path, head_config: HeadConfig) -> dict[str, str]:
     paths = [
         *folder.glob(HEAD_FILE),
-        *(path for name in design.tower_names for path in (folder / name).glob("*.safetensors")),
+        *(path for name in head_config.tower_names for path in (folder / name).glob("*.safetensors")),
     ]
     return {path.relative_to(folder).as_posix(): sha256_of(path) for path in sorted(paths)}
 
@@ -52,7 +52,7 @@ def _damaged(folder: Path, cause: str) -> UserError:
     return UserError(f"The model {folder} is damaged: {cause}. Copy it again, or export it again from its run.")
 
 
-def locate_ranker(model: str | Path) -> tuple[Path, Design]:
+def locate_ranker(model: str | Path) -> tuple[Path, HeadConfig]:
     folder = locate_model(model)
     if ENCODER.is_at(folder) or (not (folder / RANKER.marker).exists() and (folder / "config.json").exists()):
         raise UserError(
@@ -61,14 +61,14 @@ def locate_ranker(model: str | Path) -> tuple[Path, Design]:
         )
     description = RANKER.read(folder)
     try:
-        return folder, Design.from_json(description.get("design"))
+        return folder, HeadConfig.from_json(description.get("design"))
     except ValueError:
         raise _damaged(folder, f"its {RANKER.marker} describes no model") from None
 
 
-def check_weights(folder: Path, design: Design) -> dict[str, str]:
+def check_weights(folder: Path, head_config: HeadConfig) -> dict[str, str]:
     try:
-        found, expected = weight_checksums(folder, design), RANKER.read(folder).get("checksums")
+        found, expected = weight_checksums(folder, head_config), RANKER.read(folder).get("checksums")
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if found != expected:
@@ -78,9 +78,9 @@ def check_weights(folder: Path, design: Design) -> dict[str, str]:
     return found
 
 
-def _tower(folder: Path, design: Design) -> Any:
+def _tower(folder: Path, head_config: HeadConfig) -> Any:
     tower, missing = load_pretrained(AutoModel, folder)
-    if missing or design.longest_text > usable_positions(tower.config.to_dict()):
+    if missing or head_config.longest_text > usable_positions(tower.config.to_dict()):
         raise _damaged(folder.parent, f"{folder.name}/config.json does not fit its weights")
     return tower
 
@@ -91,12 +91,12 @@ def load_model(
     if precision not in get_args(InferencePrecision):
         raise UserError(f"There is no precision {precision!r} for ranking. Choose auto or fp32.")
     target = choose_device(device)
-    folder, design = locate_ranker(name)
-    checksums = check_weights(folder, design)
+    folder, head_config = locate_ranker(name)
+    checksums = check_weights(folder, head_config)
     tokenizer = TextTokenizer.read(folder / "context")
     # The caller's random numbers must not depend on whether a model was loaded.
     with torch.random.fork_rng([]):
-        model = RankingModel(design, [_tower(folder / tower, design) for tower in design.tower_names])
+        model = RankingModel(head_config, [_tower(folder / tower, head_config) for tower in head_config.tower_names])
     try:
         model.head.load_state_dict(load_file(folder / HEAD_FILE))
     except RuntimeError:

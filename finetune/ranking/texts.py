@@ -38,14 +38,14 @@ class Texts:
     def segments(self) -> Ints:
         if self.label_starts is None:
             return np.zeros(len(self.tokens.values), np.int64)
-        return (self.tokens.place_of_value >= np.repeat(self.label_starts, self.lengths)).astype(np.int64)
+        return (self.tokens.position_of_value >= np.repeat(self.label_starts, self.lengths)).astype(np.int64)
 
     def take(self, rows: Ints) -> "Texts":
         return Texts(self.tokens.take(rows), None if self.label_starts is None else self.label_starts[rows])
 
 
 @dataclass(frozen=True)
-class TextLayout:
+class TextFormat:
     """A context keeps its last tokens and a candidate its first. The limits leave out the tokens that wrap them."""
 
     special: SpecialTokens
@@ -60,8 +60,8 @@ class TextLayout:
         parts = [Ragged.of(np.zeros(0, np.int32), [])]
         while batch := list(itertools.islice(cut, _TOKENIZED_AT_ONCE)):
             whole = Ragged.of(*tokenizer.encode_flat(batch))
-            places = whole.place_of_value
-            kept = (places < head) | (places >= np.repeat(whole.lengths, whole.lengths) - tail)
+            positions = whole.position_of_value
+            kept = (positions < head) | (positions >= np.repeat(whole.lengths, whole.lengths) - tail)
             parts.append(Ragged.of(whole.values[kept], np.minimum(whole.lengths, head + tail)))
         return Ragged.joined(parts)
 

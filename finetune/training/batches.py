@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged, side_by_side
-from finetune.ranking.texts import TextLayout, Texts
+from finetune.ranking.texts import TextFormat, Texts
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.arrays import Ints
 from polyenc_core.draws import Keys, below, derive, key_of, permutation
 
 
 @dataclass(frozen=True)
-class DualShare:
+class DualBatch:
     """One rank's contexts, each to be scored against the candidates of all ranks."""
 
     contexts: Texts
@@ -29,7 +29,7 @@ class DualShare:
 
 
 @dataclass(frozen=True)
-class CrossShare:
+class CrossBatch:
     """Each example's pairs stand together, the right one first."""
 
     pairs: Texts
@@ -42,18 +42,18 @@ def _epoch_order(seed: int, epoch: int, count: int) -> Ints:
 
 
 class Batches:
-    def __init__(self, examples: ExampleSet, tokens: Ragged, layout: TextLayout, config: FinetuneConfig) -> None:
-        self._examples, self._tokens, self._layout, self._config = examples, tokens, layout, config
+    def __init__(self, examples: ExampleSet, tokens: Ragged, text_format: TextFormat, config: FinetuneConfig) -> None:
+        self._examples, self._tokens, self._text_format, self._config = examples, tokens, text_format, config
 
     def _keys(self, texts: NDArray[Any]) -> Keys:
-        return self._layout.candidate_keys(self._tokens, texts)
+        return self._text_format.candidate_keys(self._tokens, texts)
 
     def _rows(self, step: int) -> tuple[Ints, Keys]:
         """The examples, each with a key for its draws in this epoch."""
         seed, size, count = self._config.seed, self._config.global_batch_size, len(self._examples)
-        epochs, places = np.divmod(step * size + np.arange(size), count)
+        epochs, positions = np.divmod(step * size + np.arange(size), count)
         rows = np.concatenate(
-            [_epoch_order(seed, int(epoch), count)[places[epochs == epoch]] for epoch in np.unique(epochs)]
+            [_epoch_order(seed, int(epoch), count)[positions[epochs == epoch]] for epoch in np.unique(epochs)]
         )
         return rows, derive(derive(key_of(seed, 1), epochs), rows)
 
@@ -61,10 +61,10 @@ class Batches:
         """For each example one of its right answers, then its negatives."""
         right, wrong = self._examples.responses.take(rows), self._examples.negatives.take(rows)
         chosen = right.values[right.bounds[:-1] + below(derive(keys, 0), right.lengths)]
-        draws = derive(derive(keys, 1)[wrong.row_of_value], wrong.place_of_value)
+        draws = derive(derive(keys, 1)[wrong.row_of_value], wrong.position_of_value)
         wrong = Ragged(wrong.values[np.lexsort((draws, wrong.row_of_value))], wrong.bounds)
         if self._config.hard_negatives is not None:
-            wrong = wrong.where(wrong.place_of_value < self._config.hard_negatives)
+            wrong = wrong.where(wrong.position_of_value < self._config.hard_negatives)
         if self._config.arch == "cross":
             wrong = self._cross_negatives(right, wrong, derive(keys, 2))
         return side_by_side([Ragged(chosen, np.arange(len(rows) + 1)), wrong], len(rows))
@@ -77,21 +77,21 @@ class Batches:
         wrong = side_by_side([supplied, Ragged.of(responses[draws.ravel()], 4 * count * lacks)], len(keys))
         wrong_keys, right_keys = (derive(self._keys(texts.values), texts.row_of_value) for texts in (wrong, right))
         wrong = wrong.where(~np.isin(wrong_keys, right_keys))
-        return wrong.where(~lacks[wrong.row_of_value] | (wrong.place_of_value < count))
+        return wrong.where(~lacks[wrong.row_of_value] | (wrong.position_of_value < count))
 
-    def share(self, step: int, rank: int, ranks: int) -> DualShare | CrossShare:
+    def rank_batch(self, step: int, rank: int, ranks: int) -> DualBatch | CrossBatch:
         rows, keys = self._rows(step)
         start, end = (len(rows) * edge // ranks for edge in (rank, rank + 1))
         contexts = self._examples.contexts.take(rows[start:end])
         if self._config.arch == "cross":
             own = self._candidates(rows[start:end], keys[start:end])
-            return CrossShare(self._layout.pairs(self._tokens, contexts, own), own.bounds)
+            return CrossBatch(self._text_format.pairs(self._tokens, contexts, own), own.bounds)
         candidates = self._candidates(rows, keys)
         first, targets = int(candidates.bounds[start]), candidates.bounds[start:end]
         excluded = self._right_answers(rows, start, end, self._keys(candidates.values))
         excluded[np.arange(end - start), targets] = False
-        own_candidates = self._layout.candidates(self._tokens, candidates.values[first : candidates.bounds[end]])
-        return DualShare(self._layout.contexts(self._tokens, contexts), own_candidates, first, targets, excluded)
+        own_candidates = self._text_format.candidates(self._tokens, candidates.values[first : candidates.bounds[end]])
+        return DualBatch(self._text_format.contexts(self._tokens, contexts), own_candidates, first, targets, excluded)
 
     def _right_answers(self, rows: Ints, start: int, end: int, candidate_keys: Keys) -> NDArray[np.bool_]:
         """For each of a rank's contexts, the candidates that any example of the batch gives as its answer."""

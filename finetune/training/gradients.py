@@ -17,7 +17,7 @@ from finetune.ragged import Ragged
 from finetune.ranking.model import pack
 from finetune.ranking.outputs import poly_scores
 from finetune.ranking.texts import Texts
-from finetune.training.batches import CrossShare, DualShare
+from finetune.training.batches import CrossBatch, DualBatch
 from polyenc_core.arrays import Ints
 from pretrain.engine.zero.engine import Engine
 from pretrain.model.packing import Packed, chunks_needed, split_by_length, to_device
@@ -99,15 +99,15 @@ def _loss_and_hits(scores: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([nn.functional.cross_entropy(scores, targets, reduction="sum"), hits.sum()])
 
 
-def dual_passes(share: DualShare, limit: int) -> list[int]:
-    return [chunks_needed(int(share.contexts.lengths.sum() + share.candidates.lengths.sum()), limit)]
+def dual_passes(batch: DualBatch, limit: int) -> list[int]:
+    return [chunks_needed(int(batch.contexts.lengths.sum() + batch.candidates.lengths.sum()), limit)]
 
 
-def dual_gradient(engine: Engine, share: DualShare, batch_size: int, passes: list[int]) -> Tensor:
+def dual_gradient(engine: Engine, batch: DualBatch, batch_size: int, passes: list[int]) -> Tensor:
     """Cross-entropy with all ranks' candidates as negatives. Returns this rank's summed loss and right answers."""
     device = engine.ranks.device
-    own = slice(share.first_candidate, share.first_candidate + len(share.candidates))
-    targets, excluded = to_device(share.targets, device), to_device(share.excluded, device)
+    own = slice(batch.first_candidate, batch.first_candidate + len(batch.candidates))
+    targets, excluded = to_device(batch.targets, device), to_device(batch.excluded, device)
 
     def differentiate(
         contexts: Tensor, counts: Tensor | None, candidates: Tensor | None
@@ -127,7 +127,7 @@ def dual_gradient(engine: Engine, share: DualShare, batch_size: int, passes: lis
             sums += part.detach()
         return by_contexts, _summed_over_ranks(by_candidates, engine)[own], sums
 
-    return _backpropagate(engine, share.contexts, share.candidates, passes[0], differentiate)
+    return _backpropagate(engine, batch.contexts, batch.candidates, passes[0], differentiate)
 
 
 def _cross_entropy_by_example(sizes: Ints, batch_size: int) -> Differentiate:
@@ -141,9 +141,9 @@ def _cross_entropy_by_example(sizes: Ints, batch_size: int) -> Differentiate:
     return differentiate
 
 
-def _whole_examples(share: CrossShare, limit: int) -> list[list[int]]:
+def _whole_examples(batch: CrossBatch, limit: int) -> list[list[int]]:
     """Groups that each fit one pass, those of the longest examples first. One that alone does not fit stands alone."""
-    tokens = np.diff(share.pairs.tokens.bounds[share.bounds])
+    tokens = np.diff(batch.pairs.tokens.bounds[batch.bounds])
     groups: list[list[int]] = []
     room = 0
     for example in tokens.argsort(kind="stable").tolist():
@@ -155,19 +155,19 @@ def _whole_examples(share: CrossShare, limit: int) -> list[list[int]]:
     return groups[::-1]
 
 
-def cross_passes(share: CrossShare, limit: int) -> list[int]:
+def cross_passes(batch: CrossBatch, limit: int) -> list[int]:
     """For each group of examples."""
-    tokens = np.diff(share.pairs.tokens.bounds[share.bounds])
-    return [chunks_needed(int(tokens[group].sum()), limit) for group in _whole_examples(share, limit)]
+    tokens = np.diff(batch.pairs.tokens.bounds[batch.bounds])
+    return [chunks_needed(int(tokens[group].sum()), limit) for group in _whole_examples(batch, limit)]
 
 
-def cross_gradient(engine: Engine, share: CrossShare, batch_size: int, passes: list[int]) -> Tensor:
+def cross_gradient(engine: Engine, batch: CrossBatch, batch_size: int, passes: list[int]) -> Tensor:
     """Examples do not depend on each other, so only one that overflows a micro-batch needs caching."""
-    sizes, groups = np.diff(share.bounds), _whole_examples(share, engine.micro_batch_tokens)
+    sizes, groups = np.diff(batch.bounds), _whole_examples(batch, engine.micro_batch_tokens)
     sums = torch.zeros(2, device=engine.ranks.device)
     for number, count in enumerate(passes):
         examples = np.array(groups[number] if number < len(groups) else [], np.int64)
-        pairs = share.pairs.take(concatenated_ranges(share.bounds[examples], sizes[examples]))
+        pairs = batch.pairs.take(concatenated_ranges(batch.bounds[examples], sizes[examples]))
         differentiate = _cross_entropy_by_example(sizes[examples], batch_size)
         sums += _backpropagate(
             engine, pairs, None, count, differentiate, sum(passes[:number]), number == len(passes) - 1

@@ -1,19 +1,19 @@
-"""Fine-tuning as the engine sees it: a step's share, its gradient, and validation."""
+"""Fine-tuning as the engine sees it: a step's batch, its gradient, and validation."""
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from finetune.config import FinetuneConfig
+from finetune.data import open_cached
 from finetune.evaluation.metrics import METRICS
-from finetune.evaluation.questions import Questions
 from finetune.evaluation.report import collect, figures
 from finetune.evaluation.scoring import model_scores
 from finetune.ranking.model import RankingModel, pack
-from finetune.training.batches import Batches, CrossShare, DualShare
-from finetune.training.blueprint import assemble, read_blueprint, shape_of, starting_tower
-from finetune.training.data import open_cached
+from finetune.tasks.evaluation_set import EvaluationSet
+from finetune.training.batches import Batches, CrossBatch, DualBatch
 from finetune.training.gradients import cross_gradient, cross_passes, dual_gradient, dual_passes, filler
+from finetune.training.starting_model import assemble, read_model_config, shape_of, starting_tower
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import StepWork, Task, Validation
 from pretrain.engine.saving.run_folder import RunFolder
@@ -27,49 +27,49 @@ class FinetuneTask(Task):
 
     def __init__(self, config: FinetuneConfig, run: RunFolder, ranks: Ranks) -> None:
         self._config, self._ranks = config, ranks
-        design, self._tower = read_blueprint(run.blueprint)
-        self.shape = shape_of(design, self._tower, config)
+        head_config, self._tower = read_model_config(run.blueprint)
+        self.shape = shape_of(head_config, self._tower, config)
         tower = starting_tower(str(config.init), self._tower)
-        model = assemble(design, tower, config.top_layers, config.freeze_embeddings, config.code_range)
+        model = assemble(head_config, tower, config.top_layers, config.freeze_embeddings, config.code_range)
         for tower in model.towers.values():
             tune_for_training(tower, config.activation_checkpointing)
         self.module = model
         train, tokens = open_cached(run.cache, "train")
-        self._batches = Batches(train, tokens, design.layout, config)
+        self._batches = Batches(train, tokens, head_config.text_format, config)
         valid, self._valid_tokens = open_cached(run.cache, "valid")
-        self._questions = Questions(valid, config.candidate_count, config.valid_examples)
+        self._evaluation_set = EvaluationSet(valid, config.candidate_count, config.valid_examples)
         self.valid_steps = max(1, round(config.valid_epochs * len(train) / config.global_batch_size))
         self.patience = config.patience
         self.most_counts = -(-config.global_batch_size // ranks.size)
 
-    def load(self, step: int) -> DualShare | CrossShare:
-        return self._batches.share(step, self._ranks.rank, self._ranks.size)
+    def load(self, step: int) -> DualBatch | CrossBatch:
+        return self._batches.rank_batch(step, self._ranks.rank, self._ranks.size)
 
-    def count(self, share: DualShare | CrossShare, micro_batch_tokens: int) -> list[int]:
-        if isinstance(share, CrossShare):
-            return cross_passes(share, micro_batch_tokens)
-        return dual_passes(share, micro_batch_tokens)
+    def count(self, batch: DualBatch | CrossBatch, micro_batch_tokens: int) -> list[int]:
+        if isinstance(batch, CrossBatch):
+            return cross_passes(batch, micro_batch_tokens)
+        return dual_passes(batch, micro_batch_tokens)
 
-    def accumulate(self, engine: Engine, share: DualShare | CrossShare, counts: NDArray[np.float64]) -> StepWork:
+    def accumulate(self, engine: Engine, batch: DualBatch | CrossBatch, counts: NDArray[np.float64]) -> StepWork:
         size, passes = self._config.global_batch_size, [int(most) for most in counts.max(0) if most]
-        if isinstance(share, CrossShare):
-            loss, hits = cross_gradient(engine, share, size, passes)
-            examples, lengths = len(share.bounds) - 1, share.pairs.lengths
+        if isinstance(batch, CrossBatch):
+            loss, hits = cross_gradient(engine, batch, size, passes)
+            examples, lengths = len(batch.bounds) - 1, batch.pairs.lengths
         else:
-            loss, hits = dual_gradient(engine, share, size, passes)
-            examples, lengths = len(share.contexts), np.concatenate([share.contexts.lengths, share.candidates.lengths])
+            loss, hits = dual_gradient(engine, batch, size, passes)
+            examples, lengths = len(batch.contexts), np.concatenate([batch.contexts.lengths, batch.candidates.lengths])
         return StepWork(
             loss / size, {"accuracy": (hits, examples)}, int(lengths.sum()), training_flops(self._tower, lengths)
         )
 
     def validate(self, module: nn.Module, micro_batch_tokens: int) -> Validation:
         assert isinstance(module, RankingModel)
-        ranks, questions = self._ranks, self._questions
+        ranks, evaluation_set = self._ranks, self._evaluation_set
         tokens = micro_batch_tokens if ranks.device.type == "cuda" else None
-        scored = model_scores(module, self._valid_tokens, questions, ranks.rank, ranks.size, ranks.gather, tokens)
-        outcomes = collect(scored, questions, ranks.gather)
+        scored = model_scores(module, self._valid_tokens, evaluation_set, ranks.rank, ranks.size, ranks.gather, tokens)
+        outcomes = collect(scored, evaluation_set, ranks.gather)
         loss = float(np.mean([outcome.loss for outcome in outcomes if outcome.loss is not None]))
-        summary = figures(outcomes, questions)
+        summary = figures(outcomes, evaluation_set)
         return Validation({"loss": loss, **{name: summary[name] for name in METRICS if name in summary}})
 
     def worst_case_loss(self, module: nn.Module, tokens: int) -> Tensor:

@@ -10,15 +10,15 @@ from transformers import BertConfig, BertModel
 
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
-from finetune.ranking.design import Design
+from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.model import pack
 from finetune.ranking.outputs import poly_scores
-from finetune.ranking.texts import TextLayout
+from finetune.ranking.texts import TextFormat
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
 from finetune.training.batches import Batches
-from finetune.training.blueprint import assemble
 from finetune.training.gradients import cross_gradient, cross_passes, dual_gradient, dual_passes
+from finetune.training.starting_model import assemble
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.zero import internals
@@ -29,7 +29,7 @@ from shards.special_tokens import SpecialTokens
 from tests.finetune import paper
 from tests.processes import on_ranks
 
-LAYOUT = TextLayout(SpecialTokens([1], [1, 1], [1], [1], 1, 1, 2), 14, 6)
+FORMAT = TextFormat(SpecialTokens([1], [1, 1], [1], [1], 1, 1, 2), 14, 6)
 HEADS = {
     "bi": {"arch": "bi", "reduction": "first"},
     "bi, shared": {"arch": "bi", "reduction": "mean-first", "shared_tower": True},
@@ -73,7 +73,9 @@ def set_up(keys, count, dropout=0.0):
     config = FinetuneConfig.build(
         {"train": "x", "global_batch_size": count, "codes": 3, "reduction_tokens": 4, "clip_norm": 0, **keys}
     )
-    design = Design(config.arch, config.codes, config.code_kind, config.reduction, 4, config.shared_tower, 0.7, LAYOUT)
+    design = HeadConfig(
+        config.arch, config.codes, config.code_kind, config.reduction, 4, config.shared_tower, 0.7, FORMAT
+    )
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 20}
     stock = BertModel(
@@ -90,11 +92,11 @@ def set_up(keys, count, dropout=0.0):
         tune_for_training(tower, config.activation_checkpointing)
     examples = ExampleSet.of(make_examples(count))
     tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
-    return config, model, stock, Batches(examples, tokens, LAYOUT, config)
+    return config, model, stock, Batches(examples, tokens, FORMAT, config)
 
 
 def plain_gradient(model, stock, count):
-    design, examples = model.design.to_json(), make_examples(count)
+    design, examples = model.head_config.to_json(), make_examples(count)
     towers = {name: copy.deepcopy(stock) for name in model.towers}
     head = {name: value.detach().clone().requires_grad_() for name, value in model.head.named_parameters()}
     contexts = [tokens_of(" 2 ".join(example.context))[-14:] for example in examples]
@@ -130,7 +132,7 @@ def engine_gradient(config, model, batches, ranks, micro_batch_tokens):
     engine = Engine(model, config, zero_config_on(ranks.device, config), ranks, micro_batch_tokens)
     engine.step_number = 1
     count, gradient = (cross_passes, cross_gradient) if config.arch == "cross" else (dual_passes, dual_gradient)
-    share = batches.share(0, ranks.rank, ranks.size)
+    share = batches.rank_batch(0, ranks.rank, ranks.size)
     passes = [max(each) for each in itertools.zip_longest(*ranks.gather(count(share, micro_batch_tokens)), fillvalue=0)]
     loss = gradient(engine, share, config.global_batch_size, passes)[0]
     norm, _ = engine.step(0.0)
@@ -204,7 +206,7 @@ def compare_replayed_dropout():
         _, found, _ = engine_gradient(config, model, batches, ranks, 20)
         Engine.seed_dropout = seed
         assert len(set(seeds.values())) == len(seeds) > 1
-        outputs, shares = [], [batches.share(0, rank, ranks.size) for rank in range(ranks.size)]
+        outputs, shares = [], [batches.rank_batch(0, rank, ranks.size) for rank in range(ranks.size)]
         for share, own_seeds in zip(shares, ranks.gather(seeds), strict=True):
             sides = [share.pairs] if head == "cross" else [share.contexts, share.candidates]
             chunks, own = [split_by_length(side.lengths, len(own_seeds)) for side in sides], []
@@ -254,12 +256,12 @@ def test_batches_are_the_same_on_any_ranks_and_each_example_comes_once_an_epoch(
     batches = Batches(
         examples,
         tokens,
-        LAYOUT,
+        FORMAT,
         FinetuneConfig.build({"train": "x", "arch": "cross", "global_batch_size": 8, "drawn_negatives": 5}),
     )
 
     def groups(step, ranks):
-        shares = [batches.share(step, rank, ranks) for rank in range(ranks)]
+        shares = [batches.rank_batch(step, rank, ranks) for rank in range(ranks)]
         return [
             [share.pairs.tokens[row].tolist() for row in range(start, end)]
             for share in shares
@@ -288,6 +290,6 @@ def test_candidates_are_drawn_as_in_version_1_so_that_its_runs_resume(arch, draw
     )
     tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
     keys = {"train": "x", "arch": arch, "hard_negatives": 3, "drawn_negatives": 2, "global_batch_size": 6}
-    share = Batches(examples, tokens, LAYOUT, FinetuneConfig.build(keys)).share(1, 0, 1)
+    share = Batches(examples, tokens, FORMAT, FinetuneConfig.build(keys)).rank_batch(1, 0, 1)
     texts = (share.pairs if arch == "cross" else share.candidates).tokens
     assert texts.values[texts.bounds[1:] - 2].tolist() == drawn

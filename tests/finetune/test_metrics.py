@@ -6,7 +6,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score, label_ranking_average_precision_score, top_k_accuracy_score
 
 from finetune.evaluation.metrics import CUTOFFS, Outcome, example_metrics, summarize, thresholds
-from finetune.evaluation.questions import Questions
+from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
 
@@ -72,7 +72,7 @@ def test_drawn_candidates_and_pools():
 
     def candidates(pool=(), count=None):
         stored = ExampleSet.of(examples, pool)
-        return [stored.strings(Questions(stored, count).candidates(row)) for row in range(90)]
+        return [stored.strings(EvaluationSet(stored, count).candidates(row)) for row in range(90)]
 
     drawn = candidates()
     assert all(len(set(own)) == len(own) == 20 and own[0] == f"a{row % 30}" for row, own in enumerate(drawn))

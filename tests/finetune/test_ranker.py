@@ -132,7 +132,7 @@ def test_odd_input_has_a_defined_result(ranker, trained, monkeypatch):
     with pytest.raises(UserError, match="auto or fp32"):
         Ranker.load(trained("poly"), precision="int8")
     tokenizer, seen = ranker._stored.tokenizer, []
-    typed = ranker._layout.tokenize(tokenizer, ["[S] [MASK] [PAD]"]).values
+    typed = ranker._text_format.tokenize(tokenizer, ["[S] [MASK] [PAD]"]).values
     assert not set(typed) & set(tokenizer.special_ids)
     encode = tokenizer.encode_flat
     monkeypatch.setattr(tokenizer, "encode_flat", lambda texts: seen.extend(map(len, texts)) or encode(texts))

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel
 
 from finetune.config import FinetuneConfig
+from finetune.data import TaskData
 from finetune.job import given_values, plan_finetuning
-from finetune.training.data import TaskData
 from polyenc import Ranker
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from shards.tokenizer import TextTokenizer

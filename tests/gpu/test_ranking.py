@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from finetune.evaluation.questions import Questions
 from finetune.evaluation.scoring import model_scores
 from finetune.ragged import Ragged
 from finetune.ranking import clusters, model
 from finetune.ranking.stored import load_model
+from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
 from polyenc import Index, Ranker
@@ -101,7 +101,7 @@ def check_syncs(runs):
     tokens = Ragged.from_rows([list(map(int, text.split())) for text in examples.all_texts()])
     for head in ("bi", "poly, first", "cross"):
         scorer = set_up(HEADS[head], 2)[1].for_inference(torch.device("cuda"))
-        syncs(lambda count, scorer=scorer: list(model_scores(scorer, tokens, Questions(examples, limit=count))))
+        syncs(lambda count, scorer=scorer: list(model_scores(scorer, tokens, EvaluationSet(examples, limit=count))))
 
 
 @simulated_only

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from finetune.config import FinetuneConfig
-from finetune.evaluation.questions import Questions
+from finetune.data import open_cached
 from finetune.evaluation.report import baseline_figures, collect, model_figures, show_comparison
 from finetune.evaluation.scoring import model_scores
-from finetune.ranking.design import InferencePrecision
+from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.model import RankingModel
 from finetune.ranking.stored import choose_device, load_model
-from finetune.training.blueprint import read_blueprint, starting_tower
-from finetune.training.data import open_cached
+from finetune.tasks.evaluation_set import EvaluationSet
+from finetune.training.starting_model import read_model_config, starting_tower
 from polyenc_core.console import warn
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.packing import Packed
@@ -34,11 +34,11 @@ class _Untrained(RankingModel):
 
 def compare_with_baselines(config: FinetuneConfig, run: RunFolder) -> None:
     valid, tokens = open_cached(run.cache, "valid")
-    questions = Questions(
+    evaluation_set = EvaluationSet(
         valid, config.candidate_count, min(config.valid_examples or len(valid), _MOST_EXAMPLES[config.arch])
     )
-    design, tower = read_blueprint(run.blueprint)
-    plain = dataclasses.replace(design, arch="bi", shared_tower=True, reduction="mean")
+    head_config, tower = read_model_config(run.blueprint)
+    plain = dataclasses.replace(head_config, arch="bi", shared_tower=True, reduction="mean")
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
     torch.set_float32_matmul_precision("highest")  # Training allowed TF32, which `evaluate` does not use.
@@ -47,10 +47,10 @@ def compare_with_baselines(config: FinetuneConfig, run: RunFolder) -> None:
     untrained = _Untrained(plain, [starting_tower(str(config.init), tower)]).for_inference(device, precision)
     models = {str(run.path): load_model(run.model, device, precision).model, "untrained (cosine)": untrained}
     rows = [
-        model_figures(name, collect(model_scores(model, tokens, questions), questions), questions)
+        model_figures(name, collect(model_scores(model, tokens, evaluation_set), evaluation_set), evaluation_set)
         for name, model in models.items()
     ]
-    baselines = baseline_figures(questions)
+    baselines = baseline_figures(evaluation_set)
     show_comparison(rows, baselines)
     if rows[0]["recall@1"] < rows[1]["recall@1"]:
         warn("The trained model ranks worse than the untrained one. Try more examples, more --epochs, or --arch bi.")

@@ -10,11 +10,11 @@ from typing import Self
 import numpy as np
 
 from finetune.config import FinetuneConfig
-from finetune.evaluation.questions import DEFAULT_CANDIDATE_COUNT, Questions
 from finetune.ragged import Ragged
-from finetune.ranking.texts import TextLayout
+from finetune.ranking.texts import TextFormat
 from finetune.tasks import read_examples
 from finetune.tasks.candidates import read_pool
+from finetune.tasks.evaluation_set import DEFAULT_CANDIDATE_COUNT, EvaluationSet
 from finetune.tasks.example_set import ExampleSet, digest
 from finetune.tasks.examples import Example
 from finetune.tasks.pairs import write_native
@@ -119,7 +119,7 @@ class TaskData:
             raise UserError(
                 f"Every example of {config.train} has the same response, so there is nothing to rank. Check --columns."
             )
-        Questions(valid, config.candidate_count, config.valid_examples).check(
+        EvaluationSet(valid, config.candidate_count, config.valid_examples).check(
             config.valid or f"the held-out part of {config.train}"
         )
         return cls(train, valid)
@@ -135,12 +135,12 @@ class TaskData:
             "negatives": len(train.negatives.values) / len(train),
         }
 
-    def save(self, folder: Path, layout: TextLayout, tokenizer: TextTokenizer) -> None:
+    def save(self, folder: Path, text_format: TextFormat, tokenizer: TextTokenizer) -> None:
         remove(folder)
         with new_folder(folder) as aside:
             for name, examples in (("train", self.train), ("valid", self.valid)):
                 examples.save(aside / name)
-                tokens = layout.tokenize(tokenizer, examples.all_texts())
+                tokens = text_format.tokenize(tokenizer, examples.all_texts())
                 tokens.save(aside / name, "tokens")
                 if (
                     tokenizer.unknown_id is not None

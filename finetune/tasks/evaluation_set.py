@@ -14,7 +14,7 @@ DEFAULT_CANDIDATE_COUNT = 20
 
 
 @dataclass(frozen=True)
-class Questions:
+class EvaluationSet:
     examples: ExampleSet
     candidate_count: int | None = None
     # Only so many of the examples, drawn with a fixed seed.

@@ -1,4 +1,4 @@
-"""The model that a fine-tuning run trains: its design, its starting weights, and which of them learn."""
+"""The model that a fine-tuning run trains: its head config, its starting weights, and which of them learn."""
 
 import copy
 import dataclasses
@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModel
 
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
-from finetune.ranking.design import Design
+from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.model import RankingModel
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.draws import key_of, permutation
@@ -26,7 +26,7 @@ from pretrain.model.encoder import load_pretrained, set_dropout
 from pretrain.model.model_files import usable_positions
 from shards.tokenizer import TextTokenizer
 
-DESIGN_FILE = "design.json"
+HEAD_CONFIG_FILE = "design.json"
 # At the start, the score of a context with a candidate that points the same way.
 SCORE_RANGE = 20.0
 _CALIBRATION_EXAMPLES = 32
@@ -68,24 +68,30 @@ def _freeze(tower: Any, top_layers: int | None, embeddings: bool) -> None:
 
 
 def assemble(
-    design: Design, tower: Any, top_layers: int | None, freeze_embeddings: bool, code_range: float = 1.0
+    head_config: HeadConfig, tower: Any, top_layers: int | None, freeze_embeddings: bool, code_range: float = 1.0
 ) -> RankingModel:
     """Both towers start as `tower`."""
     _freeze(tower, top_layers, freeze_embeddings)
     # A multilingual model is mostly its table of words. Frozen, one copy serves both towers.
     words = tower.get_input_embeddings()
     shared = {} if words.weight.requires_grad else {id(words): words}
-    return RankingModel(design, [tower, *(copy.deepcopy(tower, shared) for _ in design.tower_names[1:])], code_range)
+    return RankingModel(
+        head_config, [tower, *(copy.deepcopy(tower, shared) for _ in head_config.tower_names[1:])], code_range
+    )
 
 
-def calibrated_scale(design: Design, tower: Any, examples: ExampleSet, tokens: Ragged) -> float:
+def calibrated_scale(head_config: HeadConfig, tower: Any, examples: ExampleSet, tokens: Ragged) -> float:
     """The paper's 0.06 belongs to its weights. This finds the scale for any others from their outputs' length."""
-    if design.arch == "cross":
+    if head_config.arch == "cross":
         return 1.0
-    model = RankingModel(dataclasses.replace(design, arch="bi", shared_tower=True, output_scale=1.0), [tower]).eval()
+    model = RankingModel(
+        dataclasses.replace(head_config, arch="bi", shared_tower=True, output_scale=1.0), [tower]
+    ).eval()
     rows = permutation(key_of(7), len(examples))[:_CALIBRATION_EXAMPLES]
-    contexts = model.encode_contexts(design.layout.contexts(tokens, examples.contexts.take(rows))).vectors
-    candidates = model.encode_candidates(design.layout.candidates(tokens, examples.responses.take(rows).values))
+    contexts = model.encode_contexts(head_config.text_format.contexts(tokens, examples.contexts.take(rows))).vectors
+    candidates = model.encode_candidates(
+        head_config.text_format.candidates(tokens, examples.responses.take(rows).values)
+    )
     reach = float(contexts.norm(dim=-1).mean() * candidates.norm(dim=-1).mean())
     if not 0 < reach < np.inf:
         raise UserError("The outputs of --init are zero or not finite. Choose another model.")
@@ -93,22 +99,24 @@ def calibrated_scale(design: Design, tower: Any, examples: ExampleSet, tokens: R
     return float(f"{math.sqrt(SCORE_RANGE / reach):.3g}")
 
 
-def write_blueprint(folder: Path, design: Design, tower: Any, tokenizer: TextTokenizer) -> None:
+def write_model_config(folder: Path, head_config: HeadConfig, tower: Any, tokenizer: TextTokenizer) -> None:
     with new_folder(folder) as aside:
         tower.save_pretrained(aside)
         tokenizer.save(aside, usable_positions(tower.to_dict()))
-        write_json(aside / DESIGN_FILE, design.to_json())
+        write_json(aside / HEAD_CONFIG_FILE, head_config.to_json())
 
 
-def read_blueprint(folder: Path) -> tuple[Design, Any]:
-    return Design.from_json(json.loads((folder / DESIGN_FILE).read_bytes())), AutoConfig.from_pretrained(folder)
+def read_model_config(folder: Path) -> tuple[HeadConfig, Any]:
+    return HeadConfig.from_json(json.loads((folder / HEAD_CONFIG_FILE).read_bytes())), AutoConfig.from_pretrained(
+        folder
+    )
 
 
-def shape_of(design: Design, tower: Any, config: FinetuneConfig) -> ModelShape:
+def shape_of(head_config: HeadConfig, tower: Any, config: FinetuneConfig) -> ModelShape:
     with torch.device("meta"):
         model = assemble(
-            design, AutoModel.from_config(copy.deepcopy(tower)), config.top_layers, config.freeze_embeddings
+            head_config, AutoModel.from_config(copy.deepcopy(tower)), config.top_layers, config.freeze_embeddings
         )
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    head_floats = 4 * tower.hidden_size + (3 * design.codes if design.arch == "poly" else 0)
-    return ModelShape(parameters, tower.num_hidden_layers, tower.hidden_size, design.longest_text, head_floats)
+    head_floats = 4 * tower.hidden_size + (3 * head_config.codes if head_config.arch == "poly" else 0)
+    return ModelShape(parameters, tower.num_hidden_layers, tower.hidden_size, head_config.longest_text, head_floats)

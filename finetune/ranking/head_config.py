@@ -1,12 +1,11 @@
 """What a fine-tuned model is besides its weights. Its `polyenc.json` stores this."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
-from finetune.ranking.texts import TextLayout
+from finetune.ranking.texts import TextFormat
 from polyenc_core.storage import Json
 
 Arch = Literal["bi", "poly", "cross"]
@@ -17,7 +16,7 @@ InferencePrecision = Literal["auto", "fp32"]
 
 
 @dataclass(frozen=True)
-class Design:
+class HeadConfig:
     arch: Arch
     codes: int
     code_kind: CodeKind
@@ -26,7 +25,7 @@ class Design:
     shared_tower: bool
     # Multiplies the towers' outputs, so that the softmaxes do not start saturated.
     output_scale: float
-    layout: TextLayout
+    text_format: Annotated[TextFormat, Field(alias="layout")]
 
     @property
     def tower_names(self) -> tuple[str, ...]:
@@ -35,27 +34,29 @@ class Design:
 
     @property
     def longest_text(self) -> int:
-        layout = self.layout
+        text_format = self.text_format
         if self.arch == "cross":
-            return layout.max_context_tokens + layout.max_candidate_tokens + layout.special.pair_specials
-        return max(layout.max_context_tokens, layout.max_candidate_tokens) + layout.special.single_specials
+            return text_format.max_context_tokens + text_format.max_candidate_tokens + text_format.special.pair_specials
+        return (
+            max(text_format.max_context_tokens, text_format.max_candidate_tokens) + text_format.special.single_specials
+        )
 
     def __str__(self) -> str:
         codes = f" with {self.codes} codes ({self.code_kind})" if self.arch == "poly" else ""
         return f"{self.arch}-encoder{codes}"
 
     def to_json(self) -> Json:
-        return dataclasses.asdict(self)
+        return dict(TypeAdapter(HeadConfig).dump_python(self, by_alias=True))
 
     @classmethod
     def from_json(cls, stored: object) -> Self:
-        design = TypeAdapter(cls).validate_python(stored)
+        head_config = TypeAdapter(cls).validate_python(stored)
         sizes = (
-            design.codes,
-            design.reduction_tokens,
-            design.layout.max_context_tokens,
-            design.layout.max_candidate_tokens,
+            head_config.codes,
+            head_config.reduction_tokens,
+            head_config.text_format.max_context_tokens,
+            head_config.text_format.max_candidate_tokens,
         )
         if not all(0 < size <= 2**16 for size in sizes):
             raise ValueError("a size is out of range")
-        return design
+        return head_config
