@@ -19,8 +19,8 @@ from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import say, show_table
-from polyenc_core.hub import locate_model
 from polyenc_core.processes import own_command
+from shards.locating import locate_model
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 EPOCHS, BATCH, CONTEXT_TOKENS = 2, 64, 128

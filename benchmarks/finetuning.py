@@ -13,9 +13,9 @@ from finetune.tasks import read_examples
 from finetune.tasks.examples import Example, TaskOptions
 from finetune.tasks.pairs import write_native
 from polyenc_core.console import format_bytes, say, show_table
-from polyenc_core.hub import locate_model
 from polyenc_core.processes import usable_cores
 from pretrain.config import HEAD_WIDTH, SIZES
+from shards.locating import locate_model
 
 CONTEXT_TOKENS = 360
 PEER = "sentence-transformers"

@@ -28,7 +28,7 @@ from finetune.ranking.texts import TextFormat
 from finetune.tasks import read_examples
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import format_bytes, say, show_table
-from polyenc_core.hub import locate_model
+from shards.locating import locate_model
 from shards.tokenizer import TextTokenizer
 
 DEVICE = choose_device(None)

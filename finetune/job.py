@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING
 from finetune.config import DEFAULT_INIT, FinetuneConfig
 from finetune.data import TaskData, cached_counts, open_cached
 from finetune.defaults import data_defaults, model_defaults
+from finetune.formats import RANKER
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.texts import TextFormat
 from polyenc_core.console import log
 from polyenc_core.errors import UserError
-from polyenc_core.hub import locate_model
-from polyenc_core.storage import RANKER, Json, fingerprint
+from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
+from shards.locating import locate_model
 from shards.text.inputs import content_fingerprint, expand_inputs
 from shards.text.opening import read_head
 from shards.tokenizer import TextTokenizer

@@ -1,11 +1,9 @@
-"""Finding what a MODEL argument means: a folder, a run or a Hub id."""
+"""Fetching from the Hugging Face Hub."""
 
 import re
 from pathlib import Path
 
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.model_guard import check_self_contained
-from polyenc_core.storage import RUN
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "*.model"]
@@ -15,7 +13,7 @@ def could_be_hub_id(model: str) -> bool:
     return bool(_HUB_ID.fullmatch(model)) and not Path(model.partition("/")[0]).exists()
 
 
-def _download(model: str, weights: bool) -> Path:
+def download(model: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = _SMALL_FILES + (["model*.safetensors"] if weights else [])
@@ -34,29 +32,3 @@ def _download(model: str, weights: bool) -> Path:
             f"{model} is no folder here, and could not be fetched from the Hugging Face Hub ({first_line(error)}). "
             "Check the name, or download the model where there is a network and give its folder."
         ) from None
-
-
-def _folder_of(model: str | Path, weights: bool) -> Path:
-    folder = Path(model)
-    if RUN.is_at(folder):
-        if not (folder / "model" / "polyenc.json").exists():
-            raise UserError(
-                f"The run {folder} has no model yet. Finish it, or take one from a checkpoint: "
-                f"polyenc export {folder} --out DIR"
-            )
-        return folder / "model"
-    if folder.is_dir():
-        return folder
-    if isinstance(model, Path) or not could_be_hub_id(model):
-        raise UserError(
-            f"{model} {'is a file' if folder.exists() else 'does not exist'}. Give a model's folder, a run or a Hub id."
-        )
-    return _download(model, weights)
-
-
-def locate_model(model: str | Path, weights: bool = True) -> Path:
-    """Its folder, checked. `weights` says whether more than its tokenizer will be loaded."""
-    folder = _folder_of(model, weights)
-    for part in ("", "tokenizer", "context", "candidate"):
-        check_self_contained(folder / part, weights)
-    return folder

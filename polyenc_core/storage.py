@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from polyenc_core.errors import UserError, writing
+from polyenc_core.lease import Lease
 
 Json = dict[str, Any]
 _JOURNAL = ".polyenc-replacing"
@@ -146,15 +147,6 @@ class FolderKind:
         self.write(folder, {**description, "files": names}, indent)
 
 
-SHARDS = FolderKind("polyenc-shards", "manifest.json", "shard set")
-TOKENIZER = FolderKind("polyenc-tokenizer", "polyenc.json", "tokenizer")
-RUN = FolderKind("polyenc-run", "run.json", "run")
-CHECKPOINT = FolderKind("polyenc-checkpoint", "checkpoint.json", "checkpoint")
-ENCODER = FolderKind("polyenc-encoder", "polyenc.json", "pre-trained model")
-RANKER = FolderKind("polyenc-ranker", "polyenc.json", "fine-tuned model")
-INDEX = FolderKind("polyenc-index", "index.json", "candidate index")
-
-
 def work_folder(target: Path, suffix: str = "partial") -> Path:
     """Where `target` is prepared: on its own file system, so that a rename can finish it."""
     target = target.resolve()
@@ -212,8 +204,6 @@ def publish(prepared: Path, target: Path, kind: FolderKind) -> None:
 @contextmanager
 def staged(target: Path, kind: FolderKind) -> Iterator[Path]:
     """Give an empty folder to fill and seal. It becomes `target` only if the block ends well."""
-    from polyenc_core.lease import Lease
-
     check_target(target, kind)
     work = work_folder(target)
     with writing(target):

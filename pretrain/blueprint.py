@@ -8,11 +8,11 @@ from transformers import BertConfig, BertForPreTraining
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
-from polyenc_core.hub import locate_model
 from polyenc_core.storage import new_folder
 from pretrain.config import HEAD_WIDTH, SIZES, PretrainConfig
 from pretrain.engine.job import ModelShape
 from pretrain.model.encoder import load_pretrained, set_dropout
+from shards.locating import locate_model
 from shards.shard_set import ShardSet
 
 MIN_POSITIONS = 512

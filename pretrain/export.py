@@ -5,9 +5,10 @@ from pathlib import Path
 
 from transformers import BertConfig, BertForPreTraining
 
-from polyenc_core.storage import ENCODER, staged
+from polyenc_core.storage import staged
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
+from pretrain.formats import ENCODER
 from pretrain.model_card import provenance, save_weights, write_card
 from shards.tokenizer import FILES
 

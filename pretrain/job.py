@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
-from polyenc_core.hub import locate_model
 from polyenc_core.storage import Json
 from pretrain.config import SIZES, PretrainConfig
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
+from shards.locating import locate_model
 from shards.remote import ShardCache
 from shards.shard_set import ShardSet
 from shards.tokenizer import TextTokenizer

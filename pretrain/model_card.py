@@ -8,8 +8,9 @@ from typing import Any
 from safetensors import SafetensorError
 
 from polyenc_core.errors import WriteError, first_line
-from polyenc_core.storage import CHECKPOINT, Json, fingerprint
+from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.saving.run_folder import RunFolder, read_log
+from pretrain.formats import CHECKPOINT
 
 
 def checkpoint_fingerprint(checkpoint: Path) -> str:

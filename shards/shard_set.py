@@ -12,8 +12,9 @@ from functools import cached_property
 from pathlib import Path
 
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import SHARDS, fingerprint
+from polyenc_core.storage import fingerprint
 from shards.blocks import Block
+from shards.formats import SHARDS
 from shards.manifest import Shard, checked_splits
 from shards.remote import SMALL_FILE_BYTES, ShardCache, fetch_small, is_url, join_url
 from shards.tokenizer import FILES, TextTokenizer

@@ -14,8 +14,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.hub import locate_model
 from polyenc_core.storage import fingerprint
+from shards.locating import locate_model
 from shards.special_tokens import SpecialTokens
 
 FILES = ("tokenizer.json", "tokenizer_config.json")

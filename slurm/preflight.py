@@ -14,8 +14,7 @@ from finetune.tasks import read_examples
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
-from polyenc_core.hub import locate_model
-from polyenc_core.storage import RUN, check_target
+from polyenc_core.storage import check_target
 from pretrain.config import PretrainConfig
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
@@ -25,6 +24,8 @@ from pretrain.engine.start import checked
 from pretrain.engine.zero.config import zero_config
 from shards.build.plan import survey
 from shards.config import CorpusOptions
+from shards.formats import RUN
+from shards.locating import locate_model
 from shards.remote import is_url
 from shards.shard_set import ShardSet
 from shards.text.inputs import expand_inputs

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from polyenc_core.errors import UserError
 from polyenc_core.processes import own_command
-from polyenc_core.storage import RUN
+from shards.formats import RUN
 from slurm.site import Site, option_name
 from slurm.work import TRAINING, Work
 

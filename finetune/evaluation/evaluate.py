@@ -18,9 +18,10 @@ from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import ProgressBar
 from polyenc_core.errors import UserError, writing
-from polyenc_core.storage import RUN, Json, replacing
+from polyenc_core.storage import Json, replacing
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.run_folder import RunFolder
+from shards.formats import RUN
 
 
 def _own_validation(model: str, options: TaskOptions) -> EvaluationSet:

@@ -11,11 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from finetune.formats import INDEX
 from finetune.ragged import Ragged, mapped
 from finetune.ranking.clusters import Clusters
 from finetune.ranking.texts import Id
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import INDEX, is_plain_name, sha256_of, staged
+from polyenc_core.storage import is_plain_name, sha256_of, staged
 
 VECTORS_FILE = "vectors.npy"
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from finetune.formats import INDEX
 from finetune.ranking.clusters import Clusters
 from finetune.ranking.index import VECTORS_FILE, Index, check_files, records_of
 from finetune.ranking.stored import StoredModel
 from finetune.ranking.texts import Id
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError
-from polyenc_core.storage import INDEX, fingerprint, replacing, staged, work_folder
+from polyenc_core.storage import fingerprint, replacing, staged, work_folder
 from shards.text.options import clean_text
 
 BLOCK = 4096

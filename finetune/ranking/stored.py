@@ -8,14 +8,16 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel
 
+from finetune.formats import RANKER
 from finetune.ranking.head_config import HeadConfig, InferencePrecision
 from finetune.ranking.model import RankingModel
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.hub import locate_model
-from polyenc_core.storage import ENCODER, RANKER, fingerprint, sha256_of
+from polyenc_core.storage import fingerprint, sha256_of
 from pretrain.devices import default_device
+from pretrain.formats import ENCODER
 from pretrain.model.encoder import load_pretrained
 from pretrain.model.model_files import usable_positions
+from shards.locating import locate_model
 from shards.tokenizer import TextTokenizer
 
 HEAD_FILE = "head.safetensors"

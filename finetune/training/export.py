@@ -6,9 +6,10 @@ from pathlib import Path
 from safetensors.torch import save
 from transformers import AutoModel
 
+from finetune.formats import RANKER
 from finetune.ranking.stored import HEAD_FILE, weight_checksums
 from finetune.training.starting_model import assemble, read_model_config
-from polyenc_core.storage import RANKER, staged
+from polyenc_core.storage import staged
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.model_card import provenance, save_weights, write_card

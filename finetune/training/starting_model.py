@@ -19,11 +19,11 @@ from finetune.ranking.model import RankingModel
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.draws import key_of, permutation
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.hub import locate_model
 from polyenc_core.storage import new_folder, write_json
 from pretrain.engine.job import ModelShape
 from pretrain.model.encoder import load_pretrained, set_dropout
 from pretrain.model.model_files import usable_positions
+from shards.locating import locate_model
 from shards.tokenizer import TextTokenizer
 
 HEAD_CONFIG_FILE = "design.json"

@@ -6,17 +6,20 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from finetune.formats import INDEX, RANKER
 from finetune.tasks import TASK_READERS, detect_task_format, examples_in
 from finetune.tasks.examples import TaskOptions, TaskTally
 from polyenc.cli import Command
 from polyenc.flags import add_settings, given_settings
 from polyenc_core.console import say, show_table
 from polyenc_core.errors import UserError
-from polyenc_core.storage import CHECKPOINT, ENCODER, INDEX, RANKER, RUN, SHARDS, TOKENIZER, Json
+from polyenc_core.storage import Json
 from pretrain.engine.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder
+from pretrain.formats import CHECKPOINT, ENCODER
 from pretrain.model.model_files import read_model_config
 from shards.config import CorpusOptions
+from shards.formats import RUN, SHARDS, TOKENIZER
 from shards.readers import READERS
 from shards.report import describe_corpus_file, describe_shards, show_contents, show_counts
 from shards.shard_set import ShardSet

@@ -6,12 +6,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from finetune.formats import INDEX as INDEX_FOLDER
 from finetune.tasks.candidates import read_candidates
 from finetune.tasks.examples import RowOptions
 from polyenc.cli import Command
 from polyenc.flags import add_output, add_precision, add_settings, given_settings, positive
 from polyenc_core.errors import UserError
-from polyenc_core.storage import INDEX as INDEX_FOLDER
 from polyenc_core.storage import check_target
 
 _CANDIDATES = "Text lines, JSON Lines, a table, or a task file."

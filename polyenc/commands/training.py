@@ -7,11 +7,11 @@ from pathlib import Path
 
 from finetune import job as finetuning
 from finetune.config import FinetuneConfig
+from finetune.formats import RANKER
 from polyenc.cli import Command
 from polyenc.flags import add_output, add_settings, given_settings, positive
 from polyenc_core.console import log
 from polyenc_core.settings import refuse_changes
-from polyenc_core.storage import ENCODER, RANKER
 from pretrain import job as pretraining
 from pretrain.config import PretrainConfig
 from pretrain.engine.cluster.placement import ALONE, find_placement
@@ -21,6 +21,7 @@ from pretrain.engine.recipes import Values
 from pretrain.engine.reports import show_plan
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked, local_ranks, start
+from pretrain.formats import ENCODER
 
 _KINDS: dict[
     str, tuple[type[TrainingConfig], Path, Callable[[str | None, Values], Values], Callable[[Values, RunFolder], Job]]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pretrain.engine.config import TrainingConfig
+from pretrain.engine.saving.run_folder import JobPlan, RunFolder
 
 if TYPE_CHECKING:
     import numpy as np
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from pretrain.engine.cluster.ranks import Ranks
-    from pretrain.engine.saving.run_folder import RunFolder
     from pretrain.engine.zero.engine import Engine
 
 # A sum and a count, each added up over steps and ranks before they are divided.
@@ -91,19 +89,7 @@ class Task(ABC):
 
 
 @dataclass(frozen=True)
-class Job(ABC):
-    kind: ClassVar[str]
-    config: TrainingConfig
-    # The keys that the recipe or the command line set.
-    given: list[str]
-    # A fingerprint for each input, so that inputs may move but not change.
-    inputs: dict[str, str]
-    steps_per_epoch: float
-
-    @property
-    def total_steps(self) -> int:
-        return self.config.steps or max(1, math.ceil(round((self.config.epochs or 1) * self.steps_per_epoch, 6)))
-
+class Job(JobPlan, ABC):
     @property
     @abstractmethod
     def step_tokens(self) -> float:
@@ -132,5 +118,5 @@ class Job(ABC):
     @abstractmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None: ...
 
-    def conclude(self, run: RunFolder) -> None:  # noqa: B027
+    def conclude(self, run: RunFolder) -> None:
         """Report on a finished run."""

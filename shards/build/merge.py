@@ -12,9 +12,10 @@ import numpy as np
 
 from polyenc_core.console import ProgressBar
 from polyenc_core.errors import UserError
-from polyenc_core.storage import SHARDS, Json, sha256_of
+from polyenc_core.storage import Json, sha256_of
 from shards.build.plan import Bucket
 from shards.build.workspace import Workspace
+from shards.formats import SHARDS
 from shards.readers import READERS
 from shards.text.tally import Tally
 from shards.tokenizer import FILES, TextTokenizer

@@ -12,16 +12,7 @@ from polyenc_core.errors import RunFailed, UserError, WriteError, writing
 from polyenc_core.lease import Lease
 from polyenc_core.processes import usable_cores
 from polyenc_core.settings import differences, refuse_changes
-from polyenc_core.storage import (
-    SHARDS,
-    check_target,
-    fingerprint,
-    new_folder,
-    publish,
-    remove,
-    work_folder,
-    write_json,
-)
+from polyenc_core.storage import check_target, fingerprint, new_folder, publish, remove, work_folder, write_json
 from shards.build.bucket import build_bucket
 from shards.build.merge import merge
 from shards.build.plan import Plan, changes_between
@@ -30,6 +21,7 @@ from shards.build.scatter import scatter_part
 from shards.build.vocabulary import sample_from_buckets
 from shards.build.workspace import Workspace, missing_part
 from shards.config import ShardConfig
+from shards.formats import SHARDS
 from shards.shard_set import ShardSet
 from shards.tokenizer import TextTokenizer
 

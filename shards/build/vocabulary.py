@@ -10,11 +10,12 @@ import orjson
 from polyenc_core.console import log
 from polyenc_core.errors import UserError
 from polyenc_core.settings import refuse_changes
-from polyenc_core.storage import TOKENIZER, Json, check_target, staged
+from polyenc_core.storage import Json, check_target, staged
 from shards.build.plan import Input, changes_between, describe_inputs, survey
 from shards.build.scatter import gather_documents
 from shards.build.workspace import Workspace
 from shards.config import TokenizerConfig
+from shards.formats import TOKENIZER
 from shards.readers import assemble_in_memory, read_records
 from shards.readers.records import Document, Record
 from shards.text.inputs import InputFile

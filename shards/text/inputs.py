@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from polyenc_core.errors import UserError, suggestion
-from polyenc_core.storage import SHARDS, TOKENIZER
+from shards.formats import SHARDS, TOKENIZER
 from shards.text.encodings import looks_like_utf8, wide_encoding
 from shards.text.json_values import array_items, parse_json
 from shards.text.opening import HEAD_BYTES, open_bytes, read_head, read_lines

@@ -7,7 +7,8 @@ import pytest
 from polyenc_core import lease
 from polyenc_core.errors import RunFailed, UserError
 from polyenc_core.lease import Lease, live_holder
-from polyenc_core.storage import TOKENIZER, staged
+from polyenc_core.storage import staged
+from shards.formats import TOKENIZER
 from tests.shards.sets import contents
 
 

@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
-from polyenc_core.storage import CHECKPOINT, Json, fingerprint, flush_to_disk, remove, sha256_of
+from polyenc_core.storage import Json, fingerprint, flush_to_disk, remove, sha256_of
+from pretrain.formats import CHECKPOINT
 
 _NAME = re.compile(r"step-(\d+)")
 

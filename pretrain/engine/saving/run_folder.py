@@ -1,20 +1,22 @@
 """A run's folder, and whether a command may go on with what it holds."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
 from polyenc_core.errors import UserError, writing
 from polyenc_core.settings import differences, refuse_changes
-from polyenc_core.storage import RUN, Json, check_target, remove, write_text
+from polyenc_core.storage import Json, check_target, remove, write_text
 from pretrain.engine.config import TrainingConfig
-from pretrain.engine.job import Job
 from pretrain.engine.recipes import Values
 from pretrain.engine.saving.checkpoints import Checkpoints
+from shards.formats import RUN
 
 # All that a run writes, and so all that --overwrite removes.
 OWN_NAMES = (
@@ -32,6 +34,23 @@ OWN_NAMES = (
 
 def _slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
+
+
+@dataclass(frozen=True)
+class JobPlan:
+    """What a command asks a run to be."""
+
+    kind: ClassVar[str]
+    config: TrainingConfig
+    # The keys that the recipe or the command line set.
+    given: list[str]
+    # A fingerprint for each input, so that inputs may move but not change.
+    inputs: dict[str, str]
+    steps_per_epoch: float
+
+    @property
+    def total_steps(self) -> int:
+        return self.config.steps or max(1, math.ceil(round((self.config.epochs or 1) * self.steps_per_epoch, 6)))
 
 
 class RunFolder:
@@ -70,7 +89,7 @@ class RunFolder:
         kept = (key for key in earlier["settings"] if key in settings.model_fields and key not in earlier["given"])
         return {key: earlier["settings"][key] for key in kept}
 
-    def check(self, job: Job) -> None:
+    def check(self, job: JobPlan) -> None:
         check_target(self.path, RUN)
         if earlier := self.earlier():
             changed = [
@@ -87,14 +106,14 @@ class RunFolder:
                 "Choose another --out."
             )
 
-    def is_finished(self, job: Job) -> bool:
+    def is_finished(self, job: JobPlan) -> bool:
         finished = (self.earlier() or {}).get("finished")
         if not finished or not (self.model / "polyenc.json").exists():
             return False
         out_of_time = job.config.max_hours is not None and finished["seconds"] >= job.config.max_hours * 3600
         return bool(finished["stopped_early"] or finished["step"] >= job.total_steps or out_of_time)
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: JobPlan) -> None:
         """Call with the lease held."""
         with writing(self.path):
             if self.earlier() is None:
