@@ -55,7 +55,7 @@ def count_graphs(data):
 
     from pretrain.model import layers
     from pretrain.model.compiling import compile_problem
-    from pretrain.objectives import PretrainingInputs, PretrainingModel
+    from pretrain.pretraining_model import PretrainingInputs, PretrainingModel
     from shards.shard_set import ShardSet
     from shards.stream.batches import PairStream
     from tests.gpu import flash
@@ -72,7 +72,7 @@ def count_graphs(data):
     for step in range(COMPILED_BATCHES):
         batch = PairStream([shards], shards.max_tokens * (2 + step % 5), seed=0).batch(step)
         with torch.set_grad_enabled(step % 10 > 0):  # As in the first pass of gradient caching.
-            next_logits = model(PretrainingInputs.of(batch, cpu))[1]
+            next_logits = model(PretrainingInputs.of(batch, ["mlm", "next"], cpu))["next"]
         if next_logits.requires_grad:
             next_logits.sum().backward()
     return [*graphs, compiler_counters["stats"]["unique_graphs"]]

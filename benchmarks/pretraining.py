@@ -80,7 +80,7 @@ class ProductRates:
         import torch
 
         from pretrain.engine.memory import reuse_freed_memory
-        from pretrain.model.cpu_linear import onednn_is_quicker, onednn_product
+        from pretrain.model.cpu_kernels.linear import onednn_is_quicker, onednn_product
 
         reuse_freed_memory()  # Page faults would lower the rate.
         for (rows, inner, columns), rates in self._rates.items():
@@ -113,15 +113,15 @@ def show_profile(turn):
 
 
 def speed(args, device, folder):
-    from pretrain.blueprint import write_blueprint
     from pretrain.engine.zero.engine import DTYPES, zero_config_on
+    from pretrain.pretraining_model import write_model_config
 
     shards, config = ShardSet(args.data), PretrainConfig(data=[args.data], size=args.size or "base")
     on_gpu, precision = device.type == "cuda", zero_config_on(device, config).precision
     pairs, steps = args.pairs or (200 if on_gpu else 16), args.steps or (20 if on_gpu else 1)
     batch_tokens = round(pairs * shards.manifest["train"]["tokens"] / shards.manifest["train"]["pairs"])
     batches = peer_batches(shards, batch_tokens, pairs, args.rounds * steps, steps)
-    write_blueprint(folder / "blueprint", config, [shards])
+    write_model_config(folder / "blueprint", config, [shards])
     variants = {OURS: {}}
     if on_gpu:
         variants[f"{OURS}, not compiled"] = {"compile": False}

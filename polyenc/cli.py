@@ -13,6 +13,7 @@ from typing import NoReturn
 from polyenc import __version__
 from polyenc_core.console import log, say
 from polyenc_core.errors import EXIT_UNFINISHED, UserError, suggestion
+from pretrain.model.cpu_kernels import limit_onednn_cache
 
 # A command's module, and its line of help. The module holds a `Command` under the command's name in capitals.
 COMMANDS = {
@@ -94,6 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     # polyenc and its libraries set variables that suit only this machine, and a submitted job must not get them.
     shell_environment = dict(os.environ)
+    limit_onednn_cache()
     if "--verbose" not in argv:
         _quieten_libraries()
     try:

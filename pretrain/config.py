@@ -1,11 +1,13 @@
 """The settings of `polyenc pretrain`."""
 
-from typing import Literal, Self
+from collections import ChainMap
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from polyenc_core.settings import setting
+from polyenc_core.settings import one_of, setting
 from pretrain.engine.config import TrainingConfig
+from pretrain.objectives import MIXTURES, OBJECTIVES
 from shards.remote import DEFAULT_CACHE_GB
 
 Size = Literal["tiny", "mini", "small", "base", "large"]
@@ -17,7 +19,6 @@ SIZES: dict[Size, tuple[int, int]] = {
     "base": (12, 768),
     "large": (24, 1024),
 }
-HEAD_WIDTH = 64
 
 
 class PretrainConfig(TrainingConfig):
@@ -31,8 +32,10 @@ class PretrainConfig(TrainingConfig):
         None, "tiny, mini, small, base or large. Default: base, or that of --init.", flag="NAME"
     )
     global_batch_tokens: int = setting(32_000, "Tokens in a step, over all ranks, on average.", flag="N", ge=1)
-    objectives: Literal["alternate", "joint", "mlm"] = setting(
-        "alternate", "alternate MLM and next-prediction steps (the paper), joint on one batch (BERT), or mlm alone."
+    objectives: str = one_of(
+        ChainMap[str, Any](OBJECTIVES, MIXTURES),
+        "alternate",
+        "alternate MLM and next-prediction steps (the paper), joint on one batch (BERT), or one objective alone.",
     )
     mask_share: float = setting(0.15, "The share of tokens that MLM predicts.", gt=0, le=1)
     data_kind: Literal["prose", "conversation"] | None = setting(

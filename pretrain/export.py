@@ -1,15 +1,14 @@
-"""A checkpoint as a stock Hugging Face BERT."""
+"""A checkpoint as Hugging Face's own pre-training model."""
 
 import shutil
 from pathlib import Path
-
-from transformers import BertConfig, BertForPreTraining
 
 from polyenc_core.storage import staged
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.formats import ENCODER
 from pretrain.model_card import provenance, save_weights, write_card
+from pretrain.pretraining_model import starting_model
 from shards.tokenizer import FILES
 
 _USE = """from transformers import AutoModel, AutoTokenizer
@@ -19,12 +18,11 @@ outputs = AutoModel.from_pretrained(folder)(**tokenizer("an input", "its label",
 
 
 def export_encoder(run: RunFolder, checkpoint: Path, out: Path) -> None:
-    model = BertForPreTraining(BertConfig.from_pretrained(run.blueprint))
+    model = starting_model(run.blueprint)
     load_weights(model, StoredTensors(checkpoint))
     origin = provenance(run, checkpoint)
     summary = (
-        f"A BERT of {model.config.num_hidden_layers} layers and width {model.config.hidden_size}, "
-        "with its MLM and next-prediction heads."
+        f"A {type(model).__name__} of {model.config.num_hidden_layers} layers and width {model.config.hidden_size}."
     )
     with staged(out, ENCODER) as folder:
         save_weights(model, folder)

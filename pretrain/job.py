@@ -14,7 +14,9 @@ from pretrain.config import SIZES, PretrainConfig
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe
 from pretrain.engine.saving.run_folder import RunFolder
+from pretrain.model.encoders import DEFAULT_MODEL, pretraining_for
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
+from pretrain.objectives import in_every_pass
 from shards.locating import locate_model
 from shards.remote import ShardCache
 from shards.shard_set import ShardSet
@@ -61,15 +63,9 @@ def _other_tokenizer(shard_set: ShardSet, wanted: str) -> UserError:
 
 def _check_init(init: str, folder: Path, sets: list[ShardSet], config: PretrainConfig) -> Json:
     model = read_model_config(folder, init)
-    if model.get("model_type", "bert") != "bert":
-        raise UserError(
-            f"--init {init} is a {model['model_type']} model, and pre-training continues only from a BERT. "
-            "`finetune` takes others."
-        )
+    pretraining_for(model)  # Refuses a model that cannot be continued.
     if TextTokenizer.open(str(folder)).fingerprint != sets[0].tokenizer.fingerprint:
         raise _other_tokenizer(sets[0], init)
-    if model.get("is_decoder"):
-        raise UserError(f"--init {init} is set up as a decoder, which attends only backwards. Choose an encoder.")
     if config.size and SIZES[config.size] != (model.get("num_hidden_layers"), model.get("hidden_size")):
         raise UserError(f"--init {init} is not of --size {config.size}. Leave out --size.")
     if (longest := max(shard_set.max_tokens for shard_set in sets)) > (positions := usable_positions(model)):
@@ -105,14 +101,16 @@ def plan_pretraining(values: Values, run: RunFolder) -> PretrainJob:
     sets = open_sets(given)
     _check_sets(sets)
     inputs = {f"--data set {number}": shard_set.fingerprint for number, shard_set in enumerate(sets, 1)}
-    width = SIZES[given.size or "base"][1]
+    model = DEFAULT_MODEL
     if given.init:
         folder = locate_model(given.init)
-        width = _check_init(given.init, folder, sets, given).get("hidden_size", width)
+        model = _check_init(given.init, folder, sets, given)
         inputs["--init"] = model_fingerprint(folder)
+    width = model.get("hidden_size", SIZES[given.size or "base"][1])
     config = PretrainConfig.build(
         overlay({**_defaults(given, sets, width), **run.inherited(PretrainJob.kind, PretrainConfig)}, values)
     )
+    in_every_pass(config.objectives, pretraining_for(model).heads)  # Refuses an objective without its head.
     if config.global_batch_tokens < (longest := max(shard_set.max_tokens for shard_set in sets)):
         raise UserError(
             f"--global-batch-tokens {config.global_batch_tokens} is less than one pair, which may have {longest}. "
@@ -156,7 +154,7 @@ class PretrainJob(Job):
             )
 
     def describe(self) -> tuple[ModelShape, list[tuple[str, object]]]:
-        from pretrain.blueprint import model_config, shape_of
+        from pretrain.pretraining_model import model_config_of, shape_of
 
         sets = open_sets(self.config)
         self._warn_of_misfits(sets)
@@ -170,15 +168,15 @@ class PretrainJob(Job):
                     f"{fraction:.0%} of each batch, {epochs:,.2f} epochs",
                 )
             )
-        return shape_of(model_config(self.config, sets), self.config, sets), rows
+        return shape_of(model_config_of(self.config, sets), self.config, sets), rows
 
     def prepare(self, run: RunFolder) -> None:
-        from pretrain.blueprint import write_blueprint
+        from pretrain.pretraining_model import write_model_config
 
         sets = open_sets(self.config)
         self._warn_of_misfits(sets)
         if not run.blueprint.exists():
-            write_blueprint(run.blueprint, self.config, sets)
+            write_model_config(run.blueprint, self.config, sets)
 
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from pretrain.task import PretrainTask

@@ -13,7 +13,7 @@ from finetune.ranking import outputs as heads
 from finetune.ranking.head_config import HeadConfig, InferencePrecision
 from finetune.ranking.texts import Texts
 from polyenc_core.console import warn
-from pretrain.model.encoder import encode, use_own_kernels
+from pretrain.model.encoder import encode, pack_layers, use_cpu_kernels
 from pretrain.model.packing import Packed, chunks_needed, split_by_length, to_device
 
 # Tokens in one pass without gradients. On a CPU, larger ones fall out of the cache.
@@ -65,19 +65,23 @@ class RankingModel(nn.Module):
         super().__init__()
         self.head_config = head_config
         for tower in towers:
-            use_own_kernels(tower)
+            pack_layers(tower)
         self.towers = nn.ModuleDict(dict(zip(head_config.tower_names, towers, strict=True)))
         self.width: int = towers[0].config.hidden_size
         self.head = Head(head_config, self.width, code_range)
         # While the towers run in fp16: the originals, on the CPU. In a tuple, they are no submodule.
         self._fp32_towers: tuple[nn.ModuleDict, ...] = ()
 
-    def for_inference(self, device: torch.device, precision: InferencePrecision = "auto") -> Self:
+    def for_inference(
+        self, device: torch.device, precision: InferencePrecision = "auto", cpu_kernels: bool = True
+    ) -> Self:
         """Move it to `device`. The head, and so every score, stays in fp32.
 
         The towers take fp16 rather than bf16, whose rounding is eight times coarser and reorders close candidates.
         """
         self.eval().requires_grad_(False)
+        if cpu_kernels:
+            use_cpu_kernels(self)
         # Before Volta, GPUs have no tensor cores.
         if precision == "auto" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7:
             self._fp32_towers, self.towers = (self.towers,), copy.deepcopy(self.towers)

@@ -88,7 +88,10 @@ def _tower(folder: Path, head_config: HeadConfig) -> Any:
 
 
 def load_model(
-    name: str | Path, device: str | torch.device | None = None, precision: InferencePrecision = "auto"
+    name: str | Path,
+    device: str | torch.device | None = None,
+    precision: InferencePrecision = "auto",
+    cpu_kernels: bool = True,
 ) -> StoredModel:
     if precision not in get_args(InferencePrecision):
         raise UserError(f"There is no precision {precision!r} for ranking. Choose auto or fp32.")
@@ -104,4 +107,4 @@ def load_model(
     except RuntimeError:
         raise _damaged(folder, f"{HEAD_FILE} does not fit its {RANKER.marker}") from None
     identity = fingerprint([RANKER.read(folder)["design"], checksums, sha256_of(folder / "context" / "tokenizer.json")])
-    return StoredModel(model.for_inference(target, precision), tokenizer, identity)
+    return StoredModel(model.for_inference(target, precision, cpu_kernels), tokenizer, identity)

@@ -44,8 +44,13 @@ def compare_with_baselines(config: FinetuneConfig, run: RunFolder) -> None:
     torch.set_float32_matmul_precision("highest")  # Training allowed TF32, which `evaluate` does not use.
     device = choose_device(None)
     precision: InferencePrecision = "fp32" if config.precision == "fp32" else "auto"
-    untrained = _Untrained(plain, [starting_tower(str(config.init), tower)]).for_inference(device, precision)
-    models = {str(run.path): load_model(run.model, device, precision).model, "untrained (cosine)": untrained}
+    untrained = _Untrained(plain, [starting_tower(str(config.init), tower)]).for_inference(
+        device, precision, config.cpu_kernels
+    )
+    models = {
+        str(run.path): load_model(run.model, device, precision, config.cpu_kernels).model,
+        "untrained (cosine)": untrained,
+    }
     rows = [
         model_figures(name, collect(model_scores(model, tokens, evaluation_set), evaluation_set), evaluation_set)
         for name, model in models.items()

@@ -32,7 +32,7 @@ class FinetuneTask(Task):
         tower = starting_tower(str(config.init), self._tower)
         model = assemble(head_config, tower, config.top_layers, config.freeze_embeddings, config.code_range)
         for tower in model.towers.values():
-            tune_for_training(tower, config.activation_checkpointing)
+            tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
         self.module = model
         train, tokens = open_cached(run.cache, "train")
         self._batches = Batches(train, tokens, head_config.text_format, config)

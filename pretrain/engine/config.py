@@ -55,6 +55,7 @@ class TrainingConfig(Settings):
     compile: bool | Literal["auto"] = setting(
         "auto", "Compile the layers: true, false, or auto for on a GPU below ZeRO stage 3.", runtime=True
     )
+    cpu_kernels: bool = setting(True, "On a CPU, use quicker attention, dropout and linear layers.", runtime=True)
     timeout_minutes: float = setting(30, "End the job if a rank waits this long for another.", gt=0, runtime=True)
 
     @model_validator(mode="after")

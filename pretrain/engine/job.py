@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from pretrain.engine.saving.run_folder import JobPlan, RunFolder
 
@@ -55,7 +55,7 @@ class ModelShape:
 class Task(ABC):
     module: nn.Module
     shape: ModelShape
-    measures: ClassVar[tuple[str, ...]]
+    measures: tuple[str, ...]
     # The validation metric that picks the model to keep. With None, the last one is kept.
     best_by: str | None = None
     # Stop after this many validations without a new best.

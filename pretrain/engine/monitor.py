@@ -41,7 +41,7 @@ class Monitor:
         self._run, self._job, self._engine, self._progress = run, job, engine, progress
         self._ranks = engine.ranks
         self._names = ("loss", *measures, "grad_norm", "skipped_share")
-        self._peak = peak_flops(self._ranks.device, DTYPES[engine.zero.precision])
+        self._peak = peak_flops(self._ranks.device, DTYPES[engine.zero.precision], job.config.cpu_kernels)
         # A sum and a count for each name, since the last line. Those on the device wait there until they are needed.
         self._window = np.zeros((len(self._names), 2))
         self._unread: list[tuple[tuple[int, int], Tensor]] = []

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from pretrain.model.cpu_linear import linear
+from pretrain.model.cpu_kernels.linear import linear
 
 # Dense half-precision FLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_FLOPS = {
@@ -51,7 +51,7 @@ class Stopwatch:
 
 
 @cache
-def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+def peak_flops(device: torch.device, dtype: torch.dtype, cpu_kernels: bool = True) -> float:
     """What MFU is a share of: the data sheet's figure where it is known, or else a measured matrix product's."""
     if device.type == "cuda" and dtype != torch.float32:
         name = torch.cuda.get_device_name(device)
@@ -61,6 +61,6 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     matrix, watch, times = torch.ones(size, size, device=device, dtype=dtype), Stopwatch(device), []
     for _ in range(5):
         with watch:
-            linear(matrix, matrix, None)
+            (linear if cpu_kernels else torch.nn.functional.linear)(matrix, matrix, None)
         times.append(watch.take())
     return 2 * size**3 / min(times)

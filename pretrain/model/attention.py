@@ -15,7 +15,7 @@ from pretrain.model.packing import Packed
 def portable_attention(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float
 ) -> Tensor:
-    """All are [tokens, heads, width]. Texts of one length go through the stock kernel together."""
+    """All are [tokens, heads, width]. Texts of one length go through torch's own kernel together."""
     outputs = [
         nn.functional.scaled_dot_product_attention(
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), dropout_p=dropout, scale=scale

@@ -6,23 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError, first_line
-from pretrain.model.cpu_linear import use_quick_linear
-from pretrain.model.dropout import use_quick_dropout
-from pretrain.model.layers import PackedLayer, bert_parts, distilbert_parts
+from pretrain.model.cpu_kernels import limit_onednn_cache
+from pretrain.model.cpu_kernels.dropout import QuickDropout
+from pretrain.model.cpu_kernels.linear import QuickLinear, onednn_is_quicker
+from pretrain.model.encoders import encoder_for
+from pretrain.model.encoders.family import Encoder
+from pretrain.model.layers import PackedLayer
 from pretrain.model.packing import Packed
+from pretrain.model.vocabulary_loss import AlignedDecoder
 
-# Each is tested against its padded self. Any other architecture runs padded.
-PACKABLE = ("bert", "roberta", "xlm-roberta", "distilbert")
-_HIDDEN_DROPOUTS = ("hidden_dropout_prob", "dropout", "embedding_dropout", "mlp_dropout")
-_ATTENTION_DROPOUTS = ("attention_probs_dropout_prob", "attention_dropout")
+
+def _encoder(config: Any) -> Encoder:
+    return encoder_for({**vars(config), "model_type": config.model_type})  # `to_dict` is too slow for every pass.
 
 
 def set_dropout(config: Any, hidden: float, attention: float) -> None:
-    for names, probability in ((_HIDDEN_DROPOUTS, hidden), (_ATTENTION_DROPOUTS, attention)):
-        for name in names:
-            if hasattr(config, name):
-                setattr(config, name, probability)
+    encoder = _encoder(config)
+    values = dict.fromkeys(encoder.hidden_dropouts, hidden) | dict.fromkeys(encoder.attention_dropouts, attention)
+    config.update({key: value for key, value in values.items() if hasattr(config, key)})
 
 
 def load_pretrained(model_class: Any, folder: Path, **options: Any) -> tuple[Any, set[str]]:
@@ -45,25 +48,32 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> tuple[Any
     return model, set(report["missing_keys"])
 
 
-def _layers(model: Any) -> Any:
-    return (model.transformer if model.config.model_type == "distilbert" else model.encoder).layer
-
-
-def use_own_kernels(model: Any) -> None:
-    """`model` is an encoder, or one with heads on top."""
-    use_quick_linear(model)
-    if model.config.model_type in PACKABLE:
-        layers = _layers(model.base_model)
-        parts = distilbert_parts if model.config.model_type == "distilbert" else bert_parts
+def pack_layers(model: Any) -> None:
+    """`model` is an encoder, or one with heads on top. One that runs padded stays as it is."""
+    if packing := _encoder(model.config).packing:
+        layers = packing.layers(model.base_model)
         for number, layer in enumerate(layers):
-            layers[number] = PackedLayer(layer, parts, model.config.num_attention_heads)
+            layers[number] = PackedLayer(layer, packing.parts, model.config.num_attention_heads)
 
 
-def tune_for_training(model: Any, activation_checkpointing: bool) -> None:
-    """Call it after `use_own_kernels`."""
-    use_quick_dropout(model)
-    if model.config.model_type in PACKABLE:
-        for layer in _layers(model.base_model):
+def use_cpu_kernels(model: nn.Module) -> None:
+    """Call it after `pack_layers`. On another device, each kernel hands over to torch's own."""
+    for module in model.modules():
+        if isinstance(module, PackedLayer | AlignedDecoder):
+            module.uses_cpu_kernels = True
+        elif type(module) is nn.Dropout:
+            module.__class__ = QuickDropout
+        elif type(module) is nn.Linear and onednn_is_quicker():
+            module.__class__ = QuickLinear  # Tied weights and hooks stay as they are.
+
+
+def tune_for_training(model: Any, activation_checkpointing: bool, cpu_kernels: bool) -> None:
+    """Call it after `pack_layers`."""
+    if cpu_kernels:
+        limit_onednn_cache()
+        use_cpu_kernels(model)
+    if packing := _encoder(model.config).packing:
+        for layer in packing.layers(model.base_model):
             layer.checkpoints_activations = activation_checkpointing
     elif activation_checkpointing:
         if not model.supports_gradient_checkpointing:
@@ -71,44 +81,30 @@ def tune_for_training(model: Any, activation_checkpointing: bool) -> None:
         model.activation_checkpointing_enable({"use_reentrant": False})
 
 
-def encode(model: Any, packed: Packed, places: Tensor | None = None) -> Tensor:
-    """The last layer's outputs, [tokens, width]; or only those at `places`, which spares most of that layer."""
-    config = model.config
-    has_segments = getattr(config, "type_vocab_size", 0) > 1
-    if config.model_type not in PACKABLE:
-        outputs = _encode_padded(model, packed, has_segments)
-        return outputs if places is None else outputs.index_select(0, places)
-    inputs = {"input_ids": packed.tokens[None], "position_ids": packed.positions[None]}
-    if "roberta" in config.model_type:
-        inputs["position_ids"] = inputs["position_ids"] + config.pad_token_id + 1
-    if config.model_type != "distilbert":
-        inputs["token_type_ids"] = (packed.segments if has_segments else torch.zeros_like(packed.segments))[None]
-    hidden = model.embeddings(**inputs).squeeze(0)
-    *layers, last = _layers(model)
+def encode(model: Any, packed: Packed, positions: Tensor | None = None) -> Tensor:
+    """The last layer's outputs, [tokens, width]; or only those at `positions`, which spares most of that layer."""
+    if not (packing := _encoder(model.config).packing):
+        outputs = _encode_padded(model, packed)
+        return outputs if positions is None else outputs.index_select(0, positions)
+    hidden = packing.embed(model, packed).squeeze(0)
+    *layers, last = packing.layers(model)
     for layer in layers:
         hidden = layer(hidden, packed)
-    return torch.as_tensor(last(hidden, packed, places))
+    return torch.as_tensor(last(hidden, packed, positions))
 
 
-def _encode_padded(model: Any, packed: Packed, has_segments: bool) -> Tensor:
+def _encode_padded(model: Any, packed: Packed) -> Tensor:
     lengths = [length for texts, length in packed.runs for _ in range(texts)]
 
     def padded(row: Tensor, value: int = 0) -> Tensor:
         return nn.utils.rnn.pad_sequence(list(row.split(lengths)), batch_first=True, padding_value=value)
 
     mask = padded(torch.ones_like(packed.tokens))
-    segments = {"token_type_ids": padded(packed.segments)} if has_segments else {}
+    segments = {"token_type_ids": padded(packed.segments)} if getattr(model.config, "type_vocab_size", 0) > 1 else {}
     output = model(input_ids=padded(packed.tokens, model.config.pad_token_id or 0), attention_mask=mask, **segments)
     return torch.as_tensor(output.last_hidden_state)[mask.bool()]
 
 
-def training_flops(config: Any, packed_lengths: Any, outputs: int | None = None) -> float:
-    """Forward and backward through the layers' matrix products, for texts of these lengths.
-
-    `outputs` counts the `places` of `encode`, for a model like BERT.
-    """
-    width = config.hidden_size
-    inner = getattr(config, "intermediate_size", 4 * width)
-    per_layer = packed_lengths.sum() * (4 * width * width + 2 * width * inner) + 2 * width * (packed_lengths**2).sum()
-    spared = 0 if outputs is None else (packed_lengths.sum() - outputs) * (width * width + 2 * width * inner)
-    return 6.0 * float(config.num_hidden_layers * per_layer - spared)
+def training_flops(config: Any, lengths: Ints, outputs: int | None = None) -> float:
+    """For texts of these lengths, without any padding. `outputs` counts the `positions` of `encode`."""
+    return _encoder(config).flops(config, lengths, int(lengths.sum()) if outputs is None else outputs)

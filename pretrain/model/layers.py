@@ -2,50 +2,17 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pretrain.model.attention import flash_kernel, flash_problem, portable_attention
-from pretrain.model.cpu_attention import cpu_attention
+from pretrain.model.cpu_kernels.attention import cpu_attention
 from pretrain.model.dropout import draw_keys, keyed_dropout
+from pretrain.model.encoders.family import Parts
 from pretrain.model.packing import Packed
-
-
-class Parts(NamedTuple):
-    query_key_value: tuple[nn.Linear, nn.Linear, nn.Linear]
-    attention_dropout: nn.Dropout
-    # Each block ends in a linear layer, a dropout and a layer norm.
-    attention_end: tuple[nn.Linear, nn.Dropout | None, nn.LayerNorm]
-    expand: nn.Linear
-    activation: Callable[[Tensor], Tensor]
-    feed_forward_end: tuple[nn.Linear, nn.Dropout | None, nn.LayerNorm]
-
-
-def bert_parts(layer: Any) -> Parts:
-    attention, first, second = layer.attention.self, layer.attention.output, layer.output
-    return Parts(
-        (attention.query, attention.key, attention.value),
-        attention.dropout,
-        (first.dense, first.dropout, first.LayerNorm),
-        layer.intermediate.dense,
-        layer.intermediate.intermediate_act_fn,
-        (second.dense, second.dropout, second.LayerNorm),
-    )
-
-
-def distilbert_parts(layer: Any) -> Parts:
-    attention, feed_forward = layer.attention, layer.ffn
-    return Parts(
-        (attention.q_lin, attention.k_lin, attention.v_lin),
-        attention.dropout,
-        (attention.out_lin, None, layer.sa_layer_norm),
-        feed_forward.lin1,
-        feed_forward.activation,
-        (feed_forward.lin2, feed_forward.dropout, layer.output_layer_norm),
-    )
 
 
 @cache
@@ -63,6 +30,7 @@ class PackedLayer(nn.Module):
         self.width = parts(self).expand.in_features
         self.checkpoints_activations = False
         self.is_compiled = False
+        self.uses_cpu_kernels = False
 
     def flash_problem(self, device: torch.device, dtype: torch.dtype) -> str | None:
         return flash_problem(device, dtype, self.width // self._heads)
@@ -114,7 +82,7 @@ class PackedLayer(nn.Module):
         parts = self._parts(self)
         query, key, value = (linear(hidden).unflatten(1, (self._heads, -1)) for linear in parts.query_key_value)
         dropout = parts.attention_dropout.p if self.training else 0.0
-        attention = cpu_attention if dropout and hidden.is_cpu else portable_attention
+        attention = cpu_attention if self.uses_cpu_kernels and dropout and hidden.is_cpu else portable_attention
         return attention(query, key, value, packed, dropout, query.shape[-1] ** -0.5).flatten(1)
 
     def _flash_attention(self, hidden: Tensor, bounds: Tensor, longest: int) -> Tensor:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, fingerprint
+from pretrain.model.encoders import encoder_for
 from shards.text.inputs import content_fingerprint
 
 
@@ -28,10 +29,4 @@ def model_fingerprint(folder: Path) -> str:
 
 
 def usable_positions(config: Json) -> int:
-    """RoBERTa and its kin spend their first positions on padding."""
-    reserved = (
-        config.get("pad_token_id", 1) + 1
-        if config.get("model_type") in ("roberta", "xlm-roberta", "camembert", "mpnet")
-        else 0
-    )
-    return int(config.get("max_position_embeddings", 512) - reserved)
+    return int(config.get("max_position_embeddings", 512) - encoder_for(config).reserved_positions(config))

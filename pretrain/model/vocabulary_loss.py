@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrain.model.cpu_linear import linear
+from pretrain.model.cpu_kernels.linear import linear
 
 ALIGNMENT = 64
 # Logits that are in fp32 at once: what a CPU's cache holds, or enough to keep a GPU busy.
@@ -14,14 +14,15 @@ _CHUNK_LOGITS = {"cpu": 2**17, "cuda": 2**26}
 
 
 class AlignedDecoder(nn.Module):
-    """A stock decoder's own parameters, giving a multiple of 64 logits, as tensor cores need.
+    """The parameters of Hugging Face's own decoder, giving a multiple of 64 logits, as tensor cores need.
 
     The extra logits are minus infinity, so they change no probability, and the stored model keeps its true size.
     """
 
-    def __init__(self, stock: nn.Linear) -> None:
+    def __init__(self, original: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = stock.weight, stock.bias
+        self.weight, self.bias = original.weight, original.bias
+        self.uses_cpu_kernels = False
 
     def forward(self, outputs: Tensor) -> Tensor:
         weight: Tensor = self.weight
@@ -29,7 +30,7 @@ class AlignedDecoder(nn.Module):
         if extra := -len(bias) % ALIGNMENT:
             weight = nn.functional.pad(weight, (0, 0, 0, extra))
             bias = nn.functional.pad(bias, (0, extra), value=-math.inf)
-        return linear(outputs, weight, bias)
+        return (linear if self.uses_cpu_kernels else nn.functional.linear)(outputs, weight, bias)
 
 
 def _chunks(*tensors: Tensor) -> Any:

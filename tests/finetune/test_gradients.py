@@ -89,7 +89,7 @@ def set_up(keys, count, dropout=0.0):
     )
     model = assemble(design, copy.deepcopy(stock), config.top_layers, config.freeze_embeddings)
     for tower in model.towers.values():
-        tune_for_training(tower, config.activation_checkpointing)
+        tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
     examples = ExampleSet.of(make_examples(count))
     tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
     return config, model, stock, Batches(examples, tokens, FORMAT, config)

@@ -31,4 +31,6 @@ def install(gpus=1):
     # In fp32, MFU is a share of what a product of 8,192 rows reaches. Measuring that here would take minutes.
     timing = importlib.import_module("pretrain.engine.timing")
     peak_flops = timing.peak_flops
-    timing.peak_flops = lambda place, dtype: peak_flops(place, torch.bfloat16 if place.type == "cuda" else dtype)
+    timing.peak_flops = lambda place, dtype, *rest: peak_flops(
+        place, torch.bfloat16 if place.type == "cuda" else dtype, *rest
+    )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from pretrain.model import cpu_linear
+from pretrain.model.cpu_kernels import linear as cpu_linear
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch lacks oneDNN")
 
@@ -21,7 +21,7 @@ def products(monkeypatch):
 
 
 def quick(stock):
-    cpu_linear.use_quick_linear(layer := copy.deepcopy(stock))
+    (layer := copy.deepcopy(stock)).__class__ = cpu_linear.QuickLinear
     return layer
 
 

@@ -1,27 +1,36 @@
 """The tuned forward and backward passes against transformers' own padded ones."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModel, BertForPreTraining
 
-from pretrain.model import cpu_attention, vocabulary_loss
+from polyenc import UserError
+from pretrain.model import vocabulary_loss
 from pretrain.model.attention import disagreement, portable_attention
-from pretrain.model.dropout import QuickDropout, draw_kept, draw_keys, keyed_dropout
-from pretrain.model.encoder import PACKABLE, encode, set_dropout, training_flops, tune_for_training, use_own_kernels
+from pretrain.model.cpu_kernels.attention import cpu_attention
+from pretrain.model.cpu_kernels.dropout import QuickDropout, draw_kept
+from pretrain.model.dropout import draw_keys, keyed_dropout
+from pretrain.model.encoder import encode, pack_layers, set_dropout, training_flops, tune_for_training
+from pretrain.model.encoders import ENCODERS
 from pretrain.model.packing import Packed, split_by_length
 from pretrain.model.vocabulary_loss import summed_loss
-from pretrain.objectives import PretrainingInputs, PretrainingModel
+from pretrain.pretraining_model import PretrainingInputs, PretrainingModel
 from shards.shard_set import ShardSet
 from shards.stream.batches import NOT_MASKED, PairStream
 from tests.pretrain.plain import padded, stock_losses, stock_outputs
 
 CPU = torch.device("cpu")
 LENGTHS = np.array([1, 5, 5, 5, 17, 2, 9, 9])
-PLACES = torch.tensor([52, 0, 3, 16, 17, 40])
+# ELECTRA has no row.
+KINDS = [*ENCODERS, "electra"]
+PACKED = [kind for kind, encoder in ENCODERS.items() if encoder.packing]
+POSITIONS = torch.tensor([52, 0, 3, 16, 17, 40])
 
 
 def texts(lengths=LENGTHS):
@@ -39,10 +48,10 @@ def stock_model(kind, dropout=0.0):
     return AutoModel.from_config(config, attn_implementation="eager").train()
 
 
-def tuned(stock, activation_checkpointing=False):
+def tuned(stock, activation_checkpointing=False, cpu_kernels=True):
     model = copy.deepcopy(stock)
-    use_own_kernels(model)
-    tune_for_training(model, activation_checkpointing)
+    pack_layers(model)
+    tune_for_training(model, activation_checkpointing, cpu_kernels)
     return model
 
 
@@ -52,37 +61,44 @@ def with_gradients(model, outputs):
     return {"outputs": outputs, **{name: p.grad for name, p in model.named_parameters() if p.grad is not None}}
 
 
-@pytest.mark.parametrize("places", [None, PLACES], ids=["everywhere", "at some places"])
-@pytest.mark.parametrize("kind", [*PACKABLE, "electra"])
-def test_packed_texts_give_the_padded_outputs_and_gradients(kind, places):
+@pytest.mark.parametrize("positions", [None, POSITIONS], ids=["everywhere", "at some positions"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_packed_texts_give_the_padded_outputs_and_gradients(kind, positions):
     stock, packed = stock_model(kind), texts()
     model, mask = tuned(stock), padded(np.ones(LENGTHS.sum()), LENGTHS)
-    segments = {"token_type_ids": padded(packed.segments, LENGTHS)} if kind in ("bert", "electra") else {}
+    segments = (
+        {"token_type_ids": padded(packed.segments, LENGTHS)} if getattr(stock.config, "type_vocab_size", 0) > 1 else {}
+    )
     tokens = padded(packed.tokens, LENGTHS, stock.config.pad_token_id)
     expected = stock(tokens, attention_mask=mask, **segments).last_hidden_state[mask.bool()]
     torch.testing.assert_close(
-        with_gradients(model, encode(model, packed, places)),
-        with_gradients(stock, expected if places is None else expected[places]),
+        with_gradients(model, encode(model, packed, positions)),
+        with_gradients(stock, expected if positions is None else expected[positions]),
         rtol=1e-4,
         atol=1e-4,
     )
 
 
-@pytest.mark.parametrize("kind", PACKABLE)
-def test_dropout_follows_the_seed_alone(kind):
+@pytest.mark.parametrize("cpu_kernels", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_dropout_follows_the_seed_alone(kind, cpu_kernels):
     stock, packed = stock_model(kind, dropout=0.2), texts()
 
     def run(model, seed):
         torch.manual_seed(seed)
         return encode(model, packed)
 
-    model, recomputing = tuned(stock), tuned(stock, activation_checkpointing=True)
+    model, recomputing = (
+        tuned(stock, False, cpu_kernels),
+        tuned(stock, stock.supports_gradient_checkpointing, cpu_kernels),
+    )
     first = with_gradients(model, run(model, 1))
     with torch.no_grad():
         assert torch.equal(run(model, 1), first["outputs"])
         assert not torch.equal(run(model, 2), first["outputs"])
     torch.testing.assert_close(with_gradients(recomputing, run(recomputing, 1)), first, rtol=0, atol=0)
-    torch.testing.assert_close(run(model.eval(), 1), encode(tuned(stock_model(kind)), packed))
+    # In training mode, this holds only if the row names all of its dropouts.
+    torch.testing.assert_close(run(model.eval(), 1), encode(tuned(stock_model(kind), False, cpu_kernels), packed))
 
 
 def test_activation_checkpointing_keeps_less():
@@ -132,7 +148,7 @@ def test_attention_with_dropout_equals_the_formula_under_the_same_mask():
     packed, heads = texts(), 3
     inputs = [torch.randn(LENGTHS.sum(), heads, 8, requires_grad=True) for _ in range(3)]
     torch.manual_seed(5)
-    fast = cpu_attention.cpu_attention(*inputs, packed, 0.3, 0.4)
+    fast = cpu_attention(*inputs, packed, 0.3, 0.4)
     torch.manual_seed(5)
     masks = draw_kept(heads * int((LENGTHS**2).sum()), 0.3).split((heads * LENGTHS**2).tolist())
     outputs = []
@@ -154,7 +170,7 @@ def test_the_check_of_a_fast_kernel_tells_right_from_wrong():
     def missing(*_):
         raise NotImplementedError("no kernel")
 
-    kernels = (portable_attention, cpu_attention.cpu_attention, across_texts, without_dropout, missing)
+    kernels = (portable_attention, cpu_attention, across_texts, without_dropout, missing)
     torch.manual_seed(0)
     assert [disagreement(kernel, CPU, torch.bfloat16, 64) for kernel in kernels] == [
         None, None, "its output or gradient differs", "its dropout is wrong", "no kernel",
@@ -180,26 +196,57 @@ def batch(small_shards):
 
 def test_both_heads_equal_stock_bert_for_pretraining(toy_bert, batch):
     stock = BertForPreTraining.from_pretrained(toy_bert)
-    model, inputs = PretrainingModel(copy.deepcopy(stock)), PretrainingInputs.of(batch, CPU)
-    token_logits, next_logits = model(inputs)
+    model, inputs = PretrainingModel(copy.deepcopy(stock)), PretrainingInputs.of(batch, ["mlm", "next"], CPU)
+    token_logits, next_logits = model(inputs).values()
     expected, vocabulary = stock_outputs(stock, batch), stock.config.vocab_size
     masked = padded(batch.targets, batch.lengths, NOT_MASKED) != NOT_MASKED
     assert token_logits.shape == (masked.sum(), -(-vocabulary // 64) * 64)
     torch.testing.assert_close(token_logits[:, :vocabulary], expected.prediction_logits[masked])
     torch.testing.assert_close(next_logits, expected.seq_relationship_logits)
-    loss = summed_loss(token_logits, inputs.masked_tokens)[0] / len(token_logits)
-    loss += summed_loss(next_logits, inputs.is_false)[0] / len(next_logits)
+    loss = summed_loss(token_logits, inputs.labels["mlm"])[0] / len(token_logits)
+    loss += summed_loss(next_logits, inputs.labels["next"])[0] / len(next_logits)
     torch.testing.assert_close(with_gradients(model, loss), with_gradients(stock, sum(stock_losses(stock, batch))))
 
 
-@pytest.mark.parametrize("places", [None, PLACES], ids=["everywhere", "at some places"])
-def test_the_flops_that_mfu_counts_are_those_that_run(places):
-    model = tuned(stock_model("bert", dropout=0.1))
+def counted_flops(forward):
     onednn = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
     formulas = {onednn: lambda rows, weight, *_, **__: 2 * rows.numel() * weight[0]} if onednn else {}
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
-        encode(model, texts(), places).sum().backward()
-    assert counter.get_total_flops() == training_flops(model.config, LENGTHS, None if places is None else len(places))
+        forward().sum().backward()
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("positions", [None, POSITIONS], ids=["everywhere", "at some positions"])
+@pytest.mark.parametrize("kind", PACKED)
+def test_the_flops_that_mfu_counts_are_those_that_run(kind, positions):
+    model, outputs = tuned(stock_model(kind, dropout=0.1)), None if positions is None else len(positions)
+    assert counted_flops(lambda: encode(model, texts(), positions)) == training_flops(model.config, LENGTHS, outputs)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in ENCODERS if kind not in PACKED])
+def test_the_flops_of_a_padded_encoder_are_those_of_texts_that_need_no_padding(kind):
+    model, lengths = tuned(stock_model(kind)), np.array([6, 6, 6])
+    model.pooler = None  # No loss reads it.
+    assert counted_flops(lambda: encode(model, texts(lengths))) == training_flops(model.config, lengths)
+
+
+@pytest.mark.parametrize("kind", [kind for kind, encoder in ENCODERS.items() if encoder.pretraining])
+def test_the_flops_of_each_pretraining_head_are_those_that_run(kind):
+    pretraining, config = ENCODERS[kind].pretraining, stock_model(kind).config
+    model, outputs = getattr(transformers, pretraining.model_class)(config), torch.ones(7, 32, requires_grad=True)
+    for head in pretraining.heads.values():
+        assert counted_flops(partial(head.logits, model, outputs)) == 6 * 7 * head.multiplications(config)
+
+
+@pytest.mark.parametrize("kind", PACKED)
+def test_a_config_that_the_packed_layer_would_ignore_is_refused(kind):
+    for key, value in {"sliding_window": 4, "position_embedding_type": "relative_key", "is_decoder": True}.items():
+        stock = stock_model(kind)
+        stock.config.update({key: value})
+        with pytest.raises(UserError, match=f"{key}={value} in its config.json"):
+            pack_layers(stock)
+    stock.config.update({"sliding_window": None, "position_embedding_type": "absolute", "is_decoder": False})
+    pack_layers(stock)
 
 
 def test_chunks_hold_each_text_once_and_about_equal_tokens():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from polyenc.cli import main
-from pretrain.objectives import PretrainingModel
+from pretrain.pretraining_model import PretrainingModel
 from tests.pretrain.runs import logged, steps_saved
 from tests.processes import started, wait_for_all
 
@@ -20,9 +20,9 @@ def _with_two_orders(*argv):
     def in_some_order(model, inputs):
         passes.extend([inputs] if model.training else [])
         is_swapped = len(passes) > 1 and torch.distributed.get_rank() == 1
-        token_logits, next_logits = forward(model, inputs)
+        logits = forward(model, inputs)
         branches = (model.second, model.first) if is_swapped else (model.first, model.second)
-        return token_logits, next_logits + sum((branch * 2).sum() for branch in branches)
+        return logits | {"next": logits["next"] + sum((branch * 2).sum() for branch in branches)}
 
     PretrainingModel.__init__, PretrainingModel.forward = with_branches, in_some_order
     return main([str(word) for word in argv])

@@ -59,7 +59,7 @@ def test_advice_on_gpus():
 
 def _doctor_where_fine_tuning_loses_a_ranks_gradient(folder):
     from pretrain.engine.zero.engine import Engine
-    from pretrain.objectives import PretrainingModel
+    from pretrain.pretraining_model import PretrainingModel
 
     backward = Engine.backward
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.model.dropout import draw_kept
+from pretrain.model.cpu_kernels.dropout import draw_kept
 from pretrain.model.packing import Packed
 
 Runs = tuple[tuple[int, int], ...]
 
 
-def _head_major_places(packed: Packed, heads: int) -> Tensor:
+def _head_major_indices(packed: Packed, heads: int) -> Tensor:
     """Where each row of [tokens * heads, width] goes, so that each head of each text is one matrix."""
     lengths = packed.bounds.diff().long()
     starts = torch.arange(len(packed.positions)) - packed.positions
@@ -39,8 +39,8 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         shape, heads = query.shape, query.shape[1]
         runs = tuple((texts * heads, length) for texts, length in packed.runs)
-        places = _head_major_places(packed, heads)
-        order = torch.empty_like(places).index_copy_(0, places, torch.arange(len(places)))
+        indices = _head_major_indices(packed, heads)
+        order = torch.empty_like(indices).index_copy_(0, indices, torch.arange(len(indices)))
         query, key, value = (part.flatten(0, 1).index_select(0, order).float() for part in (query, key, value))
         # The scales go on the factors that are smallest.
         query *= scale
@@ -51,13 +51,13 @@ class _Attention(torch.autograd.Function):
         for q, k, v, out, weight, keep in zip(*rows, _squares(weights, runs), _squares(kept, runs), strict=True):
             torch.softmax(torch.bmm(q, k.mT), -1, out=weight)
             torch.bmm(keep.float().mul_(weight), v, out=out)
-        context.save_for_backward(query, key, value, weights, kept, places, order)
+        context.save_for_backward(query, key, value, weights, kept, indices, order)
         context.settings = runs, dropout, scale
-        return output.index_select(0, places).view(shape)
+        return output.index_select(0, indices).view(shape)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, weights, kept, places, order = context.saved_tensors
+        query, key, value, weights, kept, indices, order = context.saved_tensors
         runs, dropout, scale = context.settings
         d_output = gradient.flatten(0, 1).index_select(0, order)
         d_query, d_key, d_value = (torch.empty_like(query) for _ in range(3))
@@ -74,7 +74,7 @@ class _Attention(torch.autograd.Function):
             torch.bmm(d_scores.mT, q, out=d_k)
         d_query *= scale
         d_value /= 1 - dropout
-        parts = (part.index_select(0, places).view(gradient.shape) for part in (d_query, d_key, d_value))
+        parts = (part.index_select(0, indices).view(gradient.shape) for part in (d_query, d_key, d_value))
         return *parts, None, None, None
 
 

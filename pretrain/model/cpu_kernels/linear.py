@@ -1,20 +1,17 @@
 """Linear layers for AMD processors with AVX-512, where oneDNN's fp32 products are twice as fast as torch's default."""
 
-import os
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from polyenc_core.console import warn
+from pretrain.model.cpu_kernels import is_amd_with_avx512
 
 # Below this, in any dimension, building a kernel for a new shape costs more than it saves.
 _LEAST_SIZE = 16
-# Each pass has its own number of tokens. By default a thousand shapes' kernels are kept, which takes over a gigabyte.
-_KEPT_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 
 
 def onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -57,8 +54,8 @@ def is_sound(kernel: Any) -> bool:
         shapes = ((1, rows, inputs), (outputs, inputs), (outputs,), (1, rows, outputs))
         *factors, gradient = (torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes)
         results = (function(*factors) for function in (kernel, nn.functional.linear))
-        ours, stock = ((result, *torch.autograd.grad(result, factors, gradient)) for result in results)
-        return all(torch.allclose(one, other, atol=1e-4) for one, other in zip(ours, stock, strict=True))
+        ours, expected = ((result, *torch.autograd.grad(result, factors, gradient)) for result in results)
+        return all(torch.allclose(one, other, atol=1e-4) for one, other in zip(ours, expected, strict=True))
 
     # A private operator may fail in any way on another torch. The caller may be building a model on the meta device.
     with suppress(Exception), torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
@@ -69,12 +66,8 @@ def is_sound(kernel: Any) -> bool:
 @cache
 def onednn_is_quicker() -> bool:
     """By the processor's kind: a timing could choose otherwise after a restart, and change a run's last bits."""
-    info = Path("/proc/cpuinfo")
-    is_amd = info.exists() and "AuthenticAMD" in info.read_text()
-    if not is_amd or torch.backends.cpu.get_cpu_capability() != "AVX512":
+    if not is_amd_with_avx512() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
-    for name, value in _KEPT_KERNELS.items():
-        os.environ.setdefault(name, value)
     if not (sound := is_sound(onednn_linear)):
         warn("oneDNN's matrix product fails its check and is not used. Results are right, but slower.")
     return sound
@@ -96,9 +89,3 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 class QuickLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
-
-
-def use_quick_linear(model: nn.Module) -> None:
-    for module in model.modules() if onednn_is_quicker() else ():
-        if type(module) is nn.Linear:
-            module.__class__ = QuickLinear  # Tied weights and hooks stay as they are.

@@ -1,0 +1,75 @@
+"""What a row of `ENCODERS` knows. A `model`, `layer` or `config` here is Hugging Face's own, unless it is `Json`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from polyenc_core.arrays import Ints
+from polyenc_core.storage import Json
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from pretrain.model.packing import Packed
+
+
+class Parts(NamedTuple):
+    """The modules of a layer that `PackedLayer` runs and compiles."""
+
+    query_key_value: tuple[nn.Linear, nn.Linear, nn.Linear]
+    attention_dropout: nn.Dropout
+    # Each block ends in a linear layer, a dropout and a layer norm.
+    attention_end: tuple[nn.Linear, nn.Dropout | None, nn.LayerNorm]
+    expand: nn.Linear
+    activation: Callable[[Tensor], Tensor]
+    feed_forward_end: tuple[nn.Linear, nn.Dropout | None, nn.LayerNorm]
+
+
+def beyond_full_attention(config: Json) -> str | None:
+    """A key that asks for more than `PackedLayer` does, in which each token attends to all of its text alike."""
+    if config.get("position_embedding_type") not in (None, "absolute"):
+        return "position_embedding_type"
+    keys = ("sliding_window", "local_attention", "rope_parameters", "is_decoder", "is_causal", "add_cross_attention")
+    return next(filter(config.get, keys), None)
+
+
+def layer_flops(config: Any, lengths: Ints, outputs: int, inner_key: str = "intermediate_size") -> float:
+    """Forward and backward through the layers' products, if the last layer gives only this many `outputs`."""
+    width, tokens = config.hidden_size, lengths.sum()
+    after_attention = width * width + 2 * width * getattr(config, inner_key, 4 * width)
+    per_layer = tokens * (3 * width * width + after_attention) + 2 * width * (lengths**2).sum()
+    return 6.0 * float(config.num_hidden_layers * per_layer - (tokens - outputs) * after_attention)
+
+
+@dataclass(frozen=True)
+class Packing:
+    embed: Callable[[Any, Packed], Tensor]  # A model and its texts, to [1, tokens, width].
+    layers: Callable[[Any], Any]  # A model's ModuleList.
+    parts: Callable[[Any], Parts]
+    unsupported_key: Callable[[Json], str | None] = beyond_full_attention
+
+
+@dataclass(frozen=True)
+class PretrainingHead:
+    logits: Callable[[Any, Tensor], Tensor]  # From the pre-training model, and outputs as [positions, width].
+    multiplications: Callable[[Any], int]  # From the config, for one position.
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    model_class: str  # Its name in transformers.
+    config_for_size: Callable[[int, int], Json]  # From layers and width.
+    heads: dict[str, PretrainingHead]  # Each is named after the objective that it was made for.
+
+
+@dataclass(frozen=True)
+class Encoder:
+    # Keys of its config.
+    hidden_dropouts: tuple[str, ...]
+    attention_dropouts: tuple[str, ...]
+    packing: Packing | None = None  # Without it, texts are padded.
+    pretraining: Pretraining | None = None  # Without it, pre-training is refused.
+    reserved_positions: Callable[[Json], int] = lambda config: 0  # Position embeddings that no token can use.
+    flops: Callable[[Any, Ints, int], float] = layer_flops

@@ -1,0 +1,28 @@
+"""The objectives of pre-training. Nothing here imports torch, since planning reads the tables."""
+
+from collections.abc import Collection
+
+from polyenc_core.errors import UserError
+from pretrain.objectives.mlm import MLM
+from pretrain.objectives.next_utterance import NEXT_UTTERANCE
+
+OBJECTIVES = {"mlm": MLM, "next": NEXT_UTTERANCE}
+# The objectives that each step trains, in a cycle. The key `objectives` names a mixture, or one objective.
+MIXTURES = {"alternate": [["mlm"], ["next"]], "joint": [["mlm", "next"]]}
+
+
+def cycle_of(key: str) -> list[list[str]]:
+    return MIXTURES.get(key, [[key]])
+
+
+def trained_by(key: str) -> list[str]:
+    return list(dict.fromkeys(name for step in cycle_of(key) for name in step))
+
+
+def in_every_pass(key: str, heads: Collection[str]) -> list[str]:
+    """The trained objectives, and those of the heads that they leave unused, since ZeRO needs every head to run."""
+    trained = trained_by(key)
+    used = {OBJECTIVES[name].head for name in trained}
+    if missing := used.difference(heads):
+        raise UserError(f"objectives={key} needs a {min(missing)} head, which this encoder lacks. Choose others.")
+    return [name for name in OBJECTIVES if name in trained or (name in heads and name not in used)]

@@ -1,0 +1,113 @@
+"""The model that a pre-training run trains: its config, its starting weights and its forward pass."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError
+from polyenc_core.storage import Json, new_folder
+from pretrain.config import SIZES, PretrainConfig
+from pretrain.engine.job import ModelShape
+from pretrain.model.encoder import encode, load_pretrained, pack_layers, set_dropout
+from pretrain.model.encoders import DEFAULT_MODEL, pretraining_for
+from pretrain.model.packing import Packed, to_device
+from pretrain.model.vocabulary_loss import AlignedDecoder
+from pretrain.objectives import OBJECTIVES
+from shards.locating import locate_model
+from shards.shard_set import ShardSet
+from shards.stream.batches import PairBatch
+
+MIN_POSITIONS = 512
+
+
+def _model_class(model_config: Json) -> Any:
+    return getattr(transformers, pretraining_for(model_config).model_class)
+
+
+def _stored_config(folder: Path) -> Any:
+    values = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+    return _model_class(values).config_class.from_dict(values)
+
+
+def model_config_of(config: PretrainConfig, sets: list[ShardSet]) -> Any:
+    if config.init:
+        model_config = _stored_config(locate_model(config.init))
+    else:
+        model_config = _model_class(DEFAULT_MODEL).config_class(
+            vocab_size=sets[0].tokenizer.size,
+            pad_token_id=sets[0].tokenizer.pad_id,
+            max_position_embeddings=max(MIN_POSITIONS, *(shard_set.max_tokens for shard_set in sets)),
+            **pretraining_for(DEFAULT_MODEL).config_for_size(*SIZES[config.size or "base"]),
+        )
+    set_dropout(model_config, *config.dropouts)
+    return model_config
+
+
+def shape_of(model_config: Any, config: PretrainConfig, sets: list[ShardSet]) -> ModelShape:
+    with torch.device("meta"):
+        parameters = _model_class(model_config.to_dict())(model_config).num_parameters()
+    longest, logits = max(shard_set.max_tokens for shard_set in sets), config.mask_share * model_config.vocab_size
+    return ModelShape(parameters, model_config.num_hidden_layers, model_config.hidden_size, longest, logits)
+
+
+def write_model_config(folder: Path, config: PretrainConfig, sets: list[ShardSet]) -> None:
+    model_config = model_config_of(config, sets)
+    with new_folder(folder) as aside:
+        model_config.save_pretrained(aside)
+        sets[0].tokenizer.save(aside, model_config.max_position_embeddings)
+
+
+def starting_model(config_folder: Path, init: str | None = None, announce: bool = False) -> Any:
+    """Hugging Face's own pre-training model, with random weights or those of `init`."""
+    model_config = _stored_config(config_folder)
+    model_class = _model_class(model_config.to_dict())
+    if init is None:
+        return model_class(model_config)
+    model, missing = load_pretrained(model_class, locate_model(init), config=model_config)
+    encoder = f"{model.base_model_prefix}."
+    if lost := sorted(name for name in missing if name.startswith(encoder) and ".pooler." not in name):
+        raise UserError(f"--init {init} lacks weights of the encoder, such as {lost[0]}. Choose a whole encoder.")
+    if missing and announce:
+        heads = sorted({".".join(name.split(".")[:2]) for name in missing})
+        warn(f"{init} has no {', '.join(heads)}, which start from scratch.")
+    return model
+
+
+@dataclass(frozen=True)
+class PretrainingInputs:
+    packed: Packed
+    labels: dict[str, Tensor]  # By objective.
+    positions: Tensor  # Of all those labels, in order.
+
+    @classmethod
+    def of(cls, batch: PairBatch, objectives: list[str], device: torch.device) -> Self:
+        targets = {name: OBJECTIVES[name].targets(batch) for name in objectives}
+        return cls(
+            Packed.of(batch.tokens, batch.segments, batch.lengths, device),
+            {name: to_device(labels.astype(np.int64), device) for name, (_, labels) in targets.items()},
+            to_device(np.concatenate([positions for positions, _ in targets.values()]), device),
+        )
+
+
+class PretrainingModel(nn.Module):
+    """The modules of Hugging Face's own pre-training model, under the same names."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        pack_layers(original)
+        original.set_output_embeddings(AlignedDecoder(original.get_output_embeddings()))
+        for name, child in original.named_children():
+            self.add_module(name, child)
+        self._encoder_name, self.heads = original.base_model_prefix, pretraining_for(original.config.to_dict()).heads
+
+    def forward(self, inputs: PretrainingInputs) -> dict[str, Tensor]:
+        """Each objective's logits."""
+        outputs = encode(self.get_submodule(self._encoder_name), inputs.packed, inputs.positions)
+        by_objective = zip(inputs.labels, outputs.split(list(map(len, inputs.labels.values()))), strict=True)
+        return {name: self.heads[OBJECTIVES[name].head].logits(self, own) for name, own in by_objective}
