@@ -1,40 +1,138 @@
-"""The settings of `polyenc finetune`."""
+"""The settings of `polyenc finetune`, and the rules of those that follow the encoder and the data.
 
+The defaults suit a few thousand pairs; docs/benchmarks.md says how they were chosen.
+"""
+
+import math
+from dataclasses import dataclass
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
-from finetune.ranking.head_config import Arch, CodeKind, Reduction
+from finetune.ranking.head_config import CodeKind, Reduction
+from finetune.ranking.heads import HEADS, Head
+from finetune.tasks import has_random_negatives
 from finetune.tasks.examples import TaskOptions
-from polyenc_core.settings import setting
+from polyenc_core.settings import Rule, one_of, setting
 from pretrain.engine.config import TrainingConfig
 
 # Small enough for a CPU, trained to match sentences, and it knows some fifty languages, Korean among them.
 DEFAULT_INIT = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_FEW_EXAMPLES = 50_000
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the rules know of the encoder and the data."""
+
+    width: int
+    # The encoder's positions, less the special tokens that the head adds.
+    text_tokens: int
+    pools_first_output: bool
+    # Counted after `ENCODER_RULES` are applied, since reading the data needs their keys.
+    examples: int = 0
+
+
+def _by_head(key: str) -> str:
+    return ", ".join(f"{name} {head.defaults[key]:,}" for name, head in HEADS.items())
+
+
+def _candidate_tokens(config: "FinetuneConfig", facts: Facts) -> int:
+    return min(config.max_candidate_tokens, facts.text_tokens // 2 if config.head.reads_pairs else facts.text_tokens)
+
+
+def _context_tokens(config: "FinetuneConfig", facts: Facts) -> int:
+    taken = _candidate_tokens(config, facts) if config.head.reads_pairs else 0
+    return min(config.max_context_tokens, facts.text_tokens - taken)
+
+
+def _hard_negatives(config: "FinetuneConfig", _: Facts) -> int:
+    # Random negatives add nothing to those of the batch, and tempt the model to learn which texts are never right.
+    if not config.head.reads_pairs and has_random_negatives(str(config.train), config):
+        return 0
+    return config.head.defaults["hard_negatives"]
+
+
+def _steps_per_epoch(config: "FinetuneConfig", facts: Facts) -> float:
+    return facts.examples / config.global_batch_size
+
+
+def _epochs(config: "FinetuneConfig", facts: Facts) -> int:
+    return min(20, max(4, math.ceil(60 / _steps_per_epoch(config, facts))))
+
+
+def _warmup_steps(config: "FinetuneConfig", facts: Facts) -> int:
+    """It does not follow --steps or --epochs, which may be raised later."""
+    return min(1000, round(0.05 * _epochs(config, facts) * _steps_per_epoch(config, facts)))
+
+
+ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
+    "max_candidate_tokens": Rule("72, or what the encoder has room for", _candidate_tokens),
+    "max_context_tokens": Rule("360, or what the encoder has room for", _context_tokens),
+    "reduction": Rule(
+        "first if --init is a sentence-transformers model that pools so, or else mean",
+        lambda _, facts: "first" if facts.pools_first_output else "mean",
+    ),
+    "lr": Rule(
+        "by width: 5e-4 up to 128, 9.6e-5 at 384, 3.4e-5 at 768",
+        lambda _, facts: float(f"{5e-4 * min(1, 128 / facts.width) ** 1.5:.2g}"),
+    ),
+    "hard_negatives": Rule(
+        f"{_by_head('hard_negatives')}; 0 for a dual encoder if the data set drew them at random", _hard_negatives
+    ),
+    "valid_examples": Rule(_by_head("valid_examples"), lambda config, _: config.head.defaults["valid_examples"]),
+}
+DATA_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
+    "global_batch_size": Rule(
+        f"{_by_head('global_batch_size')}; at most all examples",
+        lambda config, facts: min(config.head.defaults["global_batch_size"], facts.examples),
+    ),
+    "epochs": Rule("4, or up to 20 if that is needed for 60 steps", _epochs),
+    "warmup_steps": Rule("5% of the default epochs, at most 1,000", _warmup_steps),
+    "valid_epochs": Rule(
+        "0.5, or as many whole epochs as fit in 10 steps",
+        lambda config, facts: max(0.5, math.floor(10 / _steps_per_epoch(config, facts))),
+    ),
+    # Where most words come only a few times, the towers would memorise them, and drift apart.
+    "freeze_embeddings": Rule(
+        f"true below {_FEW_EXAMPLES:,} examples", lambda _, facts: facts.examples < _FEW_EXAMPLES
+    ),
+    # A few hundred steps are over before dropout helps.
+    "dropout": Rule(
+        f"0 below {_FEW_EXAMPLES:,} examples, or else 0.1",
+        lambda _, facts: 0.0 if facts.examples < _FEW_EXAMPLES else 0.1,
+    ),
+}
 
 
 class FinetuneConfig(TaskOptions, TrainingConfig):
+    rules = ENCODER_RULES | DATA_RULES
+
+    beta2: float = TrainingConfig.with_default("beta2", 0.999)
+    weight_decay: float = TrainingConfig.with_default("weight_decay", 0.01)
+    clip_norm: float = TrainingConfig.with_default("clip_norm", 1.0)
+    schedule: str = TrainingConfig.with_default("schedule", "linear")
+
     train: str | None = setting(None, "The task file to train on.", flag="FILE", runtime=True)
     valid: str | None = setting(
-        None, "The task file to validate on. Default: a share of --train.", flag="FILE", runtime=True
+        None, "The task file to validate on. Default: part of --train.", flag="FILE", runtime=True
     )
-    init: str | None = setting(
-        None, f"A pre-training run or Hugging Face encoder. Default: {DEFAULT_INIT}.", flag="MODEL", runtime=True
-    )
-    arch: Arch = setting("poly", "bi, poly or cross.", flag="NAME")
+    init: str | None = setting(DEFAULT_INIT, "A pre-training run or Hugging Face encoder.", flag="MODEL", runtime=True)
+    arch: str = one_of(HEADS, "poly", "The head, which scores a candidate for a context.", flag="NAME")
     codes: int = setting(64, "A poly-encoder's number of context vectors.", flag="M", ge=1, le=4096)
     global_batch_size: int = setting(64, "Examples in a step, over all ranks.", flag="N", ge=1)
     max_context_tokens: int = setting(360, "A context keeps its last N tokens.", flag="N", ge=1)
     max_candidate_tokens: int = setting(72, "A candidate keeps its first N tokens.", flag="N", ge=1)
 
     code_kind: CodeKind = setting("learnt", "learnt codes; or the first, last or last-and-first M outputs.")
-    code_range: float = setting(1.0, "Learnt codes start uniform on [0, this). Larger ones attend more sharply.", gt=0)
+    # At 8, each code picks out a word or two, which a candidate can match.
+    code_range: float = setting(8.0, "Learnt codes start uniform on [0, this). Larger ones attend more sharply.", gt=0)
     reduction: Reduction = setting("mean", "A text's vector: the first output, the mean, or mean-first.")
     reduction_tokens: int = setting(16, "mean-first takes this many outputs.", ge=1, le=4096)
     shared_tower: bool = setting(False, "One tower for contexts and candidates, instead of two.")
     freeze_embeddings: bool = setting(False, "Keep the embeddings as they are.")
     top_layers: int | None = setting(None, "Train only this many of the top layers.", ge=1)
-    output_scale: float | None = setting(None, "Multiplies the towers' outputs. Default: calibrated.", gt=0)
+    output_scale: float | None = setting(None, "Multiplies the towers' outputs.", auto="calibrated", gt=0)
 
     hard_negatives: int | None = setting(
         None, "The most supplied negatives that an example uses in a step; null for all.", ge=0
@@ -42,15 +140,24 @@ class FinetuneConfig(TaskOptions, TrainingConfig):
     drawn_negatives: int = setting(15, "A cross-encoder draws this many where none are supplied.", ge=1)
     augment: bool = setting(False, "A context's earlier turns become examples of their own.")
 
-    valid_share: float = setting(0.1, "Without --valid, the share of examples held out, up to 5,000.", gt=0, lt=1)
-    valid_epochs: float = setting(0.5, "Validate after each such share of an epoch.", gt=0)
+    valid_share: float = setting(0.1, "Without --valid, the fraction of examples held out, up to 5,000.", gt=0, lt=1)
+    valid_epochs: float = setting(0.5, "Validate every N epochs.", gt=0)
     valid_examples: int | None = setting(None, "The most examples that a validation uses; null for all.", ge=1)
-    patience: int | None = setting(None, "Stop after this many validations without a better R@1.", ge=1)
+    patience: int | None = setting(6, "Stop after this many validations without a better R@1; null for never.", ge=1)
+
+    @property
+    def head(self) -> Head:
+        return HEADS[self.arch]
+
+    @field_validator("init")
+    @classmethod
+    def _null_is_the_default(cls, init: str | None) -> str:
+        return init or DEFAULT_INIT
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not self.train:
             raise ValueError("--train is missing. Give a file of contexts and their responses")
-        if self.arch != "cross" and self.global_batch_size < 2 and self.hard_negatives == 0:
+        if not self.head.reads_pairs and self.global_batch_size < 2 and self.hard_negatives == 0:
             raise ValueError("A batch of one example has no negatives. Raise --global-batch-size")
         return self

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from finetune.config import DEFAULT_INIT, FinetuneConfig
+from finetune.config import DATA_RULES, ENCODER_RULES, Facts, FinetuneConfig
 from finetune.data import TaskData, cached_counts, open_cached
-from finetune.defaults import data_defaults, model_defaults
 from finetune.formats import RANKER
 from finetune.ranking.head_config import HeadConfig
+from finetune.ranking.heads import HEADS
 from finetune.ranking.texts import TextFormat
 from polyenc_core.console import log
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.job import Job, ModelShape, Task
-from pretrain.engine.recipes import Values, overlay, read_recipe
+from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
 from shards.locating import locate_model
@@ -30,25 +32,24 @@ if TYPE_CHECKING:
     from pretrain.engine.cluster.ranks import Ranks
 
 RECIPES = Path(__file__).parent / "recipes"
-_ARCHITECTURES = ("bi", "poly", "cross")
 _CHARACTERS_PER_TOKEN = 4
 # Planning must read the task files, and `prepare` need not read them again. A job goes to every rank, so it holds none.
 _just_read: dict[str, TaskData] = {}
 
 
 def given_values(recipe: str | None, flags: Values) -> Values:
-    """A recipe's sections `bi`, `poly` and `cross` hold the keys of one architecture."""
+    """A recipe's section with the name of a head, such as `poly`, applies only with that --arch."""
     values = read_recipe(recipe, RECIPES)
-    sections = {arch: values.pop(arch, None) or {} for arch in _ARCHITECTURES}
+    sections = {arch: values.pop(arch, None) or {} for arch in HEADS}
     for section in (values, *sections.values()):
         if not isinstance(section, dict):
-            raise UserError(f"{recipe}: bi, poly and cross must each hold lines of `key: value`.")
+            raise UserError(f"{recipe}: {', '.join(HEADS)} must each hold lines of `key: value`.")
         for key in section:
             FinetuneConfig.check_key(key, str(recipe))
-    arch = flags.get("arch", values.get("arch", "poly"))
-    if arch in ("bi", "cross") and "codes" in flags:
+    arch = str(flags.get("arch", values.get("arch", FinetuneConfig.model_fields["arch"].default)))
+    if "codes" in flags and arch in HEADS and not HEADS[arch].uses_codes:
         raise UserError(f"--codes is for a poly-encoder, and --arch is {arch}. Drop one of them.")
-    return overlay(overlay(values, sections.get(str(arch), {})), flags)
+    return overlay(overlay(values, sections.get(arch, {})), flags)
 
 
 def _file_fingerprint(name: str) -> str:
@@ -76,38 +77,44 @@ def _encoder_folder(init: str) -> tuple[Path, Json]:
     return folder, model
 
 
-def _design(config: FinetuneConfig, tokenizer: TextTokenizer) -> HeadConfig:
-    layout = TextFormat(tokenizer.special_tokens, config.max_context_tokens, config.max_candidate_tokens)
-    heads = (config.arch, config.codes, config.code_kind, config.reduction, config.reduction_tokens)
-    return HeadConfig(*heads, config.shared_tower, config.output_scale or 1.0, layout)
+def _pools_first_output(folder: Path) -> bool:
+    """A sentence-transformers folder says how its vectors were trained."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        pooling = json.loads((folder / "1_Pooling" / "config.json").read_bytes())
+        return bool(pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls")
+    return False
 
 
-def _check_lengths(config: FinetuneConfig, design: HeadConfig, positions: int) -> None:
-    if design.longest_text > positions:
-        together = "together" if config.arch == "cross" else "each"
-        special = design.text_format.special
-        room = positions - (special.pair_specials if config.arch == "cross" else special.single_specials)
-        raise UserError(
-            f"--max-context-tokens {config.max_context_tokens} and "
-            f"--max-candidate-tokens {config.max_candidate_tokens} "
-            f"do not fit the {positions} positions of {config.init}. Lower them to {room} {together}."
-        )
+def _head_config(config: FinetuneConfig, tokenizer: TextTokenizer) -> HeadConfig:
+    text_format = TextFormat(tokenizer.special_tokens, config.max_context_tokens, config.max_candidate_tokens)
+    options = (config.arch, config.codes, config.code_kind, config.reduction, config.reduction_tokens)
+    return HeadConfig(*options, config.shared_tower, config.output_scale or 1.0, text_format)
 
 
 def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
-    init = FinetuneConfig.build(values).init or DEFAULT_INIT
+    given = FinetuneConfig.build(values)
     files = {
         f"--{key}": _file_fingerprint(values[key])
         for key in ("train", "valid", "answers", "candidates")
         if values.get(key)
     }
-    folder, model = _encoder_folder(init)
+    folder, model = _encoder_folder(str(given.init))
     inputs, tokenizer = {**files, "--init": model_fingerprint(folder)}, TextTokenizer.open(str(folder))
-    chosen = {**overlay(run.inherited(FinetuneJob.kind, FinetuneConfig), values), "init": init}
-    defaults = model_defaults(FinetuneConfig.build(chosen), folder, model, tokenizer.special_tokens)
-    config = FinetuneConfig.build(overlay(defaults, chosen))
-    design = _design(config, tokenizer)
-    _check_lengths(config, design, usable_positions(model))
+    stored, special = run.inherited(FinetuneJob.kind, FinetuneConfig), tokenizer.special_tokens
+    positions, reads_pairs = usable_positions(model), given.head.reads_pairs
+    facts = Facts(
+        width=model.get("hidden_size") or model.get("dim") or 768,
+        text_tokens=positions - (special.pair_specials if reads_pairs else special.single_specials),
+        pools_first_output=_pools_first_output(folder),
+    )
+    config, _ = resolve(FinetuneConfig, values, stored, ENCODER_RULES, facts)
+    head_config = _head_config(config, tokenizer)
+    if head_config.longest_text > positions:
+        raise UserError(
+            f"--max-context-tokens {config.max_context_tokens} and "
+            f"--max-candidate-tokens {config.max_candidate_tokens} do not fit the {positions} positions of "
+            f"{config.init}. Lower them to {facts.text_tokens} {'together' if reads_pairs else 'each'}."
+        )
 
     # A run with other inputs or settings is refused later, so its counts do no harm here.
     counts = cached_counts(run.cache) if run.earlier() else None
@@ -115,13 +122,14 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
     if counts is None:
         data = TaskData.read(config)
         counts = data.counts()
-    config = FinetuneConfig.build(overlay({**defaults, **data_defaults(config, counts["train"], chosen)}, chosen))
+    facts = dataclasses.replace(facts, examples=counts["train"])
+    config, sources = resolve(FinetuneConfig, values, stored, ENCODER_RULES | DATA_RULES, facts)
     if config.global_batch_size > counts["train"]:
         raise UserError(
             f"{config.train} gives {counts['train']:,} training examples, too few for a batch of "
             f"{config.global_batch_size}. Add examples, or lower --global-batch-size."
         )
-    job = FinetuneJob(config, sorted(values), inputs, counts["train"] / config.global_batch_size, design, counts)
+    job = FinetuneJob(config, sources, inputs, counts["train"] / config.global_batch_size, head_config, counts)
     _just_read.clear()
     if data:
         _just_read[job.identity] = data
@@ -133,7 +141,7 @@ class FinetuneJob(Job):
     kind = "finetune"
     config: FinetuneConfig
     # Its scale is not yet calibrated.
-    design: HeadConfig
+    head_config: HeadConfig
     counts: Json
 
     @property
@@ -149,7 +157,7 @@ class FinetuneJob(Job):
             counts["negatives"] if config.hard_negatives is None else min(counts["negatives"], config.hard_negatives)
         )
         tokens = context + response * (1 + negatives)
-        if config.arch == "cross":
+        if config.head.reads_pairs:
             tokens = (context + response) * (1 + (negatives or config.drawn_negatives))
         return float(tokens * config.global_batch_size)
 
@@ -165,33 +173,35 @@ class FinetuneJob(Job):
 
         config, counts = self.config, self.counts
         rows: list[tuple[str, object]] = [
-            ("model", f"{self.design}, from {config.init}"),
+            ("model", f"{self.head_config}, from {config.init}"),
             (
                 "data",
                 f"{counts['train']:,} training and {counts['valid']:,} validation examples; "
                 f"{config.global_batch_size} a step",
             ),
         ]
-        return shape_of(self.design, tower_config(locate_model(str(config.init)), config), config), rows
+        return shape_of(self.head_config, tower_config(locate_model(str(config.init)), config), config), rows
 
     def prepare(self, run: RunFolder) -> None:
         from finetune.training.starting_model import calibrated_scale, starting_tower, tower_config, write_model_config
 
-        config, design, folder = self.config, self.design, locate_model(str(self.config.init))
+        config, head_config, folder = self.config, self.head_config, locate_model(str(self.config.init))
         tokenizer = TextTokenizer.read(run.blueprint) if run.blueprint.exists() else TextTokenizer.open(str(folder))
         if cached_counts(run.cache) is None:
             data = _just_read.pop(self.identity, None) or TaskData.read(config)
             if not config.valid:
                 data.write_held_out(run.held_out)
-            data.save(run.cache, design.text_format, tokenizer)
+            data.save(run.cache, head_config.text_format, tokenizer)
         if not run.blueprint.exists():
             tower = tower_config(folder, config)
             scale = config.output_scale or calibrated_scale(
-                design, starting_tower(str(config.init), tower_config(folder, config)), *open_cached(run.cache, "train")
+                head_config,
+                starting_tower(str(config.init), tower_config(folder, config)),
+                *open_cached(run.cache, "train"),
             )
-            write_model_config(run.blueprint, dataclasses.replace(design, output_scale=scale), tower, tokenizer)
+            write_model_config(run.blueprint, dataclasses.replace(head_config, output_scale=scale), tower, tokenizer)
             log(
-                f"A {design} from {config.init}, outputs times {scale:g}; "
+                f"A {head_config} from {config.init}, outputs times {scale:g}; "
                 f"{self.counts['train']:,} training and {self.counts['valid']:,} validation examples."
             )
 

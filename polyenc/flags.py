@@ -14,10 +14,14 @@ _SEVERAL_VALUES = ("data", "weights")
 
 def _help(settings: type[Settings], key: str) -> str:
     field = settings.model_fields[key]
-    shown = field.default not in (None, [], "") and field.default is not False
-    choices = settings.trait(key, "choices")
-    text = f"{field.description} One of: {', '.join(choices())}." if choices else field.description
-    return f"{text}{f' Default: {field.default}.' if shown else ''}"
+    parts = [str(field.description)]
+    if choices := settings.trait(key, "choices"):
+        parts.append(f"One of: {', '.join(choices())}.")
+    if rule := settings.rule_text(key):
+        parts.append(f"Default: auto ({rule}).")
+    elif field.default not in (None, [], "") and field.default is not False:
+        parts.append(f"Default: {field.default}.")
+    return " ".join(parts)
 
 
 def add_settings(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:

@@ -2,20 +2,37 @@
 
 import types
 import typing
-from collections.abc import Collection, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from polyenc_core.errors import UserError, suggestion
 
+Config = TypeVar("Config")
+Facts = TypeVar("Facts")
 
-def setting(default: Any, text: str, *, flag: str | None = None, runtime: bool = False, **bounds: Any) -> Any:
+
+@dataclass(frozen=True)
+class Rule(Generic[Config, Facts]):
+    """What `auto` means for a key: in words for the help, and from the other keys and facts about the inputs."""
+
+    text: str
+    value: Callable[[Config, Facts], object]
+
+
+def setting(
+    default: Any, text: str, *, flag: str | None = None, runtime: bool = False, auto: str | None = None, **bounds: Any
+) -> Any:
     """Declare a key. `flag` gives it a flag, and names the flag's value in the help.
 
-    A `runtime` key may change when work continues; every other key defines the result.
+    A `runtime` key may change when work resumes; every other key defines the result.
+    `auto` describes a value that is only worked out where it is used, such as on the GPU.
     """
-    return Field(default, description=text, json_schema_extra={"flag": flag, "runtime": runtime}, **bounds)
+    return Field(
+        default, description=text, json_schema_extra={"flag": flag, "runtime": runtime, "auto": auto}, **bounds
+    )
 
 
 def one_of(table: Collection[str], default: str, text: str, **options: Any) -> Any:
@@ -34,6 +51,20 @@ def one_of(table: Collection[str], default: str, text: str, **options: Any) -> A
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    # A key with a rule holds its declared default only until it is resolved.
+    rules: ClassVar[Mapping[str, Rule[Any, Any]]] = {}
+
+    @classmethod
+    def with_default(cls, key: str, default: object) -> Any:
+        """Declare a key again in a subclass, with another default."""
+        old = cls.model_fields[key]
+        field: Any = Field(default, description=old.description, json_schema_extra=old.json_schema_extra)
+        field.metadata.extend(old.metadata)
+        return field
+
+    @classmethod
+    def rule_text(cls, key: str) -> str | None:
+        return cls.rules[key].text if key in cls.rules else cls.trait(key, "auto")
 
     @classmethod
     def trait(cls, key: str, name: str) -> Any:
@@ -64,10 +95,14 @@ class Settings(BaseModel):
 
     @classmethod
     def build(cls, values: Mapping[str, object]) -> Self:
+        """Check the values. An adaptive key that is `auto` counts as not given."""
         for key in values:
             cls.check_key(key, "Settings")
+        given = {
+            key: value for key, value in values.items() if value not in ("auto", ["auto"]) or not cls.rule_text(key)
+        }
         try:
-            return cls.model_validate(dict(values))
+            return cls.model_validate(given)
         except ValidationError as error:
             problem = error.errors()[0]
             reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
@@ -97,5 +132,5 @@ def refuse_changes(what: object, changes: list[str]) -> None:
         shown = changes if len(changes) <= 20 else [*changes[:20], f"and {len(changes) - 20} more"]
         raise UserError(
             f"{what} was made with other inputs or settings:\n  " + "\n  ".join(shown) + "\n"
-            "Undo the change to go on, choose another --out, or add --overwrite to start again."
+            "Undo the change to resume, choose another --out, or add --overwrite to start again."
         )

@@ -1,11 +1,12 @@
-"""The settings of `polyenc pretrain`."""
+"""The settings of `polyenc pretrain`, and the rules of those that follow the data and the model."""
 
 from collections import ChainMap
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from polyenc_core.settings import one_of, setting
+from polyenc_core.settings import Rule, one_of, setting
 from pretrain.engine.config import TrainingConfig
 from pretrain.objectives import MIXTURES, OBJECTIVES
 from shards.remote import DEFAULT_CACHE_GB
@@ -19,25 +20,74 @@ SIZES: dict[Size, tuple[int, int]] = {
     "base": (12, 768),
     "large": (24, 1024),
 }
+_EPOCHS, _MOST_STEPS = 10, 2_000_000
+# From scratch, by width. Narrow models tolerate higher learning rates.
+_LEARNING_RATES = {128: 2e-3, 256: 1e-3, 512: 5e-4, 768: 2e-4, 1024: 1e-4}
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the rules know of the shards and the model."""
+
+    tokens: int
+    longest_pair: int
+    width: int
+
+
+def _usual_steps(config: "PretrainConfig", facts: Facts) -> int:
+    """Rules use this and not --steps or --epochs, which may be raised later."""
+    return _EPOCHS * facts.tokens // config.global_batch_tokens
+
+
+def _learning_rate(config: "PretrainConfig", facts: Facts) -> float:
+    from_scratch = _LEARNING_RATES[min(_LEARNING_RATES, key=lambda width: abs(width - facts.width))]
+    return from_scratch / 4 if config.init else from_scratch
+
+
+# The paper's recipe, scaled down where the corpus or the model is small.
+RULES: dict[str, Rule["PretrainConfig", Facts]] = {
+    "size": Rule("base, or that of --init", lambda config, _: None if config.init else "base"),
+    "lr": Rule("by width, from 2e-3 for tiny to 1e-4 for large; a quarter of that with --init", _learning_rate),
+    "global_batch_tokens": Rule(
+        "a thousandth of the corpus, but at least 4,096 and four of the longest pairs, and at most 32,000",
+        lambda _, facts: min(32_000, max(4096, facts.tokens // 1000, 4 * facts.longest_pair)),
+    ),
+    "epochs": Rule(
+        f"{_EPOCHS}, if that is under {_MOST_STEPS:,} steps",
+        lambda config, facts: _EPOCHS if _usual_steps(config, facts) < _MOST_STEPS else None,
+    ),
+    "steps": Rule(
+        f"set by --epochs, or {_MOST_STEPS:,} if {_EPOCHS} epochs are more",
+        lambda config, facts: None if _usual_steps(config, facts) < _MOST_STEPS else _MOST_STEPS,
+    ),
+    "warmup_steps": Rule(
+        f"2% of {_EPOCHS} epochs, from 20 to 4,000",
+        lambda config, facts: min(4000, max(20, _usual_steps(config, facts) // 50)),
+    ),
+    "valid_steps": Rule(
+        f"5% of {_EPOCHS} epochs, from 100 to 1,000",
+        lambda config, facts: min(1000, max(100, _usual_steps(config, facts) // 20)),
+    ),
+}
 
 
 class PretrainConfig(TrainingConfig):
+    rules = RULES
+
     # Inputs may move, since their content is what a run remembers.
     data: list[str] = setting([], "Shard sets: folders or URLs.", flag="SHARDS", runtime=True)
     init: str | None = setting(
         None, "Start from this BERT or earlier run, instead of from scratch.", flag="MODEL", runtime=True
     )
-    weights: list[float] = setting([], "Each set's share of the tokens. Default: by size.", flag="W")
-    size: Size | None = setting(
-        None, "tiny, mini, small, base or large. Default: base, or that of --init.", flag="NAME"
-    )
+    weights: list[float] = setting([], "Each set's weight in a batch's tokens.", auto="its size", flag="W")
+    size: Size | None = setting(None, "tiny, mini, small, base or large.", flag="NAME")
     global_batch_tokens: int = setting(32_000, "Tokens in a step, over all ranks, on average.", flag="N", ge=1)
     objectives: str = one_of(
         ChainMap[str, Any](OBJECTIVES, MIXTURES),
         "alternate",
         "alternate MLM and next-prediction steps (the paper), joint on one batch (BERT), or one objective alone.",
     )
-    mask_share: float = setting(0.15, "The share of tokens that MLM predicts.", gt=0, le=1)
+    mask_share: float = setting(0.15, "The fraction of tokens that MLM predicts.", gt=0, le=1)
     data_kind: Literal["prose", "conversation"] | None = setting(
         None, "Warn if the shards are of the other kind.", runtime=True
     )

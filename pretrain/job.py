@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
-from pretrain.config import SIZES, PretrainConfig
+from pretrain.config import RULES, SIZES, Facts, PretrainConfig
 from pretrain.engine.job import Job, ModelShape, Task
-from pretrain.engine.recipes import Values, overlay, read_recipe
+from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.encoders import DEFAULT_MODEL, pretraining_for
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
@@ -26,10 +26,6 @@ if TYPE_CHECKING:
     from pretrain.engine.cluster.ranks import Ranks
 
 RECIPES = Path(__file__).parent / "recipes"
-RECIPE_FOR_KIND = {"prose": "wikibooks", "conversation": "reddit"}
-DEFAULT_EPOCHS = 10
-# From scratch, by width. Narrow models bear higher rates.
-_RATES = {128: 2e-3, 256: 1e-3, 512: 5e-4, 768: 2e-4, 1024: 1e-4}
 
 
 def given_values(recipe: str | None, flags: Values) -> Values:
@@ -76,26 +72,6 @@ def _check_init(init: str, folder: Path, sets: list[ShardSet], config: PretrainC
     return model
 
 
-def _defaults(config: PretrainConfig, sets: list[ShardSet], width: int) -> Values:
-    """The paper's recipe for this kind of data, scaled down where the corpus or the model is small."""
-    tokens = sum(shard_set.manifest["train"]["tokens"] for shard_set in sets)
-    paper = PretrainConfig.build({**read_recipe(RECIPE_FOR_KIND[sets[0].kind], RECIPES), "data": config.data})
-    batch = min(paper.global_batch_tokens, max(4096, tokens // 1000, *(4 * s.max_tokens for s in sets)))
-    if "global_batch_tokens" in config.model_fields_set:
-        batch = config.global_batch_tokens
-    steps = DEFAULT_EPOCHS * tokens // batch
-    rate = _RATES[min(_RATES, key=lambda known: abs(known - width))]
-    return {
-        **({"epochs": DEFAULT_EPOCHS} if paper.steps is None or steps < paper.steps else {"steps": paper.steps}),
-        "size": None if config.init else "base",
-        "global_batch_tokens": batch,
-        "lr": rate / 4 if config.init else rate,
-        # Not a share of --steps, which may be raised later.
-        "warmup_steps": min(paper.warmup_steps, max(20, steps // 50)),
-        "valid_steps": min(paper.valid_steps, max(100, steps // 20)),
-    }
-
-
 def plan_pretraining(values: Values, run: RunFolder) -> PretrainJob:
     given = PretrainConfig.build(values)
     sets = open_sets(given)
@@ -107,17 +83,17 @@ def plan_pretraining(values: Values, run: RunFolder) -> PretrainJob:
         model = _check_init(given.init, folder, sets, given)
         inputs["--init"] = model_fingerprint(folder)
     width = model.get("hidden_size", SIZES[given.size or "base"][1])
-    config = PretrainConfig.build(
-        overlay({**_defaults(given, sets, width), **run.inherited(PretrainJob.kind, PretrainConfig)}, values)
-    )
+    tokens = [shard_set.manifest["train"]["tokens"] for shard_set in sets]
+    longest = max(shard_set.max_tokens for shard_set in sets)
+    stored = run.inherited(PretrainJob.kind, PretrainConfig)
+    config, sources = resolve(PretrainConfig, values, stored, RULES, Facts(sum(tokens), longest, width))
     in_every_pass(config.objectives, pretraining_for(model).heads)  # Refuses an objective without its head.
-    if config.global_batch_tokens < (longest := max(shard_set.max_tokens for shard_set in sets)):
+    if config.global_batch_tokens < longest:
         raise UserError(
             f"--global-batch-tokens {config.global_batch_tokens} is less than one pair, which may have {longest}. "
             "Raise it."
         )
-    tokens = [shard_set.manifest["train"]["tokens"] for shard_set in sets]
-    return PretrainJob(config, sorted(values), inputs, sum(tokens) / config.global_batch_tokens, tokens)
+    return PretrainJob(config, sources, inputs, sum(tokens) / config.global_batch_tokens, tokens)
 
 
 @dataclass(frozen=True)
@@ -143,7 +119,7 @@ class PretrainJob(Job):
     def batch_flag(self, tokens: int) -> str:
         return f"--global-batch-tokens {tokens}"
 
-    def _warn_of_misfits(self, sets: list[ShardSet]) -> None:
+    def _warn_of_mismatches(self, sets: list[ShardSet]) -> None:
         config = self.config
         if config.data_kind and all(shard_set.kind != config.data_kind for shard_set in sets):
             warn(f"The recipe is meant for {config.data_kind}, and {', '.join(config.data)} holds {sets[0].kind}.")
@@ -157,7 +133,7 @@ class PretrainJob(Job):
         from pretrain.pretraining_model import model_config_of, shape_of
 
         sets = open_sets(self.config)
-        self._warn_of_misfits(sets)
+        self._warn_of_mismatches(sets)
         rows: list[tuple[str, object]] = []
         for shard_set, fraction, (_, epochs) in zip(sets, self._batch_fractions, self.epochs_by_input(), strict=True):
             train = shard_set.manifest["train"]
@@ -174,7 +150,7 @@ class PretrainJob(Job):
         from pretrain.pretraining_model import write_model_config
 
         sets = open_sets(self.config)
-        self._warn_of_misfits(sets)
+        self._warn_of_mismatches(sets)
         if not run.blueprint.exists():
             write_model_config(run.blueprint, self.config, sets)
 

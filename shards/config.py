@@ -79,4 +79,4 @@ class ShardConfig(TokenizerConfig):
     valid_share: float = setting(0.005, "The share of documents or threads held out for validation.", ge=0, lt=1)
     seed: int = setting(0, "Decides the shuffle and the validation split.", ge=0)
     tmp_dir: str | None = setting(None, "Where to keep intermediate files.", flag="DIR", runtime=True)
-    workers: int | None = setting(None, "Processes to use. Default: one for each core.", ge=1, runtime=True)
+    workers: int | None = setting(None, "Processes to use.", auto="one for each core", ge=1, runtime=True)

@@ -83,7 +83,7 @@ def trial_settings(values: Values) -> Values:
         raise UserError(f"doctor cannot set {others[0]}. Choose from: {', '.join([*LAYOUT_KEYS, *TIMED_KEYS])}.")
     config = PretrainConfig.build({**values, "data": ["made up"]})
     zero_config(config)
-    return {key: value for key in values if (value := getattr(config, key)) is not None}
+    return {key: value for key in config.model_fields_set - {"data"} if (value := getattr(config, key)) is not None}
 
 
 def _conclude(found: list[str], ranks: Ranks) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from finetune.config import DEFAULT_INIT, FinetuneConfig
+from finetune.config import FinetuneConfig
 from finetune.tasks import read_examples
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import log, warn
@@ -125,7 +125,7 @@ def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFold
         inputs.models(config.init)
     elif isinstance(config, FinetuneConfig):
         inputs.task_files(config, config.train, config.valid)
-        inputs.models(config.init or DEFAULT_INIT)
+        inputs.models(config.init)
     if inputs.are_all_there:
         job = checked(plan, run)
         with redirect_stdout(sys.stderr):

@@ -26,7 +26,8 @@ class TaskOptions(RowOptions):
     )
     candidate_count: int | None = setting(
         None,
-        "Draw this many candidates for a held-out example that lists none. Default: the whole pool, or else 20.",
+        "Draw this many candidates for a held-out example that lists none.",
+        auto="the whole pool, or else 20",
         ge=2,
     )
 

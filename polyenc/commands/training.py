@@ -17,40 +17,33 @@ from pretrain.config import PretrainConfig
 from pretrain.engine.cluster.placement import ALONE, find_placement
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
-from pretrain.engine.recipes import Values
-from pretrain.engine.reports import show_plan
+from pretrain.engine.reports import show_plan, show_settings
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked, local_ranks, start
 from pretrain.formats import ENCODER
 
-_KINDS: dict[
-    str, tuple[type[TrainingConfig], Path, Callable[[str | None, Values], Values], Callable[[Values, RunFolder], Job]]
-] = {
-    "pretrain": (PretrainConfig, pretraining.RECIPES, pretraining.given_values, pretraining.plan_pretraining),
-    "finetune": (FinetuneConfig, finetuning.RECIPES, finetuning.given_values, finetuning.plan_finetuning),
-}
 
-
-def _define_training(kind: str, parser: argparse.ArgumentParser) -> None:
-    settings, recipes, _, _ = _KINDS[kind]
+def _define_training(settings: type[TrainingConfig], recipes: Path, parser: argparse.ArgumentParser) -> None:
     names = ", ".join(sorted(path.stem for path in recipes.glob("*.yaml")))
     parser.add_argument(
         "recipe",
         nargs="?",
         metavar="RECIPE",
-        help=f"A YAML file, or one of: {names}. Without it, defaults follow the data.",
+        help=f"A YAML file, or one of: {names}. Its keys replace the defaults below.",
     )
-    add_output(parser, "RUN", "The run's folder. The same command continues it.")
+    add_output(parser, "RUN", "The run's folder. The same command resumes it.")
     add_settings(parser, settings)
-    parser.add_argument("--dry-run", action="store_true", help="Check everything and print the plan.")
+    parser.add_argument("--dry-run", action="store_true", help="Check everything; print the settings and the plan.")
 
 
 def prepare_training(args: argparse.Namespace) -> tuple[TrainingConfig, Callable[[], Job], RunFolder]:
     """The settings as given, a way to resolve them against the data, and the run's folder."""
-    settings, _, given_values, plan = _KINDS[args.command]
-    values = given_values(args.recipe, given_settings(args, settings))
     run = RunFolder(args.out, args.overwrite)
-    return settings.build(values), partial(plan, values, run), run
+    if args.command == "pretrain":
+        values = pretraining.given_values(args.recipe, given_settings(args, PretrainConfig))
+        return PretrainConfig.build(values), partial(pretraining.plan_pretraining, values, run), run
+    values = finetuning.given_values(args.recipe, given_settings(args, FinetuneConfig))
+    return FinetuneConfig.build(values), partial(finetuning.plan_finetuning, values, run), run
 
 
 def _run_training(args: argparse.Namespace) -> int:
@@ -59,9 +52,9 @@ def _run_training(args: argparse.Namespace) -> int:
         return start(config, plan, run, args.argv)
     placement = find_placement()
     if placement.rank == 0:
-        show_plan(
-            checked(plan, run), run, (config.nproc or local_ranks(config)) if placement is ALONE else placement.size
-        )
+        job = checked(plan, run)
+        show_settings(job, given_settings(args, type(config)))
+        show_plan(job, run, (config.nproc or local_ranks(config)) if placement is ALONE else placement.size)
     return 0
 
 
@@ -91,6 +84,6 @@ def _run_export(args: argparse.Namespace) -> None:
     log(f"Wrote the model of {checkpoint} to {args.out}.")
 
 
-PRETRAIN = Command(partial(_define_training, "pretrain"), _run_training)
-FINETUNE = Command(partial(_define_training, "finetune"), _run_training)
+PRETRAIN = Command(partial(_define_training, PretrainConfig, pretraining.RECIPES), _run_training)
+FINETUNE = Command(partial(_define_training, FinetuneConfig, finetuning.RECIPES), _run_training)
 EXPORT = Command(_define_export, _run_export)

@@ -16,31 +16,37 @@ class TrainingConfig(Settings):
         None, "Finish after this much training, counted across restarts.", flag="H", gt=0, runtime=True
     )
     lr: float = setting(2e-4, "The peak learning rate.", flag="X", gt=0)
-    dropout: float = setting(0.1, "Every dropout's probability.", flag="P", ge=0, lt=1)
+    dropout: float = setting(0.1, "The dropout probability.", flag="P", ge=0, lt=1)
     seed: int = setting(0, "Decides the starting weights, the data's order and every draw.", flag="N", ge=0, lt=2**63)
-    attention_dropout: float | None = setting(None, "Attention's dropout, if it differs from dropout.", ge=0, lt=1)
+    attention_dropout: float | None = setting(
+        None, "The dropout probability in attention, if it differs from dropout.", ge=0, lt=1
+    )
     optimizer: Literal["adam", "adamax"] = setting("adam", "adam (with decoupled decay) or adamax.")
     beta1: float = setting(0.9, "The decay of the optimizer's first moment.", ge=0, lt=1)
     beta2: float = setting(0.98, "The decay of the optimizer's second moment.", ge=0, lt=1)
     epsilon: float = setting(1e-8, "Added to the optimizer's denominator.", gt=0)
     weight_decay: float = setting(0.0, "Applies to matrices, not to biases or layer norms.", ge=0)
     clip_norm: float = setting(5.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
-    warmup_steps: int = setting(4000, "The rate rises linearly for this many steps.", ge=0)
+    warmup_steps: int = setting(4000, "The learning rate rises linearly for this many steps.", ge=0)
     schedule: Literal["inverse_sqrt", "linear", "constant", "plateau"] = setting(
         "inverse_sqrt", "After warm-up: inverse_sqrt, linear (to 0 at the last step), constant or plateau."
     )
-    plateau_factor: float = setting(0.4, "plateau multiplies the rate by this when validation loss stalls.", gt=0, le=1)
+    plateau_factor: float = setting(
+        0.4, "plateau multiplies the learning rate by this when validation loss stalls.", gt=0, le=1
+    )
 
     nproc: int | None = setting(
-        None, "Ranks to start on this machine. Default: one for each GPU, or one.", flag="N", ge=1, runtime=True
+        None, "Ranks to start on this machine.", auto="one for each GPU, or one", flag="N", ge=1, runtime=True
     )
     zero_stage: int | None = setting(
-        None, "The ZeRO stage. Default: 1, or 0 for one rank in fp32.", flag="0..3", ge=0, le=3, runtime=True
+        None, "The ZeRO stage.", auto="1, or 0 for one rank in fp32", flag="0..3", ge=0, le=3, runtime=True
     )
     ds_config: str | None = setting(
         None, "A DeepSpeed JSON file, or a preset such as zero2-offload.", flag="FILE", runtime=True
     )
-    precision: Precision | Literal["auto"] = setting("auto", "auto, bf16, fp16 or fp32.", flag="NAME", runtime=True)
+    precision: Precision | Literal["auto"] = setting(
+        "auto", "bf16, fp16 or fp32.", auto="the fastest on the device", flag="NAME", runtime=True
+    )
     loader_workers: int = setting(
         1, "Processes that load data for each rank; 0 loads in the rank.", flag="N", ge=0, runtime=True
     )
@@ -49,11 +55,11 @@ class TrainingConfig(Settings):
     keep_checkpoints: int = setting(3, "How many of the newest checkpoints to keep.", flag="N", ge=1, runtime=True)
     log_steps: int = setting(10, "Write metrics every N steps.", flag="N", ge=1, runtime=True)
     micro_batch_tokens: int | None = setting(
-        None, "Tokens in one forward pass. Default: fitted to memory.", ge=1, runtime=True
+        None, "Tokens in one forward pass.", auto="fitted to memory", ge=1, runtime=True
     )
     activation_checkpointing: bool = setting(False, "Recompute activations, to save memory.", runtime=True)
     compile: bool | Literal["auto"] = setting(
-        "auto", "Compile the layers: true, false, or auto for on a GPU below ZeRO stage 3.", runtime=True
+        "auto", "Compile the layers: true or false.", auto="true on a GPU below ZeRO stage 3", runtime=True
     )
     cpu_kernels: bool = setting(True, "On a CPU, use quicker attention, dropout and linear layers.", runtime=True)
     timeout_minutes: float = setting(30, "End the job if a rank waits this long for another.", gt=0, runtime=True)

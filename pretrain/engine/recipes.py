@@ -1,12 +1,16 @@
-"""Recipes: YAML files of keys, which the command line overrides."""
+"""Where a key's value comes from: the command line, a recipe (a YAML file), the stored run, a rule or its default."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from polyenc_core.errors import UserError, suggestion
+from polyenc_core.settings import Facts, Rule, Settings
 from shards.text.yaml_files import read_mapping
 
 Values = dict[str, Any]
+Config = TypeVar("Config", bound=Settings)
+GIVEN, STORED, RULE, DEFAULT = "given", "stored run", "rule", "default"
 
 
 def read_recipe(name: str | None, shipped: Path) -> Values:
@@ -26,3 +30,22 @@ def overlay(below: Values, above: Values) -> Values:
     if "dropout" in above:
         replaced.add("attention_dropout")
     return {**{key: value for key, value in below.items() if key not in replaced}, **above}
+
+
+def resolve(
+    settings: type[Config], values: Values, stored: Values, rules: Mapping[str, Rule[Config, Facts]], facts: Facts
+) -> tuple[Config, dict[str, str]]:
+    """The config that a run uses, and the source of each key.
+
+    `values`, from the command line and the recipe, win over the `stored` run's, and those over the rules.
+    Each rule sees the results of the rules before it.
+    """
+    given = {key: values[key] for key in settings.build(values).model_fields_set}
+    chosen = overlay(stored, given)
+    for key, rule in rules.items():
+        if key not in chosen:
+            chosen = overlay({key: rule.value(settings.build(chosen), facts)}, chosen)
+    sources = dict.fromkeys(settings.model_fields, DEFAULT)
+    for key in chosen:
+        sources[key] = GIVEN if key in given else STORED if key in stored else RULE
+    return settings.build(chosen), sources

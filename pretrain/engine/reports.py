@@ -1,13 +1,16 @@
 """What `--dry-run` says about a run to come, and `inspect` about one that exists."""
 
 import collections
+import json
 import math
 import shutil
+from collections.abc import Collection
 
 from polyenc_core.console import format_bytes, show_table, warn
 from polyenc_core.lease import live_holder
 from polyenc_core.storage import Json
 from pretrain.engine.job import Job
+from pretrain.engine.recipes import GIVEN, RULE
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 
 # Tokens for each GPU in a step. Below the first, the host cannot launch BERT-base's kernels as fast as a GPU runs them.
@@ -45,6 +48,21 @@ def warn_of_waste(job: Job, ranks: int, on_gpu: bool) -> None:
             )
 
 
+def show_settings(job: Job, flags: Collection[str]) -> None:
+    """Every key's value and its source. `flags` are the keys that the command line set."""
+    rows = []
+    for key, value in {**job.config.model_dump(mode="json"), **job.config.defining()}.items():
+        shown, source, rule = json.dumps(value, ensure_ascii=False), job.sources[key], job.config.rule_text(key)
+        if source == GIVEN:
+            source = "flag or --set" if key in flags else "recipe"
+        elif source == RULE:
+            source = f"rule: {rule}"
+        elif job.config.trait(key, "auto") and value in (None, [], "auto"):
+            shown, source = "auto", f"rule: {rule}"
+        rows.append((f"{key}: {shown}", source))
+    show_table(rows, header=("setting", "comes from"))
+
+
 def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) -> float:
     """`on_gpu` describes another machine; without it the plan is for this one. Returns a rank's bytes on its host."""
     import torch
@@ -61,8 +79,8 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
         layout = zero_config(config, "bf16" if on_gpu else "fp32", on_gpu, alone=ranks == 1)
         check_with_deepspeed(layout, config)
     (shape, data_rows), step_tokens = job.describe(), job.step_tokens
-    share = step_tokens / ranks
-    micro = min(share, config.micro_batch_tokens or LARGEST_MICRO_BATCH["cuda" if on_gpu else "cpu"])
+    per_rank = step_tokens / ranks
+    micro = min(per_rank, config.micro_batch_tokens or LARGEST_MICRO_BATCH["cuda" if on_gpu else "cpu"])
     states = state_bytes(shape, layout, ranks)
     activations = micro * activation_bytes(shape, layout, config.activation_checkpointing, on_gpu)
     # A rank copies its part of the weights and moments to save them. With a GPU it also builds the model on the host,
@@ -75,7 +93,8 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     start = f"continues from step {continues:,}" if continues else "step 0"
     rows = {
         "steps": f"{job.total_steps:,}" + (f", or {config.max_hours:g} hours" if config.max_hours else ""),
-        "tokens": f"{step_tokens * job.total_steps:,.0f} in all, {step_tokens:,.0f} a step, {share:,.0f} for each rank",
+        "tokens": f"{step_tokens * job.total_steps:,.0f} in all, {step_tokens:,.0f} a step, "
+        f"{per_rank:,.0f} for each rank",
         "epochs": f"{job.total_steps / job.steps_per_epoch:,.2f}",
         "learning rate": f"{config.lr:g}, {config.warmup_steps:,} warm-up steps, then {config.schedule}",
         "layout": f"{ranks} x {'GPU' if on_gpu else 'CPU'}, {layout}",

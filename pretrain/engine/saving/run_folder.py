@@ -14,7 +14,7 @@ from polyenc_core.errors import UserError, writing
 from polyenc_core.settings import differences, refuse_changes
 from polyenc_core.storage import Json, check_target, remove, write_text
 from pretrain.engine.config import TrainingConfig
-from pretrain.engine.recipes import Values
+from pretrain.engine.recipes import GIVEN, Values
 from pretrain.engine.saving.checkpoints import Checkpoints
 from shards.formats import RUN
 
@@ -42,15 +42,25 @@ class JobPlan:
 
     kind: ClassVar[str]
     config: TrainingConfig
-    # The keys that the recipe or the command line set.
-    given: list[str]
+    # Where each key's value came from.
+    sources: dict[str, str]
     # A fingerprint for each input, so that inputs may move but not change.
     inputs: dict[str, str]
     steps_per_epoch: float
 
     @property
+    def given(self) -> list[str]:
+        """The keys that the recipe or the command line set."""
+        return sorted(key for key, source in self.sources.items() if source == GIVEN)
+
+    @property
     def total_steps(self) -> int:
         return self.config.steps or max(1, math.ceil(round((self.config.epochs or 1) * self.steps_per_epoch, 6)))
+
+
+def _stored_settings(description: Json, settings: type[TrainingConfig]) -> Values:
+    """A key that an older polyenc did not have was at its declared default, whatever rule it has now."""
+    return {**settings.model_construct().defining(), **description["settings"]}
 
 
 class RunFolder:
@@ -86,8 +96,8 @@ class RunFolder:
             return {}
         if earlier["kind"] != kind:
             raise UserError(f"{self.path} holds a {earlier['kind']} run. Choose another --out, or add --overwrite.")
-        kept = (key for key in earlier["settings"] if key in settings.model_fields and key not in earlier["given"])
-        return {key: earlier["settings"][key] for key in kept}
+        stored = _stored_settings(earlier, settings)
+        return {key: stored[key] for key in stored if key in settings.model_fields and key not in earlier["given"]}
 
     def check(self, job: JobPlan) -> None:
         check_target(self.path, RUN)
@@ -97,9 +107,8 @@ class RunFolder:
                 for name in {**earlier["inputs"], **job.inputs}
                 if earlier["inputs"].get(name) != job.inputs.get(name)
             ]
-            # A key that an older polyenc did not have was at its default.
-            defaults = type(job.config).model_construct().defining()
-            refuse_changes(self.path, changed + differences({**defaults, **earlier["settings"]}, job.config.defining()))
+            stored = _stored_settings(earlier, type(job.config))
+            refuse_changes(self.path, changed + differences(stored, job.config.defining()))
         elif not RUN.is_at(self.path) and (foreign := [name for name in OWN_NAMES if (self.path / name).exists()]):
             raise UserError(
                 f"{self.path} is no run, and holds {', '.join(foreign)}, which a run would replace. "
