@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from polyenc_core.settings import Rule, one_of, setting
 from pretrain.engine.config import TrainingConfig
+from pretrain.engine.schedules import SCHEDULES
 from pretrain.objectives import MIXTURES, OBJECTIVES
 from shards.remote import DEFAULT_CACHE_GB
 
@@ -104,6 +105,7 @@ class PretrainConfig(TrainingConfig):
             raise ValueError("--data is missing. Give the folder that `polyenc shard` wrote")
         if self.weights and (len(self.weights) != len(self.data) or min(self.weights) <= 0):
             raise ValueError(f"--weights needs a number above 0 for each of the {len(self.data)} --data sets")
-        if self.schedule == "plateau":
-            raise ValueError("The plateau schedule is for fine-tuning. Choose inverse_sqrt, linear or constant")
+        if SCHEDULES[self.schedule].decays_on_plateau:
+            others = ", ".join(name for name, row in SCHEDULES.items() if not row.decays_on_plateau)
+            raise ValueError(f"The {self.schedule} schedule is for fine-tuning. Choose one of {others}")
         return self

@@ -4,7 +4,9 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from polyenc_core.settings import Settings, setting
+from polyenc_core.settings import Settings, one_of, setting
+from pretrain.engine.optimizers import OPTIMIZERS
+from pretrain.engine.schedules import SCHEDULES
 
 Precision = Literal["bf16", "fp16", "fp32"]
 
@@ -21,16 +23,14 @@ class TrainingConfig(Settings):
     attention_dropout: float | None = setting(
         None, "The dropout probability in attention, if it differs from dropout.", ge=0, lt=1
     )
-    optimizer: Literal["adam", "adamax"] = setting("adam", "adam (with decoupled decay) or adamax.")
+    optimizer: str = one_of(OPTIMIZERS, "adam", "The optimizer. adam has decoupled weight decay.")
     beta1: float = setting(0.9, "The decay of the optimizer's first moment.", ge=0, lt=1)
     beta2: float = setting(0.98, "The decay of the optimizer's second moment.", ge=0, lt=1)
     epsilon: float = setting(1e-8, "Added to the optimizer's denominator.", gt=0)
     weight_decay: float = setting(0.0, "Applies to matrices, not to biases or layer norms.", ge=0)
     clip_norm: float = setting(5.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
     warmup_steps: int = setting(4000, "The learning rate rises linearly for this many steps.", ge=0)
-    schedule: Literal["inverse_sqrt", "linear", "constant", "plateau"] = setting(
-        "inverse_sqrt", "After warm-up: inverse_sqrt, linear (to 0 at the last step), constant or plateau."
-    )
+    schedule: str = one_of(SCHEDULES, "inverse_sqrt", "How the learning rate changes after the warm-up.")
     plateau_factor: float = setting(
         0.4, "plateau multiplies the learning rate by this when validation loss stalls.", gt=0, le=1
     )

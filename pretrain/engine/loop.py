@@ -25,7 +25,7 @@ from pretrain.engine.monitor import Monitor
 from pretrain.engine.saving import state
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
-from pretrain.engine.schedule import TrainingState, learning_rate
+from pretrain.engine.training_state import TrainingState
 from pretrain.engine.zero.config import ZeroConfig
 from pretrain.engine.zero.engine import Engine, zero_config_on
 from pretrain.engine.zero.gradient_order import confirm_one_order
@@ -97,7 +97,7 @@ class _Loop:
 
             progress.step, progress.seconds = progress.step + 1, agreed.seconds
             engine.step_number = progress.step
-            lr = learning_rate(progress.step, self.job.total_steps, progress.plateau_scale, config)
+            lr = progress.learning_rate(self.job.total_steps, config)
             work = self.task.accumulate(engine, batch, agreed.counts)
             self.monitor.record(work, *engine.step(lr))
             bar.advance()
@@ -181,7 +181,7 @@ def _micro_batch_tokens(job: Job, run: RunFolder, task: Task, ranks: Ranks, zero
     key = ranks.on_first(lambda: f"{ranks.size} x {device}, {zero}{', recomputing' if recompute else ''}")
     fitted: dict[str, int] = ranks.on_first(lambda: run.description()["micro_batch_tokens"])
     if key not in fitted:
-        fitted[key] = fit_micro_batch(task, zero, ranks, recompute)
+        fitted[key] = fit_micro_batch(task, zero, ranks, job.config)
         ranks.on_first(lambda: run.update(micro_batch_tokens=fitted))
     return fitted[key]
 

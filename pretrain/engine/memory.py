@@ -10,7 +10,9 @@ import torch
 from polyenc_core.console import format_bytes
 from polyenc_core.errors import UserError
 from pretrain.engine.cluster.ranks import Ranks
+from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import ModelShape, Task
+from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.zero.config import ZeroConfig
 from pretrain.engine.zero.engine import DTYPES
 
@@ -27,12 +29,13 @@ def reuse_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def state_bytes(shape: ModelShape, zero: ZeroConfig, ranks: int) -> float:
+def state_bytes(shape: ModelShape, zero: ZeroConfig, ranks: int, config: TrainingConfig) -> float:
     """Weights, gradients and optimizer state on one device, with the copies that a step makes of them."""
     size = DTYPES[zero.precision].itemsize
     weights = size / ranks + size / 4 if zero.stage == 3 else size
     gradients = size + 4 / ranks if zero.stage >= 2 else size + 4
-    optimizer = 0 if zero.offloads else 16 / ranks if zero.stage else 8
+    moments = 4 * len(OPTIMIZERS[config.optimizer].state)
+    optimizer = 0 if zero.offloads else (moments + 8) / ranks if zero.stage else moments
     return shape.parameters * (weights + gradients + optimizer)
 
 
@@ -58,9 +61,9 @@ def _measure_activation_bytes(task: Task, zero: ZeroConfig, device: torch.device
     return max(1.0, (peaks[2] - peaks[1]) / (2 * small))
 
 
-def fit_micro_batch(task: Task, zero: ZeroConfig, ranks: Ranks, recompute: bool) -> int:
+def fit_micro_batch(task: Task, zero: ZeroConfig, ranks: Ranks, config: TrainingConfig) -> int:
     """The most tokens that every rank can take in one pass."""
-    shape, device = task.shape, ranks.device
+    shape, device, recompute = task.shape, ranks.device, config.activation_checkpointing
     if device.type == "cuda":
         per_token = activation_bytes(shape, zero, recompute, on_gpu=True)
         if zero.stage < 3:  # Measuring needs the whole model on the device.
@@ -70,7 +73,7 @@ def fit_micro_batch(task: Task, zero: ZeroConfig, ranks: Ranks, recompute: bool)
     else:
         per_token = activation_bytes(shape, zero, recompute, on_gpu=False)
         free = 0.6 * psutil.virtual_memory().available / ranks.on_this_host
-    needed = state_bytes(shape, zero, ranks.size)
+    needed = state_bytes(shape, zero, ranks.size, config)
     tokens = min(LARGEST_MICRO_BATCH[device.type], int((free - needed) / per_token) - shape.longest_text)
 
     def checked() -> int:

@@ -18,9 +18,9 @@ from polyenc_core.processes import peak_resident_bytes
 from polyenc_core.storage import flush_to_disk, write_text
 from pretrain.engine.job import Job, Measure, StepWork, Validation
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from pretrain.engine.schedule import TrainingState
 from pretrain.engine.tensorboard_writer import TensorBoardWriter
 from pretrain.engine.timing import peak_flops
+from pretrain.engine.training_state import TrainingState
 from pretrain.engine.zero.engine import DTYPES, Engine
 
 TERMINAL_SECONDS = 5

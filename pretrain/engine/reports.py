@@ -10,6 +10,7 @@ from polyenc_core.console import format_bytes, show_table, warn
 from polyenc_core.lease import live_holder
 from polyenc_core.storage import Json
 from pretrain.engine.job import Job
+from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.recipes import GIVEN, RULE
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 
@@ -81,13 +82,13 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     (shape, data_rows), step_tokens = job.describe(), job.step_tokens
     per_rank = step_tokens / ranks
     micro = min(per_rank, config.micro_batch_tokens or LARGEST_MICRO_BATCH["cuda" if on_gpu else "cpu"])
-    states = state_bytes(shape, layout, ranks)
+    states = state_bytes(shape, layout, ranks, config)
     activations = micro * activation_bytes(shape, layout, config.activation_checkpointing, on_gpu)
     # A rank copies its part of the weights and moments to save them. With a GPU it also builds the model on the host,
     # keeps exact weights while DeepSpeed starts, and exports them.
     host = _PROCESS_BYTES["cuda" if on_gpu else "cpu"] + shape.parameters * (12 + 20 * layout.offloads) / ranks
     host += 12 * shape.parameters if on_gpu else states + activations
-    checkpoint = shape.parameters * 12  # Weights and two moments, in fp32.
+    checkpoint = shape.parameters * 4 * (1 + len(OPTIMIZERS[config.optimizer].state))  # All in fp32.
     disk = checkpoint * (config.keep_checkpoints + 1) + 4 * shape.parameters
     continues = run.earlier() is not None and resume_step(run)
     start = f"continues from step {continues:,}" if continues else "step 0"

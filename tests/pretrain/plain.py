@@ -8,6 +8,7 @@ from transformers import BertForPreTraining
 
 from shards.shard_set import ShardSet
 from shards.stream.batches import NOT_MASKED, PairStream
+from tests.pretrain.outside_rows import adagrad, sgd
 
 
 def padded(row, lengths, value=0):
@@ -49,8 +50,8 @@ def train(init, shards, steps, keys):
         {"params": [p for p in named.values() if p.ndim == 2], "weight_decay": keys["weight_decay"]},
         {"params": [p for p in named.values() if p.ndim == 1], "weight_decay": 0},
     ]
-    kind = {"adam": torch.optim.AdamW, "adamax": torch.optim.Adamax}[keys["optimizer"]]
-    optimizer = kind(groups, betas=(keys["beta1"], keys["beta2"]), eps=keys["epsilon"])
+    kind = {"adam": torch.optim.AdamW, "adamax": torch.optim.Adamax, "sgd": sgd, "adagrad": adagrad}[keys["optimizer"]]
+    optimizer = kind(groups, lr=keys["lr"], betas=(keys["beta1"], keys["beta2"]), eps=keys["epsilon"])
     stream, history = PairStream([ShardSet(str(shards))], keys["global_batch_tokens"], seed=0), []
     for step in range(1, steps + 1):
         mlm, next_ = {"joint": (1, 1), "mlm": (1, 0), "alternate": (step % 2, 1 - step % 2)}[keys["objectives"]]

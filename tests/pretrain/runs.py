@@ -23,7 +23,7 @@ def settings(**keys):
     ]
 
 
-def _in_turn(commands):
+def run_in_turn(commands):
     from deepspeed.accelerator import get_accelerator
 
     from polyenc.cli import main
@@ -36,7 +36,7 @@ def _in_turn(commands):
 
 def run_all(ranks, commands, **options):
     """Several commands in one launch."""
-    on_ranks(ranks, _in_turn, list(commands), **options)
+    on_ranks(ranks, run_in_turn, list(commands), **options)
 
 
 def steps_saved(run):

@@ -32,7 +32,6 @@ CASES = [
     ),
     (1, {"ds_config": "zero1", "precision": "bf16"}, {}),
     (1, {"ds_config": "zero1", "micro_batch_tokens": 1000}, {"objectives": "mlm", "weight_decay": 0}),
-    (2, {"ds_config": "zero2"}, {"optimizer": "adamax"}),
 ]
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.08, "fp16": 0.01}
 

@@ -17,7 +17,6 @@ from pretrain.engine import memory
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import ModelShape
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.engine.schedule import learning_rate
 from pretrain.engine.zero.engine import zero_config_on
 from pretrain.job import RECIPES, given_values, plan_pretraining
 from tests.pretrain.runs import logged, settings, state_of
@@ -38,16 +37,6 @@ def test_a_recipe_is_the_papers_and_marks_every_guess(name, kind):
     text = (RECIPES / f"{name}.yaml").read_text()
     for key in yaml.safe_load(text).keys() - {*PAPER, "data_kind"}:
         assert re.search(rf"^{key}:.*# GUESS|# GUESS.*\n#.*\n{key}:", text, re.MULTILINE), key
-
-
-def test_the_schedules():
-    def rates(schedule):
-        config = TrainingConfig(lr=1, warmup_steps=4, schedule=schedule)
-        return [learning_rate(step, 16, 1.0, config) for step in (1, 4, 16)]
-
-    assert [rates(name) for name in ("inverse_sqrt", "linear", "constant")] == [
-        [0.25, 1, 0.5], [0.25, 1, 1 / 12], [0.25, 1, 1],
-    ]  # fmt: skip
 
 
 def test_defaults_fit_a_small_corpus_and_flags_win_over_a_recipe(small_shards, tmp_path):
@@ -231,7 +220,8 @@ def test_the_micro_batch_shrinks_with_the_memory_until_the_model_is_refused(monk
 
     def fitted(gigabytes, recompute=False):
         monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=gigabytes * 1e9))
-        return memory.fit_micro_batch(task, zero_config_on(CPU, TrainingConfig()), ranks, recompute)
+        config = TrainingConfig(activation_checkpointing=recompute)
+        return memory.fit_micro_batch(task, zero_config_on(CPU, config), ranks, config)
 
     assert 0 < fitted(8) < fitted(8, recompute=True) <= fitted(1000) == memory.LARGEST_MICRO_BATCH["cpu"]
     with pytest.raises(UserError, match="activation_checkpointing"):

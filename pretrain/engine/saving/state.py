@@ -5,8 +5,8 @@ weights.
 """
 
 import dataclasses
+import itertools
 import shutil
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.checkpoints import Checkpoints
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import WEIGHT, StoredTensors, shard_path
-from pretrain.engine.schedule import TrainingState
+from pretrain.engine.training_state import TrainingState
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.engine import Engine
 
@@ -32,19 +32,11 @@ def _layout_of(engine: Engine) -> Json:
     return {"ranks": engine.ranks.size, "name": str(engine.zero)}
 
 
-def _named_state(engine: Engine) -> Iterator[tuple[str, Tensor]]:
-    yield from ((f"{WEIGHT}/{name}", value) for name, value in engine.weights())
-    if internals.updates_taken(engine.deepspeed):
-        internals.link_optimizer_state(engine.deepspeed)
-        for moment in engine.moments:
-            for name, parameter in engine.trained.items():
-                yield f"{moment}/{name}", internals.get_full(engine.deepspeed, parameter, moment)
-
-
 def _own_shard(engine: Engine) -> dict[str, Tensor]:
     """Each tensor goes to the rank that has least so far."""
     shard, loads = {}, [0] * engine.ranks.size
-    for key, value in _named_state(engine):
+    weights = ((f"{WEIGHT}/{name}", value) for name, value in engine.weights())
+    for key, value in itertools.chain(weights, engine.optimizer_state()):
         owner = loads.index(min(loads))
         loads[owner] += value.numel()
         if owner == engine.ranks.rank:
@@ -108,7 +100,7 @@ def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease |
     content = {
         "progress": dataclasses.asdict(progress),
         "layout": _layout_of(engine),
-        "updates": internals.updates_taken(engine.deepspeed),
+        "updates": engine.updates,
         "loss_scaler": internals.scaler_state(engine.deepspeed),
         "files": {shard_path(folder, rank).name: entry for rank, entry in enumerate(written)},
     }
@@ -164,12 +156,7 @@ def restore(engine: Engine, checkpoints: Checkpoints, step: int) -> TrainingStat
     """The engine was made from this checkpoint's weights; this gives it the rest."""
     content, folder = checkpoints.content(step), checkpoints.path(step)
     before, now = content["layout"], _layout_of(engine)
-    if content["updates"]:
-        internals.create_optimizer_state(engine.deepspeed, engine.moments, content["updates"])
-        for moment in engine.moments:
-            stored = StoredTensors(folder, moment)
-            for name, parameter in engine.trained.items():
-                internals.set_full(engine.deepspeed, parameter, stored[name], moment)
+    engine.load_optimizer_state(content["updates"], partial(StoredTensors, folder))
     internals.set_scaler_state(engine.deepspeed, content["loss_scaler"])
     if engine.ranks.is_first:
         moved = (

@@ -101,8 +101,9 @@ class _Checker:
             )
 
     def optimizer(self, section: Json) -> None:
-        kind = str(section.get("type", self._config.optimizer)).lower()
-        self.agree("optimizer.type", "adam" if kind == "adamw" else kind, "optimizer")
+        if "type" in section:
+            kind = str(section["type"]).lower()
+            self.agree("optimizer.type", "adam" if kind == "adamw" else kind, "optimizer")
         if not isinstance(section.get("params", {}), dict):
             self.refuse("optimizer.params", "must be a JSON object")
         for key, value in section.get("params", {}).items():

@@ -1,7 +1,8 @@
 """A model under DeepSpeed, with the same behaviour at every ZeRO stage."""
 
 import copy
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -13,14 +14,15 @@ from polyenc_core.errors import RunFailed, UserError
 from polyenc_core.storage import fingerprint
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import Precision, TrainingConfig
+from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.timing import Stopwatch
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.config import ZeroConfig, zero_config
 from pretrain.engine.zero.gradient_order import GradientOrder
+from pretrain.engine.zero.optimizer import build_optimizer, checked_example_state
 from pretrain.engine.zero.replica import Replica
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "adamax": ("exp_avg", "exp_inf")}
 
 
 def zero_config_on(device: torch.device, config: TrainingConfig, alone: bool = False) -> ZeroConfig:
@@ -48,19 +50,6 @@ def check_with_deepspeed(zero: ZeroConfig, config: TrainingConfig) -> None:
         ) from None
 
 
-def _optimizer(parameters: list[nn.Parameter], config: TrainingConfig) -> torch.optim.Optimizer:
-    decayed = [p for p in parameters if p.ndim > 1 or not config.weight_decay]
-    others = [p for p in parameters if p.ndim <= 1 and config.weight_decay]
-    groups = [
-        {"params": group, "weight_decay": decay}
-        for group, decay in ((decayed, config.weight_decay), (others, 0.0))
-        if group
-    ]
-    if config.optimizer == "adamax":
-        return torch.optim.Adamax(groups, config.lr, (config.beta1, config.beta2), config.epsilon)
-    return torch.optim.AdamW(groups, config.lr, (config.beta1, config.beta2), config.epsilon, fused=True)
-
-
 def _gradient_or_zeros(parameter: nn.Parameter) -> Tensor:
     """An unused parameter is given zeros, as by ZeRO. Without a gradient it would miss its decay and its moments."""
     if parameter.grad is None:
@@ -75,9 +64,11 @@ class Engine:
         """`module` holds fp32 weights on the CPU."""
         self.ranks, self.zero, self.module = ranks, zero, module
         self.micro_batch_tokens = micro_batch_tokens
-        self.moments = MOMENTS[config.optimizer]
+        self._example_state = checked_example_state(config, ranks.device)
+        self.moments = [name for name in OPTIMIZERS[config.optimizer].state if name in self._example_state]
         self.forward_time = Stopwatch(ranks.device)
         self.step_number = 0
+        self.updates = 0  # Fewer than the steps, if fp16 has skipped some.
         self._seed = config.seed
         self.trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         # DeepSpeed would round frozen weights for good, and make the master weights from rounded ones.
@@ -88,7 +79,7 @@ class Engine:
         }
         self.frozen = {name: value for name, value in exact.items() if name not in self.trained}
         self._replica = Replica(module, ranks.device, DTYPES[zero.precision]) if zero.stage == 3 else None
-        self._optimizer = _optimizer(list(self.trained.values()), config)
+        self._optimizer = build_optimizer(list(self.trained.values()), config)
         self.deepspeed = internals.initialize(
             module, self._optimizer, copy.deepcopy(zero.deepspeed_config), ranks.device
         )
@@ -138,6 +129,7 @@ class Engine:
             raise RunFailed(message if self.ranks.is_first else "") from None
         if not self.deepspeed.was_step_applied():
             return torch.tensor(torch.nan), True
+        self.updates += 1
         norm = torch.as_tensor(self.deepspeed.get_global_grad_norm() if norm is None else norm).detach()
         norm = norm.float()  # Stage 3 adds up in fp64, in an order that differs on a process's first step.
         return torch.where(norm < 0, torch.nan, norm), False  # DeepSpeed writes -1 for a norm that is not finite.
@@ -151,6 +143,23 @@ class Engine:
         yield from self.frozen.items()
         for name, parameter in self.trained.items():
             yield name, internals.get_full(self.deepspeed, parameter)
+
+    def optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
+        """As `weights`, but named MOMENT/PARAMETER. There is none before the first update."""
+        if self.updates:
+            internals.link_optimizer_state(self.deepspeed)
+            for moment, (name, parameter) in itertools.product(self.moments, self.trained.items()):
+                yield f"{moment}/{name}", internals.get_full(self.deepspeed, parameter, moment)
+
+    def load_optimizer_state(self, updates: int, stored: Callable[[str], Mapping[str, Tensor]]) -> None:
+        """`stored` gives a moment's tensors by parameter name."""
+        self.updates = updates
+        if updates:
+            internals.create_optimizer_state(self.deepspeed, self._example_state, updates)
+            for moment in self.moments:
+                values = stored(moment)
+                for name, parameter in self.trained.items():
+                    internals.set_full(self.deepspeed, parameter, values[name], moment)
 
     @contextmanager
     def whole_model(self) -> Iterator[nn.Module]:

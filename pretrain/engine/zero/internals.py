@@ -103,25 +103,25 @@ def supports_fp16() -> bool:
     return bool(deepspeed.accelerator.get_accelerator().is_fp16_supported())
 
 
-def _flat_parameters(engine: Any) -> list[Tensor]:
-    """The fp32 tensors that the optimizer really updates."""
-    if engine.zero_optimization_stage() == 3:
-        return list(engine.optimizer.fp32_partitioned_groups_flat)
-    return [tensor for group in engine.basic_optimizer.param_groups for tensor in group["params"]]
+def _torch_optimizer(engine: Any) -> Any:
+    """ZeRO wraps it, and may have built it anew."""
+    return engine.optimizer.optimizer if engine.zero_optimization_stage() else engine.optimizer
 
 
-def updates_taken(engine: Any) -> int:
-    """The optimizer's own count, which leaves out the steps that fp16 skipped."""
-    state = engine.basic_optimizer.state.get(_flat_parameters(engine)[0], {})
-    return int(state.get("step", 0))
-
-
-def create_optimizer_state(engine: Any, moments: tuple[str, ...], updates: int) -> None:
+def create_optimizer_state(engine: Any, example: dict[str, Any], updates: int) -> None:
     """Optimizers create their state at the first step, which is too late for filling it in."""
-    optimizer = engine.basic_optimizer
-    for flat in _flat_parameters(engine):
-        step = torch.tensor(float(updates), device=flat.device if optimizer.defaults.get("fused") else "cpu")
-        optimizer.state[flat] = {"step": step, **{name: torch.zeros_like(flat) for name in moments}}
+    optimizer = _torch_optimizer(engine)
+    if engine.zero_optimization_stage() == 3:
+        flat_parameters = engine.optimizer.fp32_partitioned_groups_flat
+    else:
+        flat_parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    for flat in flat_parameters:
+        state = optimizer.state[flat] = {name: torch.zeros_like(flat) for name in example if name != "step"}
+        if isinstance(step := example.get("step"), Tensor):
+            # A counter that is kept on the GPU moves to the host with an offloaded parameter.
+            state["step"] = torch.full_like(step, updates, device=flat.device if flat.is_cpu else step.device)
+        elif step is not None:
+            state["step"] = type(step)(updates)
     link_optimizer_state(engine)
 
 
@@ -135,7 +135,7 @@ def link_optimizer_state(engine: Any) -> None:
 def get_full(engine: Any, parameter: Tensor, moment: str | None = None) -> Tensor:
     """A trained parameter's fp32 value, or one of its moments. Every rank must call this."""
     if engine.zero_optimization_stage() == 0:
-        full = engine.basic_optimizer.state[parameter][moment] if moment else parameter
+        full = _torch_optimizer(engine).state[parameter][moment] if moment else parameter
     else:
         full = (
             utils.safe_get_full_optimizer_state(parameter, moment)

@@ -1,9 +1,9 @@
-"""The learning rate, and the state that decides it and the end of a run."""
+"""How far a run has come, which decides its learning rate and its end."""
 
-import math
 from dataclasses import dataclass, field
 
 from pretrain.engine.config import TrainingConfig
+from pretrain.engine.schedules import SCHEDULES
 
 
 @dataclass
@@ -21,10 +21,14 @@ class TrainingState:
     # Sums and counts since the last logged step.
     window: dict[str, list[float]] = field(default_factory=dict)
 
+    def learning_rate(self, total_steps: int, config: TrainingConfig) -> float:
+        peak = config.lr * self.plateau_scale
+        return SCHEDULES[config.schedule].learning_rate(peak, self.step, config.warmup_steps, total_steps)
+
     def note_loss(self, loss: float, config: TrainingConfig) -> None:
         if self.lowest_loss is None or loss < self.lowest_loss:
             self.lowest_loss = loss
-        elif config.schedule == "plateau" and self.step > config.warmup_steps:
+        elif SCHEDULES[config.schedule].decays_on_plateau and self.step > config.warmup_steps:
             self.plateau_scale *= config.plateau_factor
 
     def note_metric(self, metric: float) -> bool:
@@ -34,15 +38,3 @@ class TrainingState:
             return False
         self.best_metric, self.best_step, self.validations_since_best = metric, self.step, 0
         return True
-
-
-def learning_rate(step: int, total_steps: int, plateau_scale: float, config: TrainingConfig) -> float:
-    """For a step counted from 1."""
-    warmup = config.warmup_steps
-    if step <= warmup:
-        return config.lr * step / warmup
-    if config.schedule == "inverse_sqrt":
-        return config.lr * math.sqrt(max(warmup, 1) / step)
-    if config.schedule == "linear":
-        return config.lr * (total_steps - step + 1) / (total_steps - warmup)
-    return config.lr * plateau_scale

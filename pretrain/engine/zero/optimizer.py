@@ -1,0 +1,57 @@
+"""Building a run's optimizer, and checking that ZeRO can split it and a checkpoint can hold it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from polyenc_core.errors import UserError
+from pretrain.engine.config import TrainingConfig
+from pretrain.engine.optimizers import OPTIMIZERS
+
+
+def build_optimizer(parameters: list[nn.Parameter], config: TrainingConfig) -> Any:
+    decayed = [p for p in parameters if p.ndim > 1 or not config.weight_decay]
+    others = [p for p in parameters if p.ndim <= 1 and config.weight_decay]
+    groups = [
+        {"params": group, "weight_decay": decay}
+        for group, decay in ((decayed, config.weight_decay), (others, 0.0))
+        if group
+    ]
+    row = OPTIMIZERS[config.optimizer]
+    return row.build(groups, lr=config.lr, betas=(config.beta1, config.beta2), eps=config.epsilon)
+
+
+def _try_out(weights: list[Tensor], config: TrainingConfig) -> tuple[Tensor, dict[str, Any]]:
+    """Two updates of toy weights. Returns the new weights, and the state of the first."""
+    parameters = [nn.Parameter(weight.clone()) for weight in weights]
+    optimizer = build_optimizer(parameters, config.model_copy(update={"lr": 0.1, "weight_decay": 0.0}))
+    (group,) = optimizer.param_groups
+    before = dict(group)
+    for _ in range(2):
+        for parameter in parameters:
+            parameter.grad = parameter.detach().cos()
+        optimizer.step()
+    state = optimizer.state[parameters[0]]
+    named = [name for name in OPTIMIZERS[config.optimizer].state if isinstance(state.get(name), Tensor)]
+    lost = [name for name in state if name != "step" and not (name in named and state[name].shape == weights[0].shape)]
+    lost += [name for name in group if name != "params" and group[name] != before.get(name)]
+    if lost:
+        raise UserError(
+            f"The optimizer {config.optimizer} holds {', '.join(lost)}, which a checkpoint would lose. Its row in "
+            "OPTIMIZERS must name all of its state but `step`, and each must be a tensor of its parameter's shape."
+        )
+    return torch.cat([parameter.detach().flatten() for parameter in parameters]), state
+
+
+def checked_example_state(config: TrainingConfig, device: torch.device) -> dict[str, Any]:
+    """The state that this optimizer keeps for a parameter. One that a run could not rely on is refused."""
+    weights = torch.arange(1.0, 7.0, device=device)
+    whole, state = _try_out([weights.view(2, 3)], config)
+    in_pieces, _ = _try_out([weights[:4], weights[4:]], config)
+    if not torch.allclose(whole, in_pieces):
+        raise UserError(
+            f"The optimizer {config.optimizer} does not update each weight by itself, so its result would depend on "
+            "how ZeRO splits the weights. Choose another."
+        )
+    return state
