@@ -19,7 +19,7 @@ __version__ = "0.1.0"
 __all__ = ["Index", "Ranker", "Result", "UserError"]
 
 # Imported on first use, since torch takes seconds.
-_HOMES = {
+_MODULES = {
     "Index": "finetune.ranking.index",
     "Ranker": "finetune.ranking.ranker",
     "Result": "finetune.ranking.ranker",
@@ -30,6 +30,6 @@ check_packages()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'polyenc' has no attribute '{name}'")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -1,4 +1,4 @@
-"""The two faces of `polyenc rank`: a filter in a pipe, and a chat at a terminal."""
+"""The two modes of `polyenc rank`: a filter in a pipe, and a chat at a terminal."""
 
 import contextlib
 import dataclasses
@@ -38,7 +38,7 @@ def _context_of(line: bytes) -> list[str]:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise UserError("It is not UTF-8 text. Convert the input, with iconv say.")
+        raise UserError("It is not UTF-8 text. Convert the input, for example with iconv.")
     if not _JSON_OPENING.match(text):
         return context_turns(text)
     try:
@@ -54,7 +54,7 @@ def _context_of(line: bytes) -> list[str]:
 
 
 def answer_lines(rank: Rank, clean: Clean) -> None:
-    """One line out for each line in, so that a caller never loses its place."""
+    """One line out for each line in, so that a caller can match answers to lines."""
     for number, line in enumerate(_lines(), 1):
         try:
             turns = context_turns(list(map(clean, _context_of(line))))
@@ -80,9 +80,9 @@ def chat(rank: Rank, clean: Clean) -> None:
             elif turn:
                 results = rank([*history, turn])
                 history += [turn, *(result.text for result in results[:1])]
-                for place, result in enumerate(results):
+                for position, result in enumerate(results):
                     text = result.text.replace("\n", "\n" + " " * 14)
-                    say(f"{'    ' if place else 'bot>'} {result.score:7.2f}  {text}")
+                    say(f"{'    ' if position else 'bot>'} {result.score:7.2f}  {text}")
                 if not results:
                     say("bot> (no candidate reaches --min-score)")
     say()

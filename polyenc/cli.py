@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from polyenc import __version__
 from polyenc_core.console import log, say
-from polyenc_core.errors import EXIT_UNFINISHED, UserError, suggestion
+from polyenc_core.errors import EXIT_UNFINISHED, STARTS_OVER, UserError, suggestion
 from pretrain.model.cpu_kernels import limit_onednn_cache
 
 # A command's module, and its line of help. The module holds a `Command` under the command's name in capitals.
@@ -38,6 +38,8 @@ class Command:
     define: Callable[[argparse.ArgumentParser], None]
     # Returns the exit code, or None for success.
     run: Callable[[argparse.Namespace], int | None]
+    # What it says after Ctrl-C.
+    interrupted: str = STARTS_OVER
 
 
 class _Parser(argparse.ArgumentParser):
@@ -98,6 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     limit_onednn_cache()
     if "--verbose" not in argv:
         _quieten_libraries()
+    command = None
     try:
         command, args = parse(argv)
         args.shell_environment = shell_environment
@@ -111,5 +114,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
             log(f"error: {error}")
         return error.exit_code
     except KeyboardInterrupt:
-        log("Interrupted. The same command goes on from here.")
+        log(f"Interrupted. {command.interrupted if command else 'Nothing was done.'}")
         return EXIT_UNFINISHED

@@ -17,4 +17,4 @@ def check_packages() -> None:
         spec = module.__spec__ if module else importlib.util.find_spec(name)
         if spec and spec.origin and Path(spec.origin).resolve().parent != _ROOT / name:
             culprit = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
-            raise ImportError(f"{culprit} hides polyenc's own package '{name}'. Rename it, to my_{culprit.name} say.")
+            raise ImportError(f"{culprit} hides polyenc's own package '{name}'. Rename it, e.g. to my_{culprit.name}.")

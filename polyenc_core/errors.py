@@ -9,6 +9,8 @@ from pathlib import Path
 EXIT_FAILED = 1
 EXIT_USER_ERROR = 2
 EXIT_UNFINISHED = 75
+# What most commands say when they are cut short. Those that can resume say how.
+STARTS_OVER = "The same command starts again from the beginning."
 
 
 class UserError(ValueError):

@@ -89,7 +89,7 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
     return None
 
 
-def _to_go_on(args: argparse.Namespace, inner: argparse.Namespace) -> list[str]:
+def _resume_command(args: argparse.Namespace, inner: argparse.Namespace) -> list[str]:
     """This command without --after, and without an --overwrite that would remove the run so far."""
     own = [word for word in args.argv[: -len(args.inner)] if word not in ("--", "--dry-run")]
     own = [word for last, word in zip(["", *own], own, strict=False) if "--after" not in (last, word.partition("=")[0])]
@@ -108,7 +108,7 @@ def _run_submit(args: argparse.Namespace) -> None:
     jobs = submission.look_at_queue(args.after, args.dry_run)
     predecessors = Predecessors(args.after, jobs)
     work = Work(inner.argv, out, scratch=_check(inner, site, preflight.Inputs(predecessors)))
-    scripts = submission.scripts_for(work, site, _to_go_on(args, inner), args.array)
+    scripts = submission.scripts_for(work, site, _resume_command(args, inner), args.array)
     if args.dry_run:
         submission.print_scripts(scripts, args.after)
     else:
@@ -132,5 +132,5 @@ def _trial(args: argparse.Namespace) -> Values | None:
     return trial_settings(given_settings(args, PretrainConfig)) if args.train else None
 
 
-SUBMIT = Command(_define_submit, _run_submit)
+SUBMIT = Command(_define_submit, _run_submit, "`squeue --me` shows whether a job was submitted.")
 DOCTOR = Command(_define_doctor, lambda args: examine(args.folder, args.argv, _trial(args)))

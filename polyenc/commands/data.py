@@ -40,14 +40,14 @@ def _define_shard(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, ShardConfig)
     parser.add_argument("--stage", choices=STAGES, help="Run one stage only, as `submit --array` does.")
     parser.add_argument(
-        "--task", type=_task, default=(0, 1), metavar="I/N", help="This task's share of scatter or build."
+        "--task", type=_task, default=(0, 1), metavar="I/N", help="This task's part of scatter or build."
     )
 
 
 def shard_config(args: argparse.Namespace) -> ShardConfig:
     config = ShardConfig.build(given_settings(args, ShardConfig))
     if args.task != (0, 1) and args.stage not in ARRAY_STAGES:
-        raise UserError(f"--task shares out the work of --stage {' or '.join(ARRAY_STAGES)}. Name one of those.")
+        raise UserError(f"--task divides the work of --stage {' or '.join(ARRAY_STAGES)}. Name one of those.")
     if config.tokenizer and {"vocab_size", "cased"} & config.model_fields_set:
         raise UserError(
             "--vocab-size and --cased shape a new tokenizer, and --tokenizer names a finished one. Drop one."
@@ -62,4 +62,4 @@ def _run_shard(args: argparse.Namespace) -> None:
 
 
 TOKENIZER = Command(_define_tokenizer, _run_tokenizer)
-SHARD = Command(_define_shard, _run_shard)
+SHARD = Command(_define_shard, _run_shard, "Finished pieces are kept, and the same command resumes from them.")

@@ -1,4 +1,4 @@
-"""`polyenc demo`: the real commands at tiny size. Each goes on where it stopped, and so does the demo."""
+"""`polyenc demo`: the real commands at tiny size. Each resumes where it stopped, and so does the demo."""
 
 import argparse
 import json
@@ -55,18 +55,18 @@ def _run_command(*words: object, flags: str = "", stdin: str | None = None, env:
     )  # fmt: skip
     stops: list[int] = []
 
-    def pass_on(number: int, _: object) -> None:
+    def forward_signal(number: int, _: object) -> None:
         stops.append(number)
         child.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in SIGNALS}
+    before = {number: signal.signal(number, forward_signal) for number in SIGNALS}
     printed = child.communicate(stdin)[0]
     for number, handler in before.items():
         signal.signal(number, handler)
     if stops or child.returncode == EXIT_UNFINISHED:
         raise KeyboardInterrupt
     if child.returncode:
-        raise RunFailed(f"The demo stopped, since `polyenc {argv[0]}` failed. Run the demo again to go on from there.")
+        raise RunFailed(f"The demo stopped, since `polyenc {argv[0]}` failed. Run the demo again to resume from there.")
     return printed or ""
 
 
@@ -86,32 +86,32 @@ def _run(args: argparse.Namespace) -> None:
     tokenizer, shards, pretrained, bert, poly, index = (
         out / name for name in ("tokenizer", "shards", "pretrain", "bert", "poly", "index")
     )
-    anew = " --overwrite" if args.overwrite else ""
+    overwrite = " --overwrite" if args.overwrite else ""
     _open_folder(out)
     say("1. Text to shards. The text is Chit-Chat, unfiltered conversations between students.")
     if not (train.exists() and held_out.exists()):
         write_conversations(train, held_out)
     say(f"No step trains on the conversations in {held_out}.")
-    _run_command("tokenizer", train, "--out", tokenizer, flags="--vocab-size 4096" + anew)
-    _run_command("shard", train, "--tokenizer", tokenizer, "--out", shards, flags=_SHARD + anew)
+    _run_command("tokenizer", train, "--out", tokenizer, flags="--vocab-size 4096" + overwrite)
+    _run_command("shard", train, "--tokenizer", tokenizer, "--out", shards, flags=_SHARD + overwrite)
 
     say("\n2. Pre-training a tiny BERT from scratch, on two ranks with ZeRO-2.")
     # Two ranks cannot share one GPU.
     on_cpu = {"CUDA_VISIBLE_DEVICES": ""} if count_gpus() == 1 else None
-    _run_command("pretrain", "--data", shards, "--out", pretrained, flags=_PRETRAIN + anew, env=on_cpu)
+    _run_command("pretrain", "--data", shards, "--out", pretrained, flags=_PRETRAIN + overwrite, env=on_cpu)
     first, *_, last = read_log(RunFolder(pretrained).validation)
     say(f"The held-out MLM loss went from {first['mlm_loss']:.2f} to {last['mlm_loss']:.2f}.")
 
-    say("\n3. Exporting it as a stock Hugging Face model.")
-    _run_command("export", pretrained, "--out", bert, flags=anew)
+    say("\n3. Exporting it as a standard Hugging Face model.")
+    _run_command("export", pretrained, "--out", bert, flags=overwrite)
 
     say("\n4. Fine-tuning a poly-encoder, and measuring it on the held-out conversations.")
-    _run_command("finetune", "--train", train, "--init", bert, "--out", poly, flags=_FINETUNE + anew)
+    _run_command("finetune", "--train", train, "--init", bert, "--out", poly, flags=_FINETUNE + overwrite)
     _run_command("evaluate", poly, "--data", held_out)
     say("\nA model this small, trained for a minute or two, shows the pipeline and not its quality.")
 
     say("\n5. Indexing the replies that were said twice or more, and ranking them.")
-    _run_command("index", poly, train, "--out", index, flags="--min-count 2" + anew)
+    _run_command("index", poly, train, "--out", index, flags="--min-count 2" + overwrite)
     answers = _run_command("rank", poly, "--index", index, flags="--top 3", stdin="\n".join(_CONTEXTS))
     for context, answer in zip(_CONTEXTS, answers.splitlines(), strict=True):
         say(context)
@@ -130,4 +130,4 @@ def _define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="Do every step again.")
 
 
-DEMO = Command(_define, _run)
+DEMO = Command(_define, _run, "Run the demo again, without --overwrite, to resume it.")

@@ -31,7 +31,7 @@ def _check_output_file(out: Path, inputs: list[str | None]) -> None:
         raise UserError(f"{out} is also an input, and would be lost. Choose another name.")
     nearest = next(path for path in out.absolute().parents if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"Cannot write {out}: {nearest} is not a writable folder. Choose another place.")
+        raise UserError(f"Cannot write {out}: {nearest} is not a writable folder. Choose another path.")
 
 
 def _define_evaluate(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +80,7 @@ def _define_mine(parser: argparse.ArgumentParser) -> None:
     add_output(parser, "FILE", "The new task file, in JSON Lines.")
     parser.add_argument("--negatives", type=positive, default=15, metavar="N", help="For each example. Default: 15.")
     parser.add_argument(
-        "--skip-top", type=not_negative, default=0, metavar="N", help="Pass over the N best, which may be right too."
+        "--skip-top", type=not_negative, default=0, metavar="N", help="Skip the N best, which may be right too."
     )
     add_precision(parser)
     add_settings(parser, TaskOptions)
@@ -97,10 +97,10 @@ def _run_mine(args: argparse.Namespace) -> None:
     stored = load_model(args.model, precision=args.precision)
     with writing(args.out):
         args.out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(args.out) as aside:
-        write_native(with_hard_negatives(stored, examples, args.negatives, args.skip_top), aside)
+    with replacing(args.out) as temporary:
+        write_native(with_hard_negatives(stored, examples, args.negatives, args.skip_top), temporary)
         # A file cannot say how it was made, so its content tells whether this is the same command again.
-        if args.out.exists() and not args.overwrite and not filecmp.cmp(aside, args.out, shallow=False):
+        if args.out.exists() and not args.overwrite and not filecmp.cmp(temporary, args.out, shallow=False):
             raise UserError(f"{args.out} holds something else. Choose another --out, or add --overwrite.")
     log(f"{args.out} is finished: {len(examples):,} examples with up to {args.negatives} hard negatives each.")
 

@@ -68,7 +68,7 @@ def _define_rank(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--search-share",
         type=_number,
-        metavar="SHARE",
+        metavar="FRACTION",
         help="How much of an approximate index is searched; 1 is exact. Default: 0.2.",
     )
     add_precision(parser)
@@ -99,5 +99,5 @@ def _run_rank(args: argparse.Namespace) -> None:
     (chat if sys.stdin.isatty() and sys.stdout.isatty() else answer_lines)(rank, options.clean)
 
 
-INDEX = Command(_define_index, _run_index)
+INDEX = Command(_define_index, _run_index, "The same command resumes, and reuses the vectors encoded so far.")
 RANK = Command(_define_rank, _run_rank)

@@ -22,6 +22,9 @@ from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked, local_ranks, start
 from pretrain.formats import ENCODER
 
+# Once training has started, the loop handles Ctrl-C itself, and saves.
+_NOT_STARTED = "Training had not started, so the run's folder is unchanged."
+
 
 def _define_training(settings: type[TrainingConfig], recipes: Path, parser: argparse.ArgumentParser) -> None:
     names = ", ".join(sorted(path.stem for path in recipes.glob("*.yaml")))
@@ -84,6 +87,6 @@ def _run_export(args: argparse.Namespace) -> None:
     log(f"Wrote the model of {checkpoint} to {args.out}.")
 
 
-PRETRAIN = Command(partial(_define_training, PretrainConfig, pretraining.RECIPES), _run_training)
-FINETUNE = Command(partial(_define_training, FinetuneConfig, finetuning.RECIPES), _run_training)
+PRETRAIN = Command(partial(_define_training, PretrainConfig, pretraining.RECIPES), _run_training, _NOT_STARTED)
+FINETUNE = Command(partial(_define_training, FinetuneConfig, finetuning.RECIPES), _run_training, _NOT_STARTED)
 EXPORT = Command(_define_export, _run_export)

@@ -256,7 +256,7 @@ def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
         if ranks.is_first:
             log(
                 f"Stopped by {signal.Signals(stop).name} after step {loop.progress.step:,}, with the state saved. "
-                "The same command goes on from here."
+                f"{ranks.advice}"
             )
     ranks.gather(None)  # Slurm may kill the others as soon as one rank has left.
     return EXIT_UNFINISHED

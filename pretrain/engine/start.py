@@ -57,7 +57,7 @@ def start(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, argv:
         return 0
     stopping.listen()
     if (count := local_ranks(config)) > 1:
-        return launch(argv, count)
+        return launch(argv, count, run.how_to_resume)
     return _be_a_rank(placement, config, lambda: job, run)
 
 
@@ -68,7 +68,7 @@ def _be_a_rank(placement: Placement, config: TrainingConfig, plan: Callable[[], 
     from pretrain.engine.loop import train
 
     try:
-        with Ranks.join(placement, config.timeout_minutes) as ranks:
+        with Ranks.join(placement, config.timeout_minutes, run.how_to_resume) as ranks:
             job = ranks.on_first(plan)
             if job is not None and ranks.is_first:
                 warn_of_waste(job, ranks.size, on_gpu=ranks.device.type == "cuda")
@@ -81,8 +81,7 @@ def _be_a_rank(placement: Placement, config: TrainingConfig, plan: Callable[[], 
     except RuntimeError as error:
         if str(error).startswith("DataLoader worker"):
             raise RunFailed(
-                f"A loader process of rank {placement.rank} has died; memory may have run out. "
-                "The same command goes on from the newest checkpoint."
+                f"A loader process of rank {placement.rank} has died; memory may have run out. {run.how_to_resume}"
             ) from None
         raise
     if ranks.device.type == "cuda":

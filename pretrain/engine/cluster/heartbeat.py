@@ -63,8 +63,8 @@ def _name_with_hosts(ranks: Sequence[int], beats: dict[int, Beat]) -> str:
 class Heartbeat:
     """Does nothing until it is started."""
 
-    def __init__(self, placement: Placement, timeout_seconds: float) -> None:
-        self._placement, self._timeout = placement, timeout_seconds
+    def __init__(self, placement: Placement, timeout_seconds: float, advice: str) -> None:
+        self._placement, self._timeout, self.advice = placement, timeout_seconds, advice
         self._interval = min(1.0, timeout_seconds / 20)
         self._watched = range(placement.size if placement.rank == 0 else 1)
         self._name = f"Rank {placement.rank} on {host_name()}"
@@ -223,7 +223,7 @@ class Heartbeat:
     def _exit(self, code: int, message: str) -> None:
         """The main thread may be blocked for good, so nothing unwinds. A run survives that as it does a kill."""
         with suppress(OSError):
-            log(f"{message} The same command resumes the work.")
+            log(f"{message} {self.advice}")
             if sys.stderr.isatty():
                 write(sys.stderr, _SHOW_CURSOR)  # The progress bar has hidden it.
         if self._placement.rank == 0 and code == EXIT_FAILED:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from polyenc_core.errors import EXIT_FAILED, EXIT_UNFINISHED, EXIT_USER_ERROR, RunFailed
+from polyenc_core.errors import EXIT_FAILED, EXIT_UNFINISHED, EXIT_USER_ERROR, STARTS_OVER, RunFailed
 from polyenc_core.processes import die_with_parent, own_command, usable_cores
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.placement import RENDEZVOUS_FILE
@@ -21,7 +21,7 @@ from pretrain.engine.cluster.placement import RENDEZVOUS_FILE
 GRACE_SECONDS = 5
 
 
-def launch(argv: Sequence[str], count: int) -> int:
+def launch(argv: Sequence[str], count: int, advice: str = STARTS_OVER) -> int:
     ranks: list[subprocess.Popen[bytes]] = []
 
     def pass_on(number: int, _: object) -> None:
@@ -47,14 +47,14 @@ def launch(argv: Sequence[str], count: int) -> int:
                     signal.signal(number, pass_on)
             if stopping.received():
                 pass_on(stopping.received(), None)
-            return _wait(ranks)
+            return _wait(ranks, advice)
         finally:
             for process in ranks:
                 process.kill()
                 process.wait()
 
 
-def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+def _wait(ranks: list[subprocess.Popen[bytes]], advice: str) -> int:
     deadline = None
     while True:
         codes = [rank.poll() for rank in ranks]
@@ -63,7 +63,7 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
             rank, code = killed.popitem()
             raise RunFailed(
                 f"Rank {rank} was killed by {signal.Signals(-code).name}; with SIGKILL, memory may have run out. "
-                "The same command goes on from the newest checkpoint."
+                f"{advice}"
             )
         if failed and deadline is None:
             deadline = time.monotonic() + GRACE_SECONDS

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
-from polyenc_core.errors import RunFailed, UserError, first_line
+from polyenc_core.errors import STARTS_OVER, RunFailed, UserError, first_line
 from polyenc_core.processes import usable_cores
 from pretrain.devices import default_device
 from pretrain.engine.cluster.heartbeat import Heartbeat
@@ -69,7 +69,7 @@ class Ranks:
     """As a context manager, it names the lost rank when a collective fails, and ends the heartbeat."""
 
     def __init__(self, placement: Placement, device: torch.device, host_group: Any, heartbeat: Heartbeat) -> None:
-        self.placement, self.device = placement, device
+        self.placement, self.device, self.advice = placement, device, heartbeat.advice
         self.rank, self.size = placement.rank, placement.size
         self.is_first = self.rank == 0
         # Flags and counts travel between hosts, so that agreeing on them never waits for a GPU.
@@ -78,8 +78,9 @@ class Ranks:
         self.on_this_host = hosts.count(hosts[self.rank])
 
     @classmethod
-    def join(cls, placement: Placement, timeout_minutes: float) -> Self:
-        heartbeat, fault = Heartbeat(placement, timeout_minutes * 60), None
+    def join(cls, placement: Placement, timeout_minutes: float, advice: str = STARTS_OVER) -> Self:
+        """`advice` ends the message if the work is cut short."""
+        heartbeat, fault = Heartbeat(placement, timeout_minutes * 60, advice), None
         try:
             device = _device(placement)
         except UserError as error:  # It meets the others first, or they would wait for it.
@@ -124,7 +125,7 @@ class Ranks:
                 self._heartbeat.exit_if_a_rank_is_lost()
                 raise RunFailed(
                     f"Rank {self.rank} on {host_name()} lost touch with the others ({first_line(error)[-160:]}). "
-                    "The same command resumes the work."
+                    f"{self.advice}"
                 ) from None
         finally:
             self._heartbeat.stop()

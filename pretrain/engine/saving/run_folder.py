@@ -73,6 +73,7 @@ class RunFolder:
         self.blueprint = path / "blueprint"
         self.cache, self.held_out = path / "cache", path / "valid.jsonl"
         self._overwrite = overwrite
+        self.how_to_resume = f"The same command{' without --overwrite' * overwrite} resumes from the newest checkpoint."
 
     def description(self) -> Json:
         return RUN.read(self.path)
