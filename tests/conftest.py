@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 os.environ.setdefault("POLYENC_QUIET", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -9,7 +10,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 from tests.corpora import topic_pairs, write_conversations, write_lines
 from tests.gpu.choice import hide_gpus
-from tests.needs import hub_model, skip_unless
+from tests.needs import hub_model
 from tests.processes import polyenc
 
 hide_gpus()
@@ -25,7 +26,9 @@ def pytest_collection_modifyitems(items):
 def samples():
     """The folder of real samples."""
     folder = os.environ.get("POLYENC_SAMPLES")
-    skip_unless(folder and Path(folder).is_dir(), "POLYENC_SAMPLES does not name a folder of real samples")
+    if not folder:
+        pytest.skip("POLYENC_SAMPLES does not name a folder of real samples")
+    assert Path(folder).is_dir(), f"POLYENC_SAMPLES names {folder}, which is no folder"
     return Path(folder).resolve()
 
 
@@ -35,52 +38,55 @@ def bert_tiny():
 
 
 @pytest.fixture(scope="session")
-def conversations(tmp_path_factory):
-    return write_conversations(tmp_path_factory.mktemp("corpus") / "conversations.jsonl", 300)
+def made_once(tmp_path_factory):
+    """Gives the path that `make(path)` has written, for the first of pytest-xdist's workers that asked for it."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def path_of(name, make):
+        with FileLock(folder / f"{name}.lock"):
+            if not (folder / f"{name}.made").exists():
+                make(folder / name)
+                (folder / f"{name}.made").touch()
+        return folder / name
+
+    return path_of
 
 
 @pytest.fixture(scope="session")
-def small_shards(tmp_path_factory, conversations):
-    out = tmp_path_factory.mktemp("small") / "shards"
-    polyenc("shard", conversations, "--out", out, "--vocab-size", 400, "--max-tokens", 48, "--set", "valid_share=0.1")
-    return out
+def conversations(made_once):
+    return made_once("conversations.jsonl", lambda path: write_conversations(path, 300))
 
 
 @pytest.fixture(scope="session")
-def small_encoder(tmp_path_factory, small_shards):
+def small_shards(made_once, conversations):
+    flags = ("--vocab-size", 400, "--max-tokens", 48, "--set", "valid_share=0.1")
+    return made_once("shards", lambda out: polyenc("shard", conversations, "--out", out, *flags))
+
+
+@pytest.fixture(scope="session")
+def small_encoder(made_once, small_shards):
     """A briefly pre-trained tiny BERT."""
-    run = tmp_path_factory.mktemp("small") / "run"
-    polyenc(
-        "pretrain", "--data", small_shards, "--out", run, "--size", "tiny", "--steps", 4, "--global-batch-tokens", 512
-    )
-    return run / "model"
+    flags = ("--size", "tiny", "--steps", 4, "--global-batch-tokens", 512)
+    return made_once("encoder", lambda run: polyenc("pretrain", "--data", small_shards, "--out", run, *flags)) / "model"
 
 
 @pytest.fixture(scope="session")
-def task_files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("task")
-    return write_lines(folder / "train.jsonl", topic_pairs(600)), write_lines(
-        folder / "valid.jsonl", topic_pairs(60, 1, 9)
-    )
+def task_files(made_once):
+    train = made_once("train.jsonl", lambda path: write_lines(path, topic_pairs(600)))
+    return train, made_once("valid.jsonl", lambda path: write_lines(path, topic_pairs(60, 1, 9)))
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, task_files, small_encoder):
+def trained(made_once, task_files, small_encoder):
     """Gives a run of an architecture, trained on first use."""
-    folder = tmp_path_factory.mktemp("trained")
 
-    def run_of(arch):
-        if not (folder / arch).exists():
-            own = (
-                ["--steps", 3, "--global-batch-size", 4]
-                if arch == "cross"
-                else ["--steps", 30, "--global-batch-size", 32]
-            )
-            polyenc(
-                "finetune", "--train", task_files[0], "--valid", task_files[1], "--init", small_encoder, "--arch", arch,
-                "--out", folder / arch, "--max-context-tokens", 24, "--max-candidate-tokens", 12, "--dropout", 0,
-                "--set", "valid_epochs=2", *own,
-            )  # fmt: skip
-        return folder / arch
+    def train(run):
+        steps, batch = (3, 4) if run.name == "cross" else (30, 32)
+        polyenc(
+            "finetune", "--train", task_files[0], "--valid", task_files[1], "--init", small_encoder, "--arch", run.name,
+            "--out", run, "--max-context-tokens", 24, "--max-candidate-tokens", 12, "--dropout", 0,
+            "--set", "valid_epochs=2", "--steps", steps, "--global-batch-size", batch,
+        )  # fmt: skip
 
-    return run_of
+    return lambda arch: made_once(arch, train)

@@ -141,6 +141,7 @@ def test_init_with_another_tokenizer_is_refused_with_the_command_that_mends_it(
     assert logged(tmp_path / "run", "mlm_loss")[0] < 9.5  # From scratch it would be log(30,522) = 10.3.
 
 
+@pytest.mark.slow
 def test_size_base_takes_a_real_step(small_shards, tmp_path):
     keys = settings(steps=1, global_batch_tokens=64, micro_batch_tokens=None, zero_stage=0, valid_tokens=48)
     assert "86," in polyenc("pretrain", "--size", "base", "--data", small_shards, "--out", tmp_path, *keys).err

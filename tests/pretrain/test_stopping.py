@@ -210,6 +210,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_nproc_passes_a_signal_on_and_ends_when_a_rank_dies(tmp_path, command):
     words = ["polyenc", *command(tmp_path, ENDLESS, **KEYS), "--nproc", 2]
     with launched(*words) as launcher:
@@ -227,6 +228,7 @@ def test_nproc_passes_a_signal_on_and_ends_when_a_rank_dies(tmp_path, command):
     assert all(map(is_gone, ranks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
 def test_the_same_command_runs_under_other_launchers(launcher, tmp_path, command, unbroken):
     # torchrun's own server would listen on every interface, so its agents meet in a file.
