@@ -54,7 +54,9 @@ def train(init, shards, steps, keys):
     optimizer = kind(groups, lr=keys["lr"], betas=(keys["beta1"], keys["beta2"]), eps=keys["epsilon"])
     stream, history = PairStream([ShardSet(str(shards))], keys["global_batch_tokens"], seed=0), []
     for step in range(1, steps + 1):
-        mlm, next_ = {"joint": (1, 1), "mlm": (1, 0), "alternate": (step % 2, 1 - step % 2)}[keys["objectives"]]
+        mlm, next_ = {"joint": (1, 1), "mlm": (1, 0), "next": (0, 1), "alternate": (step % 2, 1 - step % 2)}[
+            keys["objectives"]
+        ]
         losses = stock_losses(model, stream.batch(step - 1, masks=bool(mlm), false_labels=bool(next_)))
         loss = sum(part for part, used in zip(losses, (mlm, next_), strict=True) if used)
         for parameter in named.values():

@@ -5,6 +5,7 @@ With beta1 = 0, Adam's first moment is the clipped gradient that it was given, s
 
 import pytest
 
+from pretrain.objectives import MIXTURES, OBJECTIVES
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
 from tests.pretrain.runs import KEYS, assert_state_close, content_of, logged, run_all, state_of
@@ -20,8 +21,9 @@ CASES = [
         (ranks, {"ds_config": layout}, {"objectives": objectives})
         for ranks in (1, 2, 3)
         for layout in LAYOUTS
-        for objectives in ("alternate", "joint")
+        for objectives in MIXTURES
     ),
+    *((2, {"ds_config": "zero3"}, {"objectives": objective}) for objective in OBJECTIVES),
     *((2, {"ds_config": layout}, {}) for layout in OFFLOADS),
     *((2, {"ds_config": layout, "activation_checkpointing": True}, {"clip_norm": 0}) for layout in LAYOUTS),
     *((3, {"ds_config": layout, "micro_batch_tokens": 10}, SCARCE) for layout in LAYOUTS),

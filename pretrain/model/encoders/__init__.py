@@ -43,6 +43,6 @@ def pretraining_for(config: Json) -> Pretraining:
         return pretraining
     supported = ", ".join(name for name, encoder in ENCODERS.items() if encoder.pretraining)
     raise UserError(
-        f"--init is a {config['model_type']} model, and pre-training continues only from: {supported}. "
+        f"--init has the model_type {config['model_type']}, and pre-training continues only from: {supported}. "
         "`finetune` takes others."
     )
