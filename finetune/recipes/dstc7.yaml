@@ -38,4 +38,4 @@ cross:
   epochs: 12
   reduction: first
   drawn_negatives: 15
-  hard_negatives: 15  # GUESS: drawn afresh each epoch from the 99 that the file supplies.
+  hard_negatives: 15  # GUESS: drawn again each epoch from the 99 that the file supplies.

@@ -90,8 +90,8 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     host += 12 * shape.parameters if on_gpu else states + activations
     checkpoint = shape.parameters * 4 * (1 + len(OPTIMIZERS[config.optimizer].state))  # All in fp32.
     disk = checkpoint * (config.keep_checkpoints + 1) + 4 * shape.parameters
-    continues = run.earlier() is not None and resume_step(run)
-    start = f"continues from step {continues:,}" if continues else "step 0"
+    resumes_at = run.earlier() is not None and resume_step(run)
+    start = f"continues from step {resumes_at:,}" if resumes_at else "step 0"
     rows = {
         "steps": f"{job.total_steps:,}" + (f", or {config.max_hours:g} hours" if config.max_hours else ""),
         "tokens": f"{step_tokens * job.total_steps:,.0f} in all, {step_tokens:,.0f} a step, "
@@ -112,7 +112,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
         warn(note)
     warn_of_waste(job, ranks, on_gpu)
     free = shutil.disk_usage(next(path for path in (run.path, *run.path.absolute().parents) if path.exists())).free
-    if free < disk and not continues:
+    if free < disk and not resumes_at:
         warn(
             f"The disk of {run.path} has only {format_bytes(free)} free. Lower --keep-checkpoints, "
             "or choose another --out."
