@@ -13,6 +13,7 @@ from typing import NoReturn
 from polyenc import __version__
 from polyenc_core.console import log, say
 from polyenc_core.errors import EXIT_UNFINISHED, STARTS_OVER, UserError, suggestion
+from polyenc_core.urls import redact_text
 from pretrain.model.cpu_kernels import limit_onednn_cache
 
 # A command's module, and its line of help. The module holds a `Command` under the command's name in capitals.
@@ -109,9 +110,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if "--verbose" in argv:
             import traceback
 
-            traceback.print_exc()
+            log(redact_text(traceback.format_exc().rstrip(), argv))
         if str(error):  # Empty where another rank has said it.
-            log(f"error: {error}")
+            log(f"error: {redact_text(str(error), argv)}")
         return error.exit_code
     except KeyboardInterrupt:
         log(f"Interrupted. {command.interrupted if command else 'Nothing was done.'}")

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self, TextIO
 
+from polyenc_core.urls import redact_text
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 PLAIN_PROGRESS_SECONDS = 15
 
@@ -35,7 +37,7 @@ def say(message: str = "") -> bool:
 
 
 def log(message: str) -> None:
-    write(sys.stderr, printable(message) + "\n")
+    write(sys.stderr, printable(redact_text(message)) + "\n")
 
 
 def warn(message: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from polyenc_core.errors import UserError, suggestion
+from polyenc_core.urls import redact
 
 Config = TypeVar("Config")
 Facts = TypeVar("Facts")
@@ -47,6 +48,12 @@ def one_of(table: Collection[str], default: str, text: str, **options: Any) -> A
     field.json_schema_extra["choices"] = lambda: list(table)
     field.metadata.append(AfterValidator(check))
     return field
+
+
+def _redacted(value: object) -> object:
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 class Settings(BaseModel):
@@ -108,11 +115,15 @@ class Settings(BaseModel):
             reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
             if not problem["loc"]:
                 raise UserError(f"{reason}.") from None
-            name = cls.spelling(str(problem["loc"][0]))
-            raise UserError(f"{name} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}.") from None
+            name, value = cls.spelling(str(problem["loc"][0])), _redacted(problem["input"])
+            raise UserError(f"{name} cannot be {value!r}: {reason[0].lower()}{reason[1:]}.") from None
 
     def replace(self, **changes: object) -> Self:
         return self.build({**self.model_dump(exclude_unset=True), **changes})
+
+    def shown(self) -> dict[str, Any]:
+        """Every key, as it may be printed or stored: without the secrets of URLs."""
+        return {key: _redacted(value) for key, value in {**self.model_dump(mode="json"), **self.defining()}.items()}
 
     def defining(self) -> dict[str, Any]:
         """The keys that define the result."""

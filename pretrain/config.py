@@ -10,7 +10,8 @@ from polyenc_core.settings import Rule, one_of, setting
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.schedules import SCHEDULES
 from pretrain.objectives import MIXTURES, OBJECTIVES
-from shards.remote import DEFAULT_CACHE_GB
+from shards.remote import DEFAULT_CACHE_GB, ShardCache
+from shards.shard_set import ShardSet
 
 Size = Literal["tiny", "mini", "small", "base", "large"]
 # Layers and width.
@@ -109,3 +110,7 @@ class PretrainConfig(TrainingConfig):
             others = ", ".join(name for name, row in SCHEDULES.items() if not row.decays_on_plateau)
             raise ValueError(f"The {self.schedule} schedule is for fine-tuning. Choose one of {others}")
         return self
+
+
+def open_sets(config: PretrainConfig) -> list[ShardSet]:
+    return [ShardSet(location, ShardCache(config.cache_dir, config.cache_gb)) for location in config.data]

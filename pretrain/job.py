@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
-from pretrain.config import RULES, SIZES, Facts, PretrainConfig
+from polyenc_core.urls import redact
+from pretrain.config import RULES, SIZES, Facts, PretrainConfig, open_sets
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
 from pretrain.engine.saving.run_folder import RunFolder
@@ -18,7 +19,6 @@ from pretrain.model.encoders import DEFAULT_MODEL, pretraining_for
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
 from pretrain.objectives import in_every_pass
 from shards.locating import locate_model
-from shards.remote import ShardCache
 from shards.shard_set import ShardSet
 from shards.tokenizer import TextTokenizer
 
@@ -37,15 +37,12 @@ def given_values(recipe: str | None, flags: Values) -> Values:
     return overlay(values, flags)
 
 
-def open_sets(config: PretrainConfig) -> list[ShardSet]:
-    return [ShardSet(location, ShardCache(config.cache_dir, config.cache_gb)) for location in config.data]
-
-
-def _check_sets(sets: list[ShardSet]) -> None:
+def _check_tokenizers(sets: list[ShardSet], init: str | None) -> None:
     for shard_set in sets:
-        shard_set.check_present()
         if shard_set.tokenizer.fingerprint != sets[0].tokenizer.fingerprint:
             raise _other_tokenizer(shard_set, sets[0].location)
+    if init and TextTokenizer.open(init).fingerprint != sets[0].tokenizer.fingerprint:
+        raise _other_tokenizer(sets[0], init)
 
 
 def _other_tokenizer(shard_set: ShardSet, wanted: str) -> UserError:
@@ -60,8 +57,6 @@ def _other_tokenizer(shard_set: ShardSet, wanted: str) -> UserError:
 def _check_init(init: str, folder: Path, sets: list[ShardSet], config: PretrainConfig) -> Json:
     model = read_model_config(folder, init)
     pretraining_for(model)  # Refuses a model that cannot be continued.
-    if TextTokenizer.open(str(folder)).fingerprint != sets[0].tokenizer.fingerprint:
-        raise _other_tokenizer(sets[0], init)
     if config.size and SIZES[config.size] != (model.get("num_hidden_layers"), model.get("hidden_size")):
         raise UserError(f"--init {init} is not of --size {config.size}. Leave out --size.")
     if (longest := max(shard_set.max_tokens for shard_set in sets)) > (positions := usable_positions(model)):
@@ -75,13 +70,16 @@ def _check_init(init: str, folder: Path, sets: list[ShardSet], config: PretrainC
 def plan_pretraining(values: Values, run: RunFolder) -> PretrainJob:
     given = PretrainConfig.build(values)
     sets = open_sets(given)
-    _check_sets(sets)
+    for shard_set in sets:
+        shard_set.check_present()
     inputs = {f"--data set {number}": shard_set.fingerprint for number, shard_set in enumerate(sets, 1)}
     model = DEFAULT_MODEL
     if given.init:
         folder = locate_model(given.init)
         model = _check_init(given.init, folder, sets, given)
         inputs["--init"] = model_fingerprint(folder)
+    if run.earlier() is None:  # A run's inputs cannot change, and were compared when it began.
+        _check_tokenizers(sets, given.init)
     width = model.get("hidden_size", SIZES[given.size or "base"][1])
     tokens = [shard_set.manifest["train"]["tokens"] for shard_set in sets]
     longest = max(shard_set.max_tokens for shard_set in sets)
@@ -113,7 +111,7 @@ class PretrainJob(Job):
         return [weight / sum(weights) for weight in weights]
 
     def epochs_by_input(self) -> list[tuple[str, float]]:
-        sets = zip(self.config.data, self._batch_fractions, self.set_tokens, strict=True)
+        sets = zip(map(redact, self.config.data), self._batch_fractions, self.set_tokens, strict=True)
         return [(name, self.total_steps * self.step_tokens * fraction / tokens) for name, fraction, tokens in sets]
 
     def batch_flag(self, tokens: int) -> str:
@@ -122,7 +120,8 @@ class PretrainJob(Job):
     def _warn_of_mismatches(self, sets: list[ShardSet]) -> None:
         config = self.config
         if config.data_kind and all(shard_set.kind != config.data_kind for shard_set in sets):
-            warn(f"The recipe is meant for {config.data_kind}, and {', '.join(config.data)} holds {sets[0].kind}.")
+            names = ", ".join(shard_set.location for shard_set in sets)
+            warn(f"The recipe is meant for {config.data_kind}, and {names} holds {sets[0].kind}.")
         if self.total_steps < config.warmup_steps:
             warn(
                 f"The run ends at step {self.total_steps:,}, inside its warm-up of {config.warmup_steps:,} "

@@ -8,12 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pretrain.config import PretrainConfig
+from pretrain.config import PretrainConfig, open_sets
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import Measure, StepWork, Task, Validation
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.zero.engine import Engine
-from pretrain.job import open_sets
 from pretrain.model.encoder import training_flops, tune_for_training
 from pretrain.model.packing import chunks_needed, split_by_length
 from pretrain.objectives import OBJECTIVES, cycle_of, in_every_pass, trained_by

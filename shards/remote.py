@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError, WriteError, first_line, writing
+from polyenc_core.urls import is_url, redact
 
 DEFAULT_CACHE_GB = 20.0
 RETRY_PAUSES = (0.1, 0.5, 1, 2, 5, 15, 30, 60, 120)
@@ -31,13 +32,15 @@ _LOCK_DIGITS = 3
 _HTTP_REFUSAL = 22
 
 
-def is_url(location: str) -> bool:
-    return bool(re.match(r"pipe:|[a-z][a-z0-9]+://", location))
-
-
 def join_url(location: str, name: str) -> str:
     """`{}` marks where a file's name goes, as a `pipe:` command or a signed URL needs."""
     return location.replace("{}", name) if "{}" in location and is_url(location) else f"{location.rstrip('/')}/{name}"
+
+
+def shown_url(url: str) -> str:
+    """For messages. It still names the file where that was inside the hidden part."""
+    shown, name = redact(url), re.search(r"\b((train|valid)-\d+\.tar|(manifest|tokenizer\w*)\.json)", url)
+    return f"{name[0]} from {shown}" if name and name[0] not in shown else shown
 
 
 def _chunks(stream: Any) -> Iterator[bytes]:
@@ -74,8 +77,9 @@ def _attempt(url: str, file: IO[bytes], limit: int) -> tuple[str, bool] | None:
         raise
     except Exception as error:  # Each scheme has its own kinds.
         if process is None:
-            cure = "; for another scheme write pipe:COMMAND {}" if "no gopen handler" in str(error) else ""
-            return first_line(error) + cure, not isinstance(error, FileNotFoundError | ValueError)
+            if "no gopen handler" in str(error):
+                return "its scheme is unknown; for another scheme write pipe:COMMAND {}", False
+            return first_line(error).replace(url, redact(url)), not isinstance(error, FileNotFoundError | ValueError)
         if isinstance(error, TimeoutError):
             return str(error), True
         # The error's own text holds the command line, and with it any access token.
@@ -98,9 +102,9 @@ def _download(url: str, file: IO[bytes], limit: int, is_right: Callable[[], bool
             failure = "what arrives is damaged, or is another file", wrong < _WRONG_CONTENT_ATTEMPTS
         problem, may_pass = failure
         if not may_pass or pause is None:
-            raise UserError(f"Cannot fetch {url}: {problem}. Check the address, and the file there.")
+            raise UserError(f"Cannot fetch {shown_url(url)}: {problem}. Check the address, and the file there.")
         if pause >= 2:
-            warn(f"Fetching {url} failed ({problem}); trying again in {pause} s.")
+            warn(f"Fetching {shown_url(url)} failed ({problem}); trying again in {pause} s.")
         time.sleep(pause)
 
 

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import fingerprint
+from polyenc_core.urls import HIDDEN, is_url, redact
 from shards.blocks import Block
 from shards.formats import SHARDS
 from shards.manifest import Shard, checked_splits
-from shards.remote import SMALL_FILE_BYTES, ShardCache, fetch_small, is_url, join_url
+from shards.remote import SMALL_FILE_BYTES, ShardCache, fetch_small, join_url, shown_url
 from shards.tokenizer import FILES, TextTokenizer
 
 
@@ -37,13 +38,16 @@ def _check_plain(data: bytes, shard: Shard) -> None:
 
 class ShardSet:
     def __init__(self, location: str, cache: ShardCache | None = None) -> None:
-        self.location = location
+        if is_url(location) and HIDDEN in location:
+            raise UserError(f"{location} has {HIDDEN} where its secrets were left out. Give the whole URL with --data.")
+        # Only `location` may be printed or stored.
+        self._address, self.location = location, redact(location)
         self._cache = (cache or ShardCache()) if is_url(location) else None
         if self._cache is None:
             self.manifest = SHARDS.read(Path(location))
         else:
             content = fetch_small(join_url(location, SHARDS.marker), _is_whole_json)
-            self.manifest = SHARDS.parse(content, location)
+            self.manifest = SHARDS.parse(content, self.location)
         try:
             self.splits = checked_splits(self.manifest)
         except ValueError as error:
@@ -53,7 +57,9 @@ class ShardSet:
         self._tokenizer_checksums: dict[str, str] = self.manifest["tokenizer"]
 
     def _damaged(self, name: str, what: str) -> UserError:
-        return UserError(f"{join_url(self.location, name)} {what}. Copy it again, or rebuild the set with --overwrite.")
+        return UserError(
+            f"{shown_url(join_url(self._address, name))} {what}. Copy it again, or rebuild the set with --overwrite."
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -72,7 +78,7 @@ class ShardSet:
             return hashlib.sha256(content).hexdigest() == self._tokenizer_checksums[name]
 
         if self._cache is not None:
-            return fetch_small(join_url(self.location, f"tokenizer/{name}"), is_right)
+            return fetch_small(join_url(self._address, f"tokenizer/{name}"), is_right)
         with self._open_local(f"tokenizer/{name}") as file:
             content = file.read(min(os.fstat(file.fileno()).st_size, SMALL_FILE_BYTES))
         if not is_right(content):
@@ -84,7 +90,7 @@ class ShardSet:
         return dict(sum((Counter(source["skipped"]) for source in self.manifest["sources"].values()), Counter[str]()))
 
     def _open_local(self, name: str) -> io.BufferedReader:
-        path = Path(self.location) / name
+        path = Path(self._address) / name
         try:
             if not path.is_file():  # Opening a pipe would hang.
                 raise self._damaged(name, "is missing")
@@ -94,7 +100,7 @@ class ShardSet:
 
     def _open(self, shard: Shard) -> io.BufferedReader:
         if self._cache is not None:
-            return self._cache.open(join_url(self.location, shard.name), shard.bytes, shard.sha256)
+            return self._cache.open(join_url(self._address, shard.name), shard.bytes, shard.sha256)
         file = self._open_local(shard.name)
         if (size := os.fstat(file.fileno()).st_size) != shard.bytes:
             file.close()
@@ -108,11 +114,13 @@ class ShardSet:
 
     def prefetch(self, shard: Shard) -> None:
         if self._cache is not None:
-            self._cache.prefetch(join_url(self.location, shard.name), shard.bytes, shard.sha256)
+            self._cache.prefetch(join_url(self._address, shard.name), shard.bytes, shard.sha256)
 
     def check_present(self) -> None:
         """Refuse a local set with a shard missing or of the wrong size. Remote shards are checked as they arrive."""
-        for split in self.splits.values() if self._cache is None else ():
+        if self._cache is not None:
+            return
+        for split in self.splits.values():
             for shard in split.shards:
                 self._open(shard).close()
 

@@ -148,7 +148,13 @@ class TextTokenizer:
     def fingerprint(self) -> str:
         """Equal for two tokenizers that turn text into the same ids."""
         state = json.loads(self._backend.to_str())
-        return fingerprint([state["model"], state["normalizer"], state["pre_tokenizer"], self.special_ids])
+        # The special tokens of the model's own vocabulary are left out, so that stored fingerprints stay valid.
+        added = [
+            token
+            for token in state["added_tokens"]
+            if not token["special"] or self._backend.model.token_to_id(token["content"]) != token["id"]
+        ]
+        return fingerprint([state["model"], state["normalizer"], state["pre_tokenizer"], self.special_ids, *added])
 
     @cached_property
     def splits_at_spaces(self) -> bool:

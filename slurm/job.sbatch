@@ -34,7 +34,7 @@ cd @folder@
 logs=@logs@
 mkdir -p "$logs"
 kept=$logs/${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}.sbatch
-[[ -e $kept ]] || cat "$0" >"$kept"
+[[ -e $kept ]] || (umask @umask@ && cat "$0" >"$kept")
 
 # Ranks take their place, device and port from Slurm, never from the shell that submitted the job.
 unset RANK WORLD_SIZE LOCAL_RANK MASTER_PORT POLYENC_RENDEZVOUS
@@ -48,24 +48,27 @@ export SLURM_EXPORT_ENV=ALL
 trap - ERR
 set +eu
 
-# What has been saved so far, and whether that is all.
+# What has been saved so far.
 progress() { printf '%s\n' @progress@ | cksum; }
-is_finished() { @is_finished@; }
 submit_again=@submit_again@
+# In a variable, since bash prints a killed command as it was written, and a URL may hold a secret.
+command=(@command@)
+# A training creates this file once it is finished. Exit code 0 alone may come from a wrapper.
+export POLYENC_FINISHED_FILE=$logs/.$job.finished
+must_confirm=@must_confirm@
 
 before=$(progress) code=75
 if [[ -z $warned$ending ]]; then
     # srun does not inherit --cpus-per-task in every version of Slurm.
     srun --ntasks=$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1})) --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-        @srun_options@ \
-        @command@ &
+        @srun_options@ "${command[@]}" &
     step=$!
     while woken=''; wait "$step"; code=$?; [[ $woken ]]; do :; done
     step=''
 fi
 
 if ((code == 0)); then
-    is_finished && say "Finished." && exit 0
+    [[ $must_confirm == no || -e $POLYENC_FINISHED_FILE ]] && say "Finished." && exit 0
     say "The tasks ended without an error, but the work is not finished."
     code=1
 fi

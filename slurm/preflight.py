@@ -15,6 +15,7 @@ from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import check_target
+from polyenc_core.urls import is_url, redact
 from pretrain.config import PretrainConfig
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
@@ -26,7 +27,6 @@ from shards.build.plan import survey
 from shards.config import CorpusOptions
 from shards.formats import RUN
 from shards.locating import locate_model
-from shards.remote import is_url
 from shards.shard_set import ShardSet
 from shards.text.inputs import expand_inputs
 from slurm.memory import warn_if_short_of_memory
@@ -58,7 +58,7 @@ class Inputs:
             except UserError as error:
                 if not self._predecessors.may_write_anything:
                     raise
-                warn(f"Unless an --after job writes {name}, this job will fail: {error}")
+                warn(f"Unless an --after job writes {redact(name)}, this job will fail: {error}")
             else:
                 present.append(name)
         self.are_all_there &= present == given

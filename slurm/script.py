@@ -10,7 +10,7 @@ from pathlib import Path
 
 from polyenc_core.errors import UserError
 from polyenc_core.processes import own_command
-from shards.formats import RUN
+from polyenc_core.urls import redact
 from slurm.site import Site, option_name
 from slurm.work import TRAINING, Work
 
@@ -104,7 +104,6 @@ class Script:
 
     def text(self, after: Sequence[str] = ()) -> str:
         work, site = self.work, self.site
-        run = work.out.resolve() / RUN.marker if work.out and work.command in TRAINING else None
         exports = [f"export {name}={quote(value)}" for name, value in site.variables.items()]
         values = {
             "directives": "\n".join(map(_directive, self.options(after))),
@@ -113,8 +112,9 @@ class Script:
             "logs": quote(work.logs),
             "setup": "\n".join([*site.setup, *exports]),
             "progress": f"{quote(work.saved[0])}/{work.saved[1]}" if work.saved else "nothing",
-            "is_finished": f"""grep -q '"finished": {{' {quote(run)}""" if run else "true",
-            "submit_again": quote(f"cd {quote(Path.cwd())} && {join(self.again)}"),
+            "must_confirm": "yes" if work.command in TRAINING else "no",
+            "umask": "077" if work.has_secrets else '"$(umask)"',
+            "submit_again": quote(f"cd {quote(Path.cwd())} && {join([redact(word) for word in self.again])}"),
             "srun_options": join(self._srun_options()),
             "command": self._command(),
         }

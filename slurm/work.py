@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from polyenc_core.errors import UserError
+from polyenc_core.urls import redact
 from slurm.site import Site, option_name
 
 SHARED_LOGS = "slurm-logs"
@@ -33,6 +34,11 @@ class Work:
     @property
     def command(self) -> str:
         return self.argv[0]
+
+    @property
+    def has_secrets(self) -> bool:
+        """Whether a URL in the command may grant access, so that only its owner should read the script."""
+        return any(redact(word) != word for word in self.argv)
 
     @property
     def name(self) -> str:

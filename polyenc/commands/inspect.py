@@ -14,6 +14,7 @@ from polyenc.flags import add_settings, given_settings
 from polyenc_core.console import say, show_table
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
+from polyenc_core.urls import is_url
 from pretrain.engine.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.formats import CHECKPOINT, ENCODER
@@ -124,8 +125,7 @@ def _define(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     path = Path(args.path)
-    is_url = not path.exists() and ("://" in args.path or args.path.startswith("pipe:"))
-    shard_set = ShardSet(args.path) if is_url or (path / SHARDS.marker).exists() else None
+    shard_set = ShardSet(args.path) if is_url(args.path) or (path / SHARDS.marker).exists() else None
     if shard_set:
         (shard_set.verify if args.verify else shard_set.check_present)()
     description = (

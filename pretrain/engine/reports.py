@@ -52,7 +52,7 @@ def warn_of_waste(job: Job, ranks: int, on_gpu: bool) -> None:
 def show_settings(job: Job, flags: Collection[str]) -> None:
     """Every key's value and its source. `flags` are the keys that the command line set."""
     rows = []
-    for key, value in {**job.config.model_dump(mode="json"), **job.config.defining()}.items():
+    for key, value in job.config.shown().items():
         shown, source, rule = json.dumps(value, ensure_ascii=False), job.sources[key], job.config.rule_text(key)
         if source == GIVEN:
             source = "flag or --set" if key in flags else "recipe"

@@ -1,9 +1,11 @@
 """From a command to ranks that train. Mistakes are found before torch is imported, wherever that is possible."""
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from polyenc_core.console import log
-from polyenc_core.errors import RunFailed, UserError, first_line
+from polyenc_core.errors import RunFailed, UserError, first_line, writing
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, Placement, count_gpus, find_placement, use_local_caches
@@ -41,6 +43,14 @@ def local_ranks(config: TrainingConfig) -> int:
 
 def start(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, argv: Sequence[str]) -> int:
     """`config` holds what was given, and `plan` resolves it against the data. Returns the exit code."""
+    code = _start(config, plan, run, argv)
+    if code == 0 and (confirmation := os.environ.get("POLYENC_FINISHED_FILE")):  # slurm/job.sbatch waits for it.
+        with writing(Path(confirmation)):
+            Path(confirmation).touch()
+    return code
+
+
+def _start(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, argv: Sequence[str]) -> int:
     placement = find_placement()
     use_local_caches()
     if placement is not ALONE:

@@ -117,6 +117,8 @@ class Build:
         plan = Plan.make(self._names, self._config, self._tokenizer)
         if SHARDS.is_at(self._out) and not self._overwrite:
             finished = ShardSet(str(self._out))
+            if finished.manifest["settings"].get("tokenizer"):  # A stored fingerprint may leave out added tokens.
+                finished.manifest["settings"]["tokenizer"] = finished.tokenizer.fingerprint
             refuse_changes(self._out, changes_between(finished.manifest, plan.description))
             finished.check_present()
             return None

@@ -1,6 +1,6 @@
 """Fetching a remote set's shards before a rank needs them. While one rank waits for a download, all ranks wait."""
 
-from shards.remote import is_url
+from polyenc_core.urls import is_url
 from shards.shard_set import ShardSet
 from shards.stream.order import EpochOrder
 

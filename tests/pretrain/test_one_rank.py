@@ -59,3 +59,9 @@ def weights_by_stage():
 
 def test_a_parameter_without_a_gradient_moves_as_under_zero():
     torch.testing.assert_close(*on_ranks(1, weights_by_stage)[0])
+
+
+def test_a_finished_run_confirms_that_to_a_job_script_also_when_it_had_nothing_to_do(tmp_path, command):
+    for name in ("first", "again"):
+        polyenc(*command(tmp_path / "run", 1), env={"POLYENC_FINISHED_FILE": str(tmp_path / name)})
+        assert (tmp_path / name).exists()

@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import os
 import shutil
 import threading
 from collections import Counter, defaultdict
@@ -14,7 +15,7 @@ from shards import remote
 from shards.remote import ShardCache
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
-from tests.processes import on_ranks
+from tests.processes import on_ranks, polyenc, refusal
 from tests.shards.sets import build, manifest_of, sequences_of
 
 STEPS = 20
@@ -185,3 +186,53 @@ def test_verifying_looks_at_the_servers_copy(server, tmp_path):
     (server.folder / FIRST).write_bytes(bytes(10**6))
     with pytest.raises(UserError, match=f"{FIRST}: what arrives is damaged"):
         shard_set.verify()
+
+
+SECRET = "s3cr3t"
+
+
+def addresses_with_secrets(server):
+    return [
+        f"{server.url}/{{}}?signature={SECRET}",
+        server.url.replace("//", f"//me:{SECRET}@"),
+        f"pipe:env TOKEN={SECRET} cat {server.folder}/{{}}",
+    ]
+
+
+def test_a_failed_download_names_the_file_but_no_secret(server, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(remote, "RETRY_PAUSES", (2,))  # Long enough for a warning.
+    (server.folder / FIRST).unlink()
+    for address in addresses_with_secrets(server):
+        with pytest.raises(UserError, match=f"Cannot fetch .*{FIRST}") as caught:
+            ShardSet(address, ShardCache(str(tmp_path))).read_block("train", 0)
+        assert SECRET not in str(caught.value)
+    err = capfd.readouterr().err
+    assert "trying again" in err and SECRET not in err
+
+
+def test_a_run_prints_and_stores_no_secret(server, tmp_path):
+    addresses, run = addresses_with_secrets(server), tmp_path / "run"
+    keys = ["--size", "tiny", "--steps", 1, "--global-batch-tokens", 512, "--set", f"cache_dir={tmp_path}"]
+    argv = ["pretrain", "--data", *addresses, "--out", run, *keys, "--set", "valid_tokens=200"]
+    for ended in (polyenc(*argv, "--dry-run"), polyenc("inspect", addresses[0])):
+        assert "signature" not in ended.out and "?***" in ended.out and SECRET not in ended.out + ended.err
+    assert SECRET not in polyenc(*argv).err
+    stored = [path.read_bytes() for path in run.rglob("*") if path.is_file()]
+    assert sum(b"pipe:env ***" in content for content in stored) == 2  # config.yaml, and TensorBoard's copy.
+    assert not any(SECRET.encode() in content for content in stored)
+
+    as_recipe = ["pretrain", run / "config.yaml", "--out", run]
+    assert "Give the whole URL with --data" in refusal(*as_recipe)
+    assert "already finished" in polyenc(*as_recipe, "--data", *addresses).err
+
+
+def test_an_address_in_the_wrong_place_is_refused_without_its_secret(server, tmp_path, capsys, monkeypatch):
+    from polyenc.cli import main
+
+    monkeypatch.setattr("os.environ", dict(os.environ))  # The command sets variables.
+    out = ["--out", str(tmp_path / "out")]
+    for address in addresses_with_secrets(server):
+        for argv in (["shard", address, *out], ["export", address, *out], ["inspect", "x", address]):
+            assert main([*argv, "--verbose"]) == 2
+            err = capsys.readouterr().err
+            assert "***" in err and SECRET not in err

@@ -60,6 +60,17 @@ def seen_in_tree(code):
             yield from (node.wiki_markup or " ") if node.self_closing else seen_in_tree(node.contents)
 
 
+def test_the_parsers_private_tokenizer_agrees_with_its_public_tree():
+    """Needs no samples, so that it guards every upgrade of mwparserfromhell."""
+    markup = (
+        "== Title ==\n''A'' {{box|x={{{1}}}}}[[cat]] [[Dog|dogs]][[File:a.png|thumb|b]][[fr:Chat]]<!-- c --> "
+        "&amp;&#65;&#x42; [http://example.org site]<ref>''gone</ref><br/><b>bold</b>\n* item"
+    )
+    tree = mwparserfromhell.parse(markup, skip_style_tags=True)
+    expected = "\n''A'' cat dogs &AB site bold\n* item"
+    assert visible_text(markup, HIDDEN) == "".join(seen_in_tree(tree)) == expected
+
+
 def test_wikipedia_dump(samples):
     (path,) = (samples / "wikipedia").glob("*.bz2")
     name, documents, tally = read(path)

@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polyenc_core.errors import UserError
+from polyenc_core.storage import fingerprint
+from pretrain.engine.saving.run_folder import RunFolder
+from pretrain.job import plan_pretraining
 from shards.build import words
 from shards.build.vocabulary import train_tokenizer
 from shards.build.words import WordCache
@@ -165,3 +169,34 @@ def test_a_tokenizer_that_cannot_serve_is_refused(own, conversations, tmp_path):
             (tmp_path / name).write_bytes(content)
         with pytest.raises(UserError, match=f"{tmp_path}.*{cause}"):
             build(conversations, tmp_path / "set", tokenizer=str(tmp_path))
+
+
+def test_added_tokens_change_the_fingerprint_and_sets_with_the_old_one_still_work(
+    small_shards, conversations, tmp_path
+):
+    plain = ShardSet(str(small_shards)).tokenizer
+    for word in ("covid", "zebra"):
+        tokenizer = stock(small_shards / "tokenizer")
+        tokenizer.add_tokens([word])
+        tokenizer.save_pretrained(tmp_path / word)
+    covid, zebra = (TextTokenizer.open(str(tmp_path / word)) for word in ("covid", "zebra"))
+    assert len({plain.fingerprint, covid.fingerprint, zebra.fingerprint}) == 3
+
+    state = json.loads(plain.files["tokenizer.json"])
+    old = fingerprint([state["model"], state["normalizer"], state["pre_tokenizer"], plain.special_ids])
+    assert plain.fingerprint == old
+    out = build(conversations, tmp_path / "set", tokenizer=str(tmp_path / "covid"), max_tokens=48)
+    (out / "manifest.json").write_text((out / "manifest.json").read_text().replace(covid.fingerprint, old))
+    build(conversations, out, tokenizer=str(tmp_path / "covid"), max_tokens=48)
+    with pytest.raises(UserError, match="tokenizer: was"):
+        build(conversations, out, tokenizer=str(tmp_path / "zebra"), max_tokens=48)
+
+    # Such a mixture is refused now, but a run that began with one resumes.
+    argv = ["pretrain", "--data", str(small_shards), str(out), "--size", "tiny", "--out", str(tmp_path / "run")]
+    assert "made with another tokenizer" in refusal(*argv)
+    values, run = {"data": argv[2:4], "size": "tiny"}, RunFolder(tmp_path / "run")
+    with mock.patch.object(TextTokenizer, "fingerprint", old):
+        job = plan_pretraining(values, run)
+    run.path.mkdir()
+    run.begin(job)
+    run.check(plan_pretraining(values, run))

@@ -214,3 +214,35 @@ def test_bash_gets_every_word_as_it_was(words):
     assert "\n" not in line
     printed = subprocess.run(["bash", "-c", line], capture_output=True, check=True, timeout=60).stdout
     assert printed.split(b"\0")[:-1] == [os.fsencode(word) for word in words]
+
+
+def test_a_secret_reaches_the_tasks_and_only_its_owner_and_a_training_must_confirm_its_end(
+    no_slurm, small_shards, tmp_path
+):
+    """The script runs under bash, with Slurm's programs replaced."""
+    stand_ins = {
+        "squeue": "",
+        "scontrol": "",
+        "sbatch": "cat >/dev/null; echo 7",
+        "srun": 'echo "$@" >arguments; [ -z "$CONFIRM" ] || touch "$POLYENC_FINISHED_FILE"',
+    }
+    for name, shell in stand_ins.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{shell}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    env = {**no_slurm, "PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin"}
+    address = f"pipe:env TOKEN=s3cr3t cat {small_shards}/{{}}"
+    assert (
+        "s3cr3t" not in polyenc("submit", "--", "pretrain", "--data", address, "--out", "R", env=env, cwd=tmp_path).err
+    )
+
+    def run_script(**more):
+        job = {"SLURM_JOB_ID": "8", "SLURM_JOB_NUM_NODES": "1", **env, **more}
+        return subprocess.run(["bash", "R/slurm/7.sbatch"], env=job, cwd=tmp_path, capture_output=True, timeout=60)
+
+    (tmp_path / "R" / "run.json").write_text('{"finished": {"step": 1}}')  # As an earlier, shorter run left it.
+    assert b"the work is not finished" in run_script().stderr
+    stopped = run_script()
+    assert stopped.returncode == 1 and b"'pipe:env ***'" in stopped.stderr and b"s3cr3t" not in stopped.stderr
+    assert run_script(CONFIRM="1").returncode == 0
+    assert address in (tmp_path / "arguments").read_text()
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.glob("R/slurm/*.sbatch")] == [0, 0]

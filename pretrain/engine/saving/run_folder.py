@@ -138,8 +138,8 @@ class RunFolder:
             self.checkpoints.remove_unfinished()
             for leftover in self.path.glob(".*.[0-9]*.partial"):
                 remove(leftover)
-            resolved = {**job.config.model_dump(mode="json"), **job.config.defining()}
-            write_text(self.path / "config.yaml", yaml.safe_dump(resolved, allow_unicode=True, sort_keys=False))
+            resolved = yaml.safe_dump(job.config.shown(), allow_unicode=True, sort_keys=False)
+            write_text(self.path / "config.yaml", resolved)
 
     def discard(self) -> None:
         """Remove what the run wrote. The mark comes first, so that a half-removed run is never continued."""
