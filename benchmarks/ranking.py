@@ -18,9 +18,9 @@ from transformers import AutoTokenizer, BertConfig, BertModel
 from benchmarks.accuracy import BERT_TINY
 from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE, Clusters
 from finetune.ranking.head_config import HeadConfig
-from finetune.ranking.index import Index, records_of
+from finetune.ranking.index import Index
 from finetune.ranking.indexing import encode_texts
-from finetune.ranking.model import ContextVectors, RankingModel
+from finetune.ranking.model import build_model
 from finetune.ranking.ranker import Ranker
 from finetune.ranking.search import exact_search
 from finetune.ranking.stored import StoredModel, choose_device
@@ -54,7 +54,11 @@ def interleaved(functions, items):
 def base_ranker(tower, arch, codes=1):
     tokenizer = TextTokenizer.open(BERT_TINY)
     design = HeadConfig(arch, codes, "learnt", "mean", 1, True, 0.2, TextFormat(tokenizer.special_tokens, 360, 72))
-    return Ranker(StoredModel(RankingModel(design, [tower]).to(DEVICE).eval(), tokenizer, "base"))
+    return Ranker(StoredModel(build_model(design, [tower]).to(DEVICE).eval(), tokenizer, "base"))
+
+
+def context_vectors(ranker, turns):
+    return ranker._model.encode_contexts(*ranker._tokenized([turns]))
 
 
 def two_attentions(vectors, candidates):
@@ -72,19 +76,18 @@ def table(args, examples):
     # Real vectors, mixed to 100,000. Encoding so many takes long, and scoring's time barely depends on them.
     real = torch.from_numpy(encode_texts(rankers["bi"]._stored, replies))
     many = (real.mean(0) + torch.randn(100_000, len(real)) @ (real - real.mean(0)) / len(real) ** 0.5).numpy()
-    indexes = {n: Index(records_of(dict.fromkeys(range(n), "text")), many[:n], "base", None) for n in (1000, 100_000)}
-    vectors = {name: [ranker._context_vectors([turns]) for turns in contexts] for name, ranker in rankers.items()}
+    indexes = {n: Index.of(dict.fromkeys(range(n), "text"), many[:n], "base", False) for n in (1000, 100_000)}
+    vectors = {name: [context_vectors(ranker, turns) for turns in contexts] for name, ranker in rankers.items()}
     work = {}
     for name, ranker in rankers.items():
-        work[name, "encoding"] = lambda row, ranker=ranker: ranker._context_vectors([contexts[row]])
+        work[name, "encoding"] = lambda row, ranker=ranker: context_vectors(ranker, contexts[row])
         for count, index in indexes.items():
-            work[name, count] = lambda row, own=vectors[name], index=index: exact_search(
-                own[row], index._vectors_for(DEVICE), TOP
+            work[name, count] = lambda row, own=vectors[name], index=index, scoring=ranker._model.scoring: index.search(
+                scoring, own[row], TOP
             )
         work[name, "request"] = lambda row, ranker=ranker: ranker.rank(contexts[row], indexes[100_000], TOP)
-    work["plain"] = lambda row: two_attentions(
-        vectors["poly 64"][row].vectors[0], indexes[100_000]._vectors_for(DEVICE)
-    )
+    placed = torch.from_numpy(many).to(DEVICE)
+    work["plain"] = lambda row: two_attentions(vectors["poly 64"][row].vectors[0], placed)
     times = interleaved(work, range(len(contexts)))
     cross = base_ranker(tower, "cross")
     pair = statistics.mean(seconds(cross.score, turns, replies[:4]) for turns in contexts) / 4
@@ -155,18 +158,16 @@ def real_texts(count):
 
 def approximate(args, examples):
     ranker, texts = Ranker.load(args.model), real_texts(max(args.sizes))
-    everything = ranker.index(texts)._vectors
-    contexts = [
-        ranker._context_vectors([example.context]).separate()[0] for example in examples[:: len(examples) // 200]
-    ]
+    everything, scoring = ranker.index(texts).vectors, ranker._model.scoring
+    contexts = [context_vectors(ranker, example.context).separate()[0] for example in examples[:: len(examples) // 200]]
     rows = []
     for size in args.sizes:
         started, clusters = time.perf_counter(), Clusters.of(everything[:size])
         built, candidates = time.perf_counter() - started, torch.from_numpy(everything[:size]).to(DEVICE)
-        work = {1: lambda own, candidates=candidates: exact_search(ContextVectors(own[None], None), candidates, TOP)}
+        work = {1: lambda own, candidates=candidates: exact_search(scoring, own, candidates, TOP)}
         for share in args.shares:
             work[share] = lambda own, share=share, clusters=clusters, candidates=candidates: clusters.search(
-                own, candidates, TOP, share
+                scoring, own, candidates, TOP, share
             )
         times, exact = interleaved(work, contexts[::4]), [set(work[1](own).rows[0].tolist()) for own in contexts]
         for share in args.shares:

@@ -9,8 +9,8 @@ from typing import Self
 
 from pydantic import field_validator, model_validator
 
-from finetune.ranking.head_config import CodeKind, Reduction
-from finetune.ranking.heads import HEADS, Head
+from finetune.ranking.heads import HEADS
+from finetune.ranking.heads.head import CodeKind, Head, Reduction
 from finetune.tasks import has_random_negatives
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.settings import Rule, one_of, setting
@@ -158,6 +158,4 @@ class FinetuneConfig(TaskOptions, TrainingConfig):
     def _consistent(self) -> Self:
         if not self.train:
             raise ValueError("--train is missing. Give a file of contexts and their responses")
-        if not self.head.reads_pairs and self.global_batch_size < 2 and self.hard_negatives == 0:
-            raise ValueError("A batch of one example has no negatives. Raise --global-batch-size")
         return self

@@ -129,6 +129,9 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
             f"{config.train} gives {counts['train']:,} training examples, too few for a batch of "
             f"{config.global_batch_size}. Add examples, or lower --global-batch-size."
         )
+    if config.global_batch_size == 1 and not reads_pairs and (config.hard_negatives == 0 or not counts["negatives"]):
+        cause = "hard_negatives is 0" if counts["negatives"] else f"{config.train} supplies none"
+        raise UserError(f"A batch of one example has no negatives to learn from: {cause}. Raise --global-batch-size.")
     job = FinetuneJob(config, sources, inputs, counts["train"] / config.global_batch_size, head_config, counts)
     _just_read.clear()
     if data:
@@ -183,7 +186,7 @@ class FinetuneJob(Job):
         return shape_of(self.head_config, tower_config(locate_model(str(config.init)), config), config), rows
 
     def prepare(self, run: RunFolder) -> None:
-        from finetune.training.starting_model import calibrated_scale, starting_tower, tower_config, write_model_config
+        from finetune.training.starting_model import calibrated_scale, starting_tower, tower_config, write_configs
 
         config, head_config, folder = self.config, self.head_config, locate_model(str(self.config.init))
         tokenizer = TextTokenizer.read(run.blueprint) if run.blueprint.exists() else TextTokenizer.open(str(folder))
@@ -199,7 +202,7 @@ class FinetuneJob(Job):
                 starting_tower(str(config.init), tower_config(folder, config)),
                 *open_cached(run.cache, "train"),
             )
-            write_model_config(run.blueprint, dataclasses.replace(head_config, output_scale=scale), tower, tokenizer)
+            write_configs(run.blueprint, dataclasses.replace(head_config, output_scale=scale), tower, tokenizer)
             log(
                 f"A {head_config} from {config.init}, outputs times {scale:g}; "
                 f"{self.counts['train']:,} training and {self.counts['valid']:,} validation examples."

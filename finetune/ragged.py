@@ -1,6 +1,6 @@
 """Rows of different lengths in two flat arrays, which can be memory-mapped."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,10 @@ from shards.blocks import concatenated_ranges
 def mapped(path: Path) -> NDArray[Any]:
     """Copy-on-write, because torch wants to be able to write; as a plain array, because those index faster."""
     return np.asarray(np.load(path, mmap_mode="c", allow_pickle=False))
+
+
+def slices(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from finetune.data import cached_counts, open_cached
-from finetune.evaluation.report import baseline_figures, collect, model_figures, write_ranking
-from finetune.evaluation.scoring import model_scores
+from finetune.evaluation.report import baseline_figures, model_figures, write_ranking
+from finetune.evaluation.scoring import Scored, model_scores
 from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.stored import load_model, locate_ranker
 from finetune.tasks import read_examples
@@ -45,20 +46,27 @@ def _evaluation_set(models: list[str], data: str | None, options: TaskOptions) -
     for model in models:
         locate_ranker(model)
     if data:
-        evaluation_set = EvaluationSet(
-            ExampleSet.of(read_examples(data, options), read_pool(options)), options.candidate_count
-        )
+        task = EvaluationSet(ExampleSet.of(read_examples(data, options), read_pool(options)), options.candidate_count)
     else:
         if unused := sorted(options.model_fields_set - {"candidates", "candidate_count"}):
             raise UserError(
                 f"{options.spelling(unused[0])} says how to read --data, which is missing. Give both, or neither."
             )
-        evaluation_set, *others = (_own_validation(model, options) for model in models)
+        task, *others = (_own_validation(model, options) for model in models)
         for model, other in zip(models[1:], others, strict=True):
-            if not other.examples.equals(evaluation_set.examples):
+            if not other.examples.equals(task.examples):
                 raise UserError(f"{model} has another validation set than {models[0]}. Give one for all with --data.")
-    evaluation_set.check(data or f"the validation set of {models[0]}")
-    return evaluation_set
+    task.check(data or f"the validation set of {models[0]}")
+    return task
+
+
+def _reported(scored: Scored, name: str, task: EvaluationSet, rankings: IO[bytes] | None) -> Scored:
+    with ProgressBar(name, len(task.own_rows), visible=task.ranks.is_first) as bar:
+        for example in scored:
+            if rankings:
+                write_ranking(rankings, name, task.examples, *example)
+            bar.advance()
+            yield example
 
 
 def evaluate(
@@ -70,7 +78,7 @@ def evaluate(
     precision: InferencePrecision = "auto",
 ) -> tuple[list[Json], Json]:
     """Each model's figures, and the baselines'. `rankings` gets a line for each model and example."""
-    evaluation_set = ranks.on_first(partial(_evaluation_set, models, data, options))
+    task = ranks.on_first(partial(_evaluation_set, models, data, options)).split(ranks)
     results = []
     with ExitStack() as stack:
         own_lines = None
@@ -82,19 +90,12 @@ def evaluate(
             )
         for name in models:
             stored = load_model(name, ranks.device, precision)
-            tokens = stored.model.head_config.text_format.tokenize(
-                stored.tokenizer, evaluation_set.examples.all_texts()
-            )
-            scored = model_scores(stored.model, tokens, evaluation_set, ranks.rank, ranks.size, ranks.gather)
-            listener = partial(write_ranking, own_lines, name, evaluation_set) if own_lines else None
-            with ProgressBar(name, len(evaluation_set.rows[ranks.rank :: ranks.size]), visible=ranks.is_first) as bar:
-                results.append(
-                    model_figures(name, collect(scored, evaluation_set, ranks.gather, bar, listener), evaluation_set)
-                )
+            scored = model_scores(stored.model, stored.tokenize(task.examples.all_texts()), task)
+            results.append(model_figures(name, _reported(scored, name, task, own_lines), task))
         if rankings and own_lines:
             own_lines.flush()
             ranks.on_first(partial(_join, ranks.gather(own_lines.name), rankings))
-    return results, baseline_figures(evaluation_set, ranks.rank, ranks.size, ranks.gather)
+    return results, baseline_figures(task)
 
 
 def _join(parts: list[str], out: Path) -> None:

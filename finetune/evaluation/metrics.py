@@ -24,7 +24,7 @@ def _of_ties(ties: tuple[tuple[int, int, int], ...]) -> tuple[float, ...]:
     ]
     above, size, right = ties[0]
     positions = np.arange(size - right + 1)
-    # The chance that a place holds the first right answer: it holds one, and none before it did.
+    # The chance that a position holds the first right answer: it holds one, and none before it did.
     holds = right / (size - positions)
     reciprocal_rank = (holds * np.cumprod([1, *(1 - holds[:-1])]) / (above + positions + 1)).sum()
     precision, found = 0.0, 0
@@ -65,17 +65,15 @@ class Outcome:
 
 
 def _interval(values: Floats, dialogues: Floats) -> list[float]:
-    """Wilson's interval, for as many examples as they are worth: those of one dialogue are not independent."""
+    """Wilson's interval, with the effective sample size: the examples of one dialogue are not independent."""
     mean, count = float(values.mean()), len(values)
     errors = np.bincount(np.unique(dialogues, return_inverse=True)[1], values - mean)
     variance = (errors**2).sum() / count**2 * len(errors) / max(1, len(errors) - 1)
     variance = max(variance, values.var() / count)  # A few dialogues may agree by luck.
-    worth = mean * (1 - mean) / variance if variance > 1e-18 else count
-    centre, spread = (
-        mean + _Z**2 / (2 * worth),
-        _Z * math.sqrt(max(0, mean * (1 - mean)) / worth + (_Z / (2 * worth)) ** 2),
-    )
-    return [min(1.0, max(0.0, float((centre + sign * spread) / (1 + _Z**2 / worth)))) for sign in (-1, 1)]
+    effective = mean * (1 - mean) / variance if variance > 1e-18 else count
+    centre = mean + _Z**2 / (2 * effective)
+    spread = _Z * math.sqrt(max(0, mean * (1 - mean)) / effective + (_Z / (2 * effective)) ** 2)
+    return [min(1.0, max(0.0, float((centre + sign * spread) / (1 + _Z**2 / effective)))) for sign in (-1, 1)]
 
 
 def summarize(outcomes: Sequence[Outcome], dialogues: Floats) -> dict[str, Any]:
@@ -95,7 +93,7 @@ def summarize(outcomes: Sequence[Outcome], dialogues: Floats) -> dict[str, Any]:
 
 
 def thresholds(outcomes: Sequence[Outcome]) -> list[dict[str, float]]:
-    """For some values of `--min-score`: the share of contexts answered, and the share of those answered right."""
+    """For some values of `--min-score`: the fraction of contexts answered, and the fraction of those answered right."""
     best, hits = np.array([(outcome.best_score, outcome.hit) for outcome in outcomes]).T
     # Rounded down, so that the figure that a user copies is the one that was measured.
     floors = np.unique(np.floor(np.quantile(best, [0, 0.1, 0.25, 0.5, 0.75, 0.9], method="lower") * 1000) / 1000)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from finetune.ragged import slices
+from finetune.ranking.model import DualEncoder
 from finetune.ranking.search import exact_search
 from finetune.ranking.stored import StoredModel
 from finetune.tasks.example_set import ExampleSet
@@ -18,30 +20,27 @@ _CONTEXTS_AT_ONCE = 256
 
 def with_hard_negatives(stored: StoredModel, examples: ExampleSet, count: int, skip: int) -> Iterator[Example]:
     """They come from the pool, or else from the file's responses. The best `skip` are passed over as likely right."""
-    model, text_format = stored.model, stored.model.head_config.text_format
-    if model.head_config.arch == "cross":
+    model, text_format = stored.model, stored.model.text_format
+    if not isinstance(model, DualEncoder):
         raise UserError("A cross-encoder cannot search a whole file. Mine with a bi- or poly-encoder.")
-    tokens = text_format.tokenize(stored.tokenizer, examples.all_texts())
+    tokens = stored.tokenize(examples.all_texts())
     texts = examples.pool if len(examples.pool) else np.unique(examples.responses.values)
     keys, firsts = np.unique(text_format.candidate_keys(tokens, texts), return_index=True)
     if len(keys) < 2:
         raise UserError("There are fewer than two distinct responses, so none can be a negative. Give --candidates.")
     texts = texts[firsts]
-    vectors = model.encode_candidates(text_format.candidates(tokens, texts))
+    vectors = model.encode_candidates(tokens, texts)
     # An answer that the file gives to the same context elsewhere is right too.
     contexts, right = examples.contexts.hashes().tolist(), defaultdict(set)
-    for row, key in zip(
-        examples.responses.row_of_value, text_format.candidate_keys(tokens, examples.responses.values), strict=True
-    ):
+    response_keys = text_format.candidate_keys(tokens, examples.responses.values)
+    for row, key in zip(examples.responses.row_of_value, response_keys, strict=True):
         right[contexts[row]].add(key)
     with ProgressBar("Mining", len(examples)) as bar:
-        for start in range(0, len(examples), _CONTEXTS_AT_ONCE):
-            rows = np.arange(start, min(start + _CONTEXTS_AT_ONCE, len(examples)))
+        for block in slices(len(examples), _CONTEXTS_AT_ONCE):
+            rows = np.arange(*block.indices(len(examples)))
             top = min(len(texts), skip + count + max(len(right[contexts[row]]) for row in rows))
-            found = exact_search(
-                model.encode_contexts(text_format.contexts(tokens, examples.contexts.take(rows))), vectors, top
-            )
-            for row, best in zip(rows, found.rows.tolist(), strict=True):
-                wrong = [texts[place] for place in best if keys[place] not in right[contexts[row]]]
+            encoded = model.encode_contexts(tokens, examples.contexts.take(rows))
+            for row, best in zip(rows, exact_search(model.scoring, encoded, vectors, top).rows.tolist(), strict=True):
+                wrong = [texts[index] for index in best if keys[index] not in right[contexts[row]]]
                 yield dataclasses.replace(examples.example(row), negatives=examples.strings(wrong[skip : skip + count]))
             bar.advance(len(rows))

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from finetune.ragged import Ragged, mapped
-from finetune.ranking.model import ContextVectors
+from finetune.ragged import Ragged, mapped, slices
+from finetune.ranking.heads.head import ContextVectors, Dual
 from finetune.ranking.search import Best, exact_search
 from polyenc_core.draws import key_of, permutation
 
@@ -55,7 +55,7 @@ class Clusters:
         quantizer.cp.min_points_per_centroid = 1
         quantizer.train(sample - centroids[means.index.search(sample, 1)[1][:, 0]])
         nearest, codes = np.empty(len(vectors), np.int64), np.empty((len(vectors), quantizer.code_size), np.uint8)
-        for block in (slice(start, start + _ENCODED_AT_ONCE) for start in range(0, len(vectors), _ENCODED_AT_ONCE)):
+        for block in slices(len(vectors), _ENCODED_AT_ONCE):
             nearest[block] = means.index.search(vectors[block], 1)[1][:, 0]
             codes[block] = quantizer.compute_codes(vectors[block] - centroids[nearest[block]])
         members = Ragged.of(nearest.argsort(kind="stable"), np.bincount(nearest, minlength=count))
@@ -105,21 +105,21 @@ class Clusters:
         plain.is_trained, plain.ntotal = True, len(self.codes)
         return faiss.IndexIVFPQFastScan(plain), plain, router
 
-    def _proposals(self, context: Tensor, top: int, share: float) -> NDArray[np.int64]:
+    def _proposals(self, context: Tensor, top: int, fraction: float) -> NDArray[np.int64]:
         import faiss
 
         # The more candidates there are, the more come within the codes' error of the best.
         each = max(len(self.centroids) // 5, _FEWEST_PROPOSALS // len(context), 4 * top)
-        probes = faiss.SearchParametersIVF(nprobe=math.ceil(share * len(self.centroids)))
+        probes = faiss.SearchParametersIVF(nprobe=math.ceil(fraction * len(self.centroids)))
         found = self._faiss_index[0].search(context.cpu().numpy(), min(each, len(self.codes)), params=probes)[1]
         rows = np.sort(found, axis=None)  # Several times quicker than np.unique, at this size.
         return rows[np.diff(rows, prepend=-1) > 0]
 
-    def search(self, context: Tensor, candidates: Tensor, top: int, share: float) -> Best:
-        """`context` is [vectors, width]. Each vector looks through `share` of the clusters."""
-        contexts = ContextVectors(context[None], None)
-        if len(candidates) < _FEWEST_CANDIDATES or len(proposed := self._proposals(context, top, share)) < top:
-            return exact_search(contexts, candidates, top)
+    def search(self, scoring: Dual, context: ContextVectors, candidates: Tensor, top: int, fraction: float) -> Best:
+        """For one context. Each of its vectors looks through this `fraction` of the clusters."""
+        vectors = context.vectors[0]
+        if len(candidates) < _FEWEST_CANDIDATES or len(proposed := self._proposals(vectors, top, fraction)) < top:
+            return exact_search(scoring, context, candidates, top)
         rows = torch.from_numpy(proposed).to(candidates.device)
-        best = exact_search(contexts, candidates.index_select(0, rows), top)
-        return Best(best.scores, rows.to(context.device)[best.rows])
+        best = exact_search(scoring, context, candidates.index_select(0, rows), top)
+        return Best(best.scores, rows.to(vectors.device)[best.rows])

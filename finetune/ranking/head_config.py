@@ -5,44 +5,40 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
+from finetune.ranking.heads import head_named
+from finetune.ranking.heads.head import Head, HeadOptions
 from finetune.ranking.texts import TextFormat
 from polyenc_core.storage import Json
 
-Arch = Literal["bi", "poly", "cross"]
-Reduction = Literal["first", "mean", "mean-first"]
-CodeKind = Literal["learnt", "first", "last", "last-and-first"]
 # Of the towers, when a model is not training. auto is fp16 on a GPU that is built for it.
 InferencePrecision = Literal["auto", "fp32"]
 
 
 @dataclass(frozen=True)
-class HeadConfig:
-    arch: Arch
-    codes: int
-    code_kind: CodeKind
-    reduction: Reduction
-    reduction_tokens: int
+class HeadConfig(HeadOptions):
     shared_tower: bool
     # Multiplies the towers' outputs, so that the softmaxes do not start saturated.
     output_scale: float
     text_format: Annotated[TextFormat, Field(alias="layout")]
 
     @property
+    def head(self) -> Head:
+        return head_named(self.arch)
+
+    @property
     def tower_names(self) -> tuple[str, ...]:
         """The folders of a stored model."""
-        return ("context",) if self.arch == "cross" or self.shared_tower else ("context", "candidate")
+        return ("context",) if self.head.reads_pairs or self.shared_tower else ("context", "candidate")
 
     @property
     def longest_text(self) -> int:
-        text_format = self.text_format
-        if self.arch == "cross":
-            return text_format.max_context_tokens + text_format.max_candidate_tokens + text_format.special.pair_specials
-        return (
-            max(text_format.max_context_tokens, text_format.max_candidate_tokens) + text_format.special.single_specials
-        )
+        text = self.text_format
+        if self.head.reads_pairs:
+            return text.max_context_tokens + text.max_candidate_tokens + text.special.pair_specials
+        return max(text.max_context_tokens, text.max_candidate_tokens) + text.special.single_specials
 
     def __str__(self) -> str:
-        codes = f" with {self.codes} codes ({self.code_kind})" if self.arch == "poly" else ""
+        codes = f" with {self.codes} codes ({self.code_kind})" if self.head.uses_codes else ""
         return f"{self.arch}-encoder{codes}"
 
     def to_json(self) -> Json:
@@ -50,13 +46,10 @@ class HeadConfig:
 
     @classmethod
     def from_json(cls, stored: object) -> Self:
-        head_config = TypeAdapter(cls).validate_python(stored)
-        sizes = (
-            head_config.codes,
-            head_config.reduction_tokens,
-            head_config.text_format.max_context_tokens,
-            head_config.text_format.max_candidate_tokens,
-        )
+        config = TypeAdapter(cls).validate_python(stored)
+        head_named(config.arch)
+        text = config.text_format
+        sizes = (config.codes, config.reduction_tokens, text.max_context_tokens, text.max_candidate_tokens)
         if not all(0 < size <= 2**16 for size in sizes):
             raise ValueError("a size is out of range")
-        return head_config
+        return config

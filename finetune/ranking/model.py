@@ -1,17 +1,19 @@
-"""The bi-, poly- and cross-encoder as one module: stock towers under a small head."""
+"""The dual encoder and the cross-encoder: Hugging Face's own towers under a head."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune.ragged import Ragged
-from finetune.ranking import outputs as heads
+from finetune.ragged import Ragged, slices
 from finetune.ranking.head_config import HeadConfig, InferencePrecision
+from finetune.ranking.heads.head import ContextVectors, Cross, Dual, HeadOptions, Weights
+from finetune.ranking.outputs import Outputs
 from finetune.ranking.texts import Texts
+from polyenc_core.arrays import Ints
 from polyenc_core.console import warn
 from pretrain.model.encoder import encode, pack_layers, use_cpu_kernels
 from pretrain.model.packing import Packed, chunks_needed, split_by_length, to_device
@@ -25,50 +27,26 @@ def pack(texts: Texts, device: torch.device) -> Packed:
     return Packed.of(texts.tokens.values, texts.segments, texts.lengths, device)
 
 
-class ContextVectors(NamedTuple):
-    vectors: Tensor  # [contexts, vectors, width]
-    # [contexts], where a short context may have fewer vectors than the others.
-    counts: Tensor | None
+class HeadWeights(nn.Module):
+    """They are used inside a forward pass of this module, which is where ZeRO-3 makes them whole."""
 
-    def separate(self) -> list[Tensor]:
-        """Each context's own vectors, [vectors, width]."""
-        if self.counts is None:
-            return list(self.vectors)
-        return [own[:count] for own, count in zip(self.vectors, self.counts.tolist(), strict=True)]
-
-
-class Head(nn.Module):
-    """Its parameters are used inside its own forward pass, which is where ZeRO-3 makes them whole."""
-
-    def __init__(self, head_config: HeadConfig, width: int, code_range: float) -> None:
-        super().__init__()
-        self.head_config = head_config
-        if head_config.arch == "cross":
-            # A bias would add the same to every candidate's score.
-            self.weight = nn.Parameter(0.02 * torch.randn(width))
-        elif head_config.arch == "poly" and head_config.code_kind == "learnt":
-            self.codes = nn.Parameter(code_range * torch.rand(head_config.codes, width))
-
-    def forward(self, outputs: heads.Outputs) -> tuple[Tensor, Tensor | None]:
-        head_config = self.head_config
-        if head_config.arch == "poly" and head_config.code_kind == "learnt":
-            return heads.attend_with_codes(outputs, self.codes.float()), None
-        if head_config.arch == "poly":
-            return heads.choose_outputs(outputs, head_config.code_kind, head_config.codes)
-        vectors = heads.reduce(outputs, head_config.reduction, head_config.reduction_tokens)
-        return (vectors @ self.weight.float() if head_config.arch == "cross" else vectors[:, None]), None
+    def forward(self, use: Callable[[Outputs, HeadOptions, Weights], Any], outputs: Outputs, config: HeadConfig) -> Any:
+        return use(outputs, config, lambda name: self.get_parameter(name).float())
 
 
 class RankingModel(nn.Module):
-    def __init__(self, head_config: HeadConfig, towers: list[Any], code_range: float = 1.0) -> None:
-        """`towers` are transformers' models, in the order of `head_config.tower_names`."""
+    """What both encoders share. `towers` are transformers' models, in the order of `config.tower_names`."""
+
+    def __init__(self, config: HeadConfig, towers: list[Any], code_range: float) -> None:
         super().__init__()
-        self.head_config = head_config
+        self.config, self.text_format = config, config.text_format
         for tower in towers:
             pack_layers(tower)
-        self.towers = nn.ModuleDict(dict(zip(head_config.tower_names, towers, strict=True)))
+        self.towers = nn.ModuleDict(dict(zip(config.tower_names, towers, strict=True)))
         self.width: int = towers[0].config.hidden_size
-        self.head = Head(head_config, self.width, code_range)
+        self.head = HeadWeights()
+        for name, value in config.head.initial_weights(config, self.width, code_range).items():
+            self.head.register_parameter(name, nn.Parameter(value))
         # While the towers run in fp16: the originals, on the CPU. In a tuple, they are no submodule.
         self._fp32_towers: tuple[nn.ModuleDict, ...] = ()
 
@@ -93,33 +71,19 @@ class RankingModel(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def _outputs(self, tower: int, packed: Packed) -> heads.Outputs:
-        rows = encode(self.towers[self.head_config.tower_names[tower]], packed)
-        return heads.Outputs.of(rows.float() * self.head_config.output_scale, packed)
-
-    def context_side(self, packed: Packed) -> tuple[Tensor, Tensor | None]:
-        """The fields of `ContextVectors`; or, of a cross-encoder's pairs, their scores."""
-        vectors, counts = self.head(self._outputs(0, packed))
-        return vectors, counts
-
-    def candidate_side(self, packed: Packed) -> Tensor:
-        return heads.reduce(self._outputs(-1, packed), self.head_config.reduction, self.head_config.reduction_tokens)
-
-    def forward(self, contexts: Packed, candidates: Packed | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Both sides in one call, since DeepSpeed expects one forward pass for each backward pass."""
-        return *self.context_side(contexts), None if candidates is None else self.candidate_side(candidates)
+    def _run(self, tower: int, packed: Packed, head: Callable[[Outputs, HeadOptions, Weights], Any]) -> Any:
+        rows = encode(self.towers[self.config.tower_names[tower]], packed).float() * self.config.output_scale
+        return self.head(head, Outputs(rows, packed, packed.starts, packed.bounds.diff().long()), self.config)
 
     @torch.no_grad()
-    def _encode(self, side: Callable[[Packed], tuple[Any, ...]], texts: Texts, tokens: int | None) -> list[Any]:
+    def _encode(self, side: Callable[[Packed], Sequence[Tensor]], texts: Texts, tokens: int | None) -> list[Tensor]:
         """The results of `side`, in the order of the texts. A pass takes about `tokens` tokens."""
         device, fallback = self.device, self._fp32_towers
         count = chunks_needed(int(texts.lengths.sum()), tokens or INFERENCE_TOKENS.get(device.type, 2048))
         chunks = [rows for rows in split_by_length(texts.lengths, max(1, count)) if len(rows)]
         passes = [side(pack(texts.take(rows), device)) for rows in chunks]
         order = to_device(np.concatenate(chunks).argsort(), device)
-        results: list[Any] = [
-            None if parts[0] is None else torch.cat(parts)[order] for parts in zip(*passes, strict=True)
-        ]
+        results = [torch.cat(parts)[order] for parts in zip(*passes, strict=True)]
         if fallback and not results[0].isfinite().all():
             warn("The model overflows in fp16, so it runs in fp32 from here on. Results are right, but slower.")
             self.towers = copy.deepcopy(fallback[0]).to(device)  # In one step, since other threads may be using them.
@@ -127,25 +91,56 @@ class RankingModel(nn.Module):
             return self._encode(side, texts, tokens)
         return results
 
-    def encode_contexts(self, texts: Texts, tokens: int | None = None) -> ContextVectors:
-        return ContextVectors(*self._encode(self.context_side, texts, tokens))
 
-    def encode_candidates(self, texts: Texts, tokens: int | None = None) -> Tensor:
+class DualEncoder(RankingModel):
+    """Texts are given as rows of `tokens`: one for a candidate, and one for each turn of a context."""
+
+    def __init__(self, config: HeadConfig, towers: list[Any], scoring: Dual, code_range: float = 1.0) -> None:
+        super().__init__(config, towers, code_range)
+        self.scoring = scoring
+
+    def _context_side(self, packed: Packed) -> list[Tensor]:
+        return [field for field in self._run(0, packed, self.scoring.context_vectors) if field is not None]
+
+    def _candidate_side(self, packed: Packed) -> list[Tensor]:
+        return [self._run(-1, packed, self.scoring.candidate_vectors)]
+
+    def forward(self, contexts: Packed, candidates: Packed) -> list[list[Tensor]]:
+        """Both sides in one call, since DeepSpeed expects one forward pass for each backward pass."""
+        return [self._context_side(contexts), self._candidate_side(candidates)]
+
+    def encode_contexts(self, tokens: Ragged, contexts: Ragged, batch_tokens: int | None = None) -> ContextVectors:
+        texts = self.text_format.contexts(tokens, contexts)
+        return ContextVectors(*self._encode(self._context_side, texts, batch_tokens))
+
+    def encode_candidates(self, tokens: Ragged, rows: Ints, batch_tokens: int | None = None) -> Tensor:
         """[candidates, width]"""
-        if not len(texts):
+        if not len(rows):
             return torch.zeros(0, self.width, device=self.device)
-        vectors: Tensor = self._encode(lambda packed: (self.candidate_side(packed),), texts, tokens)[0]
-        return vectors
+        return self._encode(self._candidate_side, self.text_format.candidates(tokens, rows), batch_tokens)[0]
+
+
+class CrossEncoder(RankingModel):
+    def __init__(self, config: HeadConfig, towers: list[Any], scoring: Cross, code_range: float = 1.0) -> None:
+        super().__init__(config, towers, code_range)
+        self.scoring = scoring
+
+    def forward(self, pairs: Packed) -> list[list[Tensor]]:
+        return [[self._run(0, pairs, self.scoring.scores)]]
 
     def score_pairs(
         self, tokens: Ragged, contexts: Ragged, candidates: Ragged, batch_tokens: int | None = None
     ) -> Tensor:
-        """A cross-encoder's scores of each context's own candidates, end to end. Both are given as rows of `tokens`."""
+        """The scores of each context's own candidates, end to end. Both are given as rows of `tokens`."""
         scores, context_of_pair = torch.zeros(len(candidates.values), device=self.device), candidates.row_of_value
-        for block in (slice(start, start + PAIRS_AT_ONCE) for start in range(0, len(scores), PAIRS_AT_ONCE)):
+        for block in slices(len(scores), PAIRS_AT_ONCE):
             rows, counts = np.unique(context_of_pair[block], return_counts=True)
-            pairs = self.head_config.text_format.pairs(
-                tokens, contexts.take(rows), Ragged.of(candidates.values[block], counts)
-            )
-            scores[block] = self.encode_contexts(pairs, batch_tokens).vectors
+            pairs = self.text_format.pairs(tokens, contexts.take(rows), Ragged.of(candidates.values[block], counts))
+            scores[block] = self._encode(lambda packed: self.forward(packed)[0], pairs, batch_tokens)[0]
         return scores
+
+
+def build_model(config: HeadConfig, towers: list[Any], code_range: float = 1.0) -> DualEncoder | CrossEncoder:
+    if isinstance(scoring := config.head.scoring, Cross):
+        return CrossEncoder(config, towers, scoring, code_range)
+    return DualEncoder(config, towers, scoring, code_range)

@@ -10,14 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.ragged import Ragged
-from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE, Clusters
+from finetune.ragged import Ragged, slices
+from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE
 from finetune.ranking.head_config import InferencePrecision
-from finetune.ranking.index import Index, records_of
-from finetune.ranking.indexing import BLOCK, encode_texts
-from finetune.ranking.model import ContextVectors
-from finetune.ranking.outputs import poly_scores
-from finetune.ranking.search import exact_search
+from finetune.ranking.index import Index
+from finetune.ranking.indexing import BLOCK, check_approximate, encode_texts
+from finetune.ranking.model import CrossEncoder
 from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import Id
 from polyenc_core.errors import UserError
@@ -47,7 +45,7 @@ def context_turns(context: object) -> list[str]:
 
 
 def _as_batch(context: object) -> tuple[list[list[str]], bool]:
-    """A list of strings is one context's turns, so a batch is told by the lists inside it."""
+    """A list of strings is one context's turns, so a batch is detected from the lists inside it."""
     if isinstance(context, list | tuple) and any(isinstance(item, list | tuple) for item in context):
         return list(map(context_turns, context)), True
     return [context_turns(context)], False
@@ -59,10 +57,10 @@ def _checked_texts(candidates: Iterable[str]) -> list[str]:
             "The candidates must be a list of strings. For a stored index, give `rank` an Index.open(folder)."
         )
     texts = list(candidates)
-    for place, text in enumerate(texts):
+    for position, text in enumerate(texts):
         if not isinstance(text, str) or not text.strip():
             raise UserError(
-                f"Candidate {place} is {'empty' if isinstance(text, str) else 'not a string'}. Leave it out."
+                f"Candidate {position} is {'empty' if isinstance(text, str) else 'not a string'}. Leave it out."
             )
     return texts
 
@@ -75,13 +73,10 @@ class Ranker:
 
     def __init__(self, stored: StoredModel) -> None:
         self._stored, self._model = stored, stored.model
-        self._text_format, self._is_cross = (
-            stored.model.head_config.text_format,
-            stored.model.head_config.arch == "cross",
-        )
+        self._text_format = stored.model.text_format
 
     def __repr__(self) -> str:
-        return f"<Ranker: {self._model.head_config} on {self._model.device}>"
+        return f"<Ranker: {self._model.config} on {self._model.device}>"
 
     @classmethod
     def load(
@@ -100,12 +95,15 @@ class Ranker:
         return scores if is_batch else list(scores[0])
 
     def index(self, candidates: Candidates, *, approximate: bool = False) -> Index:
-        """Encode candidates once. Ids are a mapping's keys, or positions in a list. Of duplicates the first stays."""
+        """Encode candidates once.
+
+        With a dict, its keys are the ids. With a list, the id is the index. If a text appears twice, the first is kept.
+        """
         texts = _checked_texts(candidates.values() if isinstance(candidates, Mapping) else candidates)
         if not texts:
             raise UserError("There are no candidates. Give at least one.")
-        if approximate and self._is_cross:
-            raise UserError("A cross-encoder has no vectors to search. Index with a bi- or poly-encoder, and rerank.")
+        if approximate:
+            check_approximate(self._stored)
         distinct: dict[str, tuple[Id, str]] = {}
         for name, text in zip(candidates if isinstance(candidates, Mapping) else range(len(texts)), texts, strict=True):
             if not isinstance(name, str) and not (isinstance(name, int | np.integer) and -(2**63) <= name < 2**63):
@@ -113,16 +111,10 @@ class Ranker:
             distinct.setdefault(
                 clean_text(text), (valid_unicode(name) if isinstance(name, str) else int(name), valid_unicode(text))
             )
-        texts = list(distinct)
-        vectors = np.concatenate(
-            [encode_texts(self._stored, texts[start : start + BLOCK]) for start in range(0, len(texts), BLOCK)]
-        )
-        return Index(
-            records_of(dict(distinct.values())),
-            vectors,
-            self._stored.fingerprint,
-            Clusters.of(vectors) if approximate else None,
-        )
+        texts, vectors = list(distinct), None
+        if not isinstance(self._model, CrossEncoder):
+            vectors = np.concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
+        return Index.of(dict(distinct.values()), vectors, self._stored.fingerprint, approximate)
 
     def rank(
         self,
@@ -146,7 +138,7 @@ class Ranker:
             raise UserError("search_share must be above 0 and at most 1, and min_score a number.")
         contexts, is_batch = _as_batch(context)
         index = candidates if isinstance(candidates, Index) else self.index(candidates)
-        self._check_own(index)
+        self.check_index(index)
         found = self._search(contexts, index, min(len(index), max(top, rerank_top) if rerank else top), search_share)
         if rerank is not None:
             found = rerank._reordered(contexts, found)
@@ -155,10 +147,10 @@ class Ranker:
         ]
         return kept if is_batch else kept[0]
 
-    def _check_own(self, index: Index) -> None:
-        if index._model != self._stored.fingerprint:
+    def check_index(self, index: Index) -> None:
+        if index.model != self._stored.fingerprint:
             raise UserError(
-                f"The index {index._name} was made by another model, so its vectors mean nothing to this one. "
+                f"The index {index.name} was made by another model, so its vectors mean nothing to this one. "
                 "Index the candidates again with this model."
             )
 
@@ -167,46 +159,37 @@ class Ranker:
         contexts = [turns[-self._text_format.max_context_tokens - 1 :] for turns in contexts]
         texts = [*map(clean_text, candidates), *(turn for turns in contexts for turn in turns)]
         rows = Ragged.of(np.arange(len(candidates), len(texts)), list(map(len, contexts)))
-        return self._text_format.tokenize(self._stored.tokenizer, texts), rows
-
-    def _context_vectors(self, contexts: list[list[str]]) -> ContextVectors:
-        return self._model.encode_contexts(self._text_format.contexts(*self._tokenized(contexts)))
+        return self._stored.tokenize(texts), rows
 
     def _scores(self, contexts: list[list[str]], texts: list[str]) -> Tensor:
         """[contexts, candidates]"""
         tokens, turns = self._tokenized(contexts, texts)
         distinct, indices = self._text_format.distinct_candidates(tokens, np.arange(len(texts)))
-        if self._is_cross:
+        if isinstance(self._model, CrossEncoder):
             scores = self._model.score_pairs(tokens, turns, Ragged.from_rows([distinct] * len(contexts)))
             return scores.view(len(contexts), len(distinct)).cpu()[:, indices]
         scores = torch.zeros(len(contexts), len(distinct))
-        vectors = self._model.encode_contexts(self._text_format.contexts(tokens, turns)).separate()
-        for block in (slice(start, start + BLOCK) for start in range(0, len(distinct), BLOCK)):
-            encoded = self._model.encode_candidates(self._text_format.candidates(tokens, distinct[block]))
-            scores[:, block] = torch.cat([poly_scores(own[None], None, encoded) for own in vectors]).cpu()
+        vectors = self._model.encode_contexts(tokens, turns).separate()
+        for block in slices(len(distinct), BLOCK):
+            encoded = self._model.encode_candidates(tokens, distinct[block])
+            scores[:, block] = torch.cat([self._model.scoring.scores(own, encoded) for own in vectors]).cpu()
         return scores[:, indices]
 
-    def _search(self, contexts: list[list[str]], index: Index, top: int, share: float) -> list[list[Result]]:
-        if self._is_cross:
-            ordered = self._scores(contexts, [index._record(row)[1] for row in range(len(index))]).sort(
-                descending=True, stable=True
-            )
+    def _search(self, contexts: list[list[str]], index: Index, top: int, fraction: float) -> list[list[Result]]:
+        if isinstance(self._model, CrossEncoder):
+            ordered = self._scores(contexts, index.texts()).sort(descending=True, stable=True)
             scores, rows = ordered.values[:, :top], ordered.indices[:, :top]
         else:
-            vectors, candidates = self._context_vectors(contexts), index._vectors_for(self._model.device)
-            if index._clusters is None or share == 1:
-                scores, rows = exact_search(vectors, candidates, top)
-            else:
-                found = [index._clusters.search(own, candidates, top, share) for own in vectors.separate()]
-                scores, rows = torch.cat([best.scores for best in found]), torch.cat([best.rows for best in found])
+            vectors = self._model.encode_contexts(*self._tokenized(contexts))
+            scores, rows = index.search(self._model.scoring, vectors, top, fraction)
         return [
-            [Result(*index._record(row), score) for row, score in zip(own_rows, own_scores, strict=True)]
+            [Result(*index.candidate(row), score) for row, score in zip(own_rows, own_scores, strict=True)]
             for own_rows, own_scores in zip(rows.tolist(), scores.tolist(), strict=True)
         ]
 
     def _own_scores(self, contexts: list[list[str]], texts: list[list[str]]) -> list[list[float]]:
         """Of each context's own candidates."""
-        if not self._is_cross:
+        if not isinstance(self._model, CrossEncoder):
             return [self._scores([turns], own)[0].tolist() for turns, own in zip(contexts, texts, strict=True)]
         tokens, turns = self._tokenized(contexts, [text for own in texts for text in own])
         rows = Ragged.of(np.arange(sum(map(len, texts))), list(map(len, texts)))

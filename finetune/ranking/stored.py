@@ -1,5 +1,6 @@
 """Opening a fine-tuned model's folder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -9,8 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModel
 
 from finetune.formats import RANKER
+from finetune.ragged import Ragged
 from finetune.ranking.head_config import HeadConfig, InferencePrecision
-from finetune.ranking.model import RankingModel
+from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import fingerprint, sha256_of
 from pretrain.devices import default_device
@@ -25,10 +27,13 @@ HEAD_FILE = "head.safetensors"
 
 @dataclass(frozen=True)
 class StoredModel:
-    model: RankingModel
+    model: DualEncoder | CrossEncoder
     tokenizer: TextTokenizer
     # Differs between any two models that could give different vectors.
     fingerprint: str
+
+    def tokenize(self, texts: Iterable[str]) -> Ragged:
+        return self.model.text_format.tokenize(self.tokenizer, texts)
 
 
 def weight_checksums(folder: Path, head_config: HeadConfig) -> dict[str, str]:
@@ -64,6 +69,8 @@ def locate_ranker(model: str | Path) -> tuple[Path, HeadConfig]:
     description = RANKER.read(folder)
     try:
         return folder, HeadConfig.from_json(description.get("design"))
+    except UserError as error:
+        raise UserError(f"Cannot load {model}. {error}") from None
     except ValueError:
         raise _damaged(folder, f"its {RANKER.marker} describes no model") from None
 
@@ -101,7 +108,7 @@ def load_model(
     tokenizer = TextTokenizer.read(folder / "context")
     # The caller's random numbers must not depend on whether a model was loaded.
     with torch.random.fork_rng([]):
-        model = RankingModel(head_config, [_tower(folder / tower, head_config) for tower in head_config.tower_names])
+        model = build_model(head_config, [_tower(folder / tower, head_config) for tower in head_config.tower_names])
     try:
         model.head.load_state_dict(load_file(folder / HEAD_FILE))
     except RuntimeError:

@@ -1,7 +1,8 @@
 """Which candidates each example is ranked against. They follow from the file alone, so all models meet the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from polyenc_core.draws import below, derive, key_of, permutation
 from polyenc_core.errors import UserError
 
 DEFAULT_CANDIDATE_COUNT = 20
+_ROWS_SEED, _SHUFFLE_SEED, _WINDOW_SEED = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -19,29 +21,42 @@ class EvaluationSet:
     candidate_count: int | None = None
     # Only so many of the examples, drawn with a fixed seed.
     limit: int | None = None
+    # The `Ranks` that divide the examples between them, if there are any.
+    ranks: Any = None
+
+    def split(self, ranks: Any) -> Self:
+        return replace(self, ranks=ranks)
+
+    @property
+    def own_rows(self) -> Ints:
+        return self.rows[self.ranks.rank :: self.ranks.size] if self.ranks else self.rows
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, given this rank's."""
+        return list(self.ranks.gather(value)) if self.ranks else [value]
 
     @cached_property
     def rows(self) -> Ints:
-        return np.sort(permutation(key_of(1), len(self.examples))[: self.limit])
+        return np.sort(permutation(key_of(_ROWS_SEED), len(self.examples))[: self.limit])
 
     @cached_property
     def _shuffled(self) -> Ints:
         examples = self.examples
         source = examples.pool if len(examples.pool) else np.unique(examples.responses.values)
-        return source[permutation(key_of(2), len(source))]
+        return source[permutation(key_of(_SHUFFLE_SEED), len(source))]
 
     def _drawn(self, row: int, right: Ints) -> Ints:
         source = self._shuffled
         count = self.candidate_count or (
             len(source) + len(right) if len(self.examples.pool) else DEFAULT_CANDIDATE_COUNT
         )
-        start = below(derive(key_of(3), row), len(source))[0]
+        start = below(derive(key_of(_WINDOW_SEED), row), len(source))[0]
         window = source[(start + np.arange(min(count, len(source)))) % len(source)]
         wrong: Ints = window[~np.isin(window, right)]
         return wrong[: max(1, count - len(right))]
 
     def candidates(self, row: int) -> Ints:
-        """The right answers come first. No metric depends on that, since ties are not broken by place."""
+        """The right answers come first. No metric depends on that, since ties are not broken by position."""
         right, listed = self.examples.responses[row], self.examples.negatives[row]
         wrong = listed if len(listed) and not len(self.examples.pool) else self._drawn(row, right)
         return np.concatenate([right, wrong]).astype(np.int64)

@@ -27,6 +27,10 @@ class DualBatch:
     # [contexts, all candidates]: other copies of a right answer.
     excluded: NDArray[np.bool_]
 
+    @property
+    def lengths(self) -> Ints:
+        return np.concatenate([self.contexts.lengths, self.candidates.lengths])
+
 
 @dataclass(frozen=True)
 class CrossBatch:
@@ -35,10 +39,18 @@ class CrossBatch:
     pairs: Texts
     bounds: Ints  # [examples + 1]
 
+    @property
+    def example_tokens(self) -> Ints:
+        return np.diff(self.pairs.tokens.bounds[self.bounds])
+
+
+# The purposes of draws, each with a stream of its own.
+_ORDER, _CANDIDATES = 0, 1
+
 
 @lru_cache(maxsize=2)
 def _epoch_order(seed: int, epoch: int, count: int) -> Ints:
-    return permutation(key_of(seed, 0, epoch), count)
+    return permutation(key_of(seed, _ORDER, epoch), count)
 
 
 class Batches:
@@ -55,7 +67,7 @@ class Batches:
         rows = np.concatenate(
             [_epoch_order(seed, int(epoch), count)[positions[epochs == epoch]] for epoch in np.unique(epochs)]
         )
-        return rows, derive(derive(key_of(seed, 1), epochs), rows)
+        return rows, derive(derive(key_of(seed, _CANDIDATES), epochs), rows)
 
     def _candidates(self, rows: Ints, keys: Keys) -> Ragged:
         """For each example one of its right answers, then its negatives."""
@@ -65,7 +77,7 @@ class Batches:
         wrong = Ragged(wrong.values[np.lexsort((draws, wrong.row_of_value))], wrong.bounds)
         if self._config.hard_negatives is not None:
             wrong = wrong.where(wrong.position_of_value < self._config.hard_negatives)
-        if self._config.arch == "cross":
+        if self._config.head.reads_pairs:
             wrong = self._cross_negatives(right, wrong, derive(keys, 2))
         return side_by_side([Ragged(chosen, np.arange(len(rows) + 1)), wrong], len(rows))
 
@@ -83,7 +95,7 @@ class Batches:
         rows, keys = self._rows(step)
         start, end = (len(rows) * edge // ranks for edge in (rank, rank + 1))
         contexts = self._examples.contexts.take(rows[start:end])
-        if self._config.arch == "cross":
+        if self._config.head.reads_pairs:
             own = self._candidates(rows[start:end], keys[start:end])
             return CrossBatch(self._text_format.pairs(self._tokens, contexts, own), own.bounds)
         candidates = self._candidates(rows, keys)

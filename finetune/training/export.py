@@ -8,7 +8,7 @@ from transformers import AutoModel
 
 from finetune.formats import RANKER
 from finetune.ranking.stored import HEAD_FILE, weight_checksums
-from finetune.training.starting_model import assemble, read_model_config
+from finetune.training.starting_model import assemble, read_configs
 from polyenc_core.storage import staged
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
@@ -22,17 +22,11 @@ ranker.rank(["an earlier turn", "the last turn"], ["one reply", "another reply"]
 
 
 def export_ranker(run: RunFolder, checkpoint: Path, out: Path) -> None:
-    (head_config, tower), origin = read_model_config(run.blueprint), provenance(run, checkpoint)
-    model = assemble(
-        head_config,
-        AutoModel.from_config(tower),
-        origin["settings"]["top_layers"],
-        origin["settings"]["freeze_embeddings"],
-    )
+    (head_config, tower), origin = read_configs(run.blueprint), provenance(run, checkpoint)
+    frozen = origin["settings"]["top_layers"], origin["settings"]["freeze_embeddings"]
+    model = assemble(head_config, AutoModel.from_config(tower), *frozen)
     load_weights(model, StoredTensors(checkpoint))
-    summary = (
-        f"A {head_config} that ranks candidate texts for a context. Each tower is a stock {tower.model_type} model."
-    )
+    summary = f"A {head_config} that ranks candidate texts for a context. Each tower is a {tower.model_type} model."
     with staged(out, RANKER) as folder:
         for name, weights in model.towers.items():
             save_weights(weights, folder / name)
@@ -40,6 +34,5 @@ def export_ranker(run: RunFolder, checkpoint: Path, out: Path) -> None:
                 shutil.copyfile(run.blueprint / file, folder / name / file)
         (folder / HEAD_FILE).write_bytes(save(model.head.state_dict()))
         write_card(folder, "library_name: polyenc\npipeline_tag: text-ranking", summary, _USE, origin)
-        RANKER.seal(
-            folder, {"design": head_config.to_json(), "checksums": weight_checksums(folder, head_config), **origin}
-        )
+        checksums = weight_checksums(folder, head_config)
+        RANKER.seal(folder, {"design": head_config.to_json(), "checksums": checksums, **origin})

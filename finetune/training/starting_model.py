@@ -15,7 +15,8 @@ from transformers import AutoConfig, AutoModel
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
 from finetune.ranking.head_config import HeadConfig
-from finetune.ranking.model import RankingModel
+from finetune.ranking.heads import bi
+from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.draws import key_of, permutation
 from polyenc_core.errors import UserError, first_line
@@ -29,7 +30,7 @@ from shards.tokenizer import TextTokenizer
 HEAD_CONFIG_FILE = "design.json"
 # At the start, the score of a context with a candidate that points the same way.
 SCORE_RANGE = 20.0
-_CALIBRATION_EXAMPLES = 32
+_CALIBRATION_EXAMPLES, _CALIBRATION_SEED = 32, 7
 
 
 def tower_config(folder: Path, config: FinetuneConfig) -> Any:
@@ -62,36 +63,32 @@ def _freeze(tower: Any, top_layers: int | None, embeddings: bool) -> None:
         layers[-top_layers:].requires_grad_(True)
     if embeddings:
         getattr(tower, "embeddings", tower.get_input_embeddings()).requires_grad_(False)
-    # No head reads the pooler. It stays, so that the tower loads as a stock model.
+    # No head reads the pooler. It stays, so that the tower loads with Hugging Face's own class.
     if getattr(tower, "pooler", None) is not None:
         tower.pooler.requires_grad_(False)
 
 
 def assemble(
     head_config: HeadConfig, tower: Any, top_layers: int | None, freeze_embeddings: bool, code_range: float = 1.0
-) -> RankingModel:
+) -> DualEncoder | CrossEncoder:
     """Both towers start as `tower`."""
     _freeze(tower, top_layers, freeze_embeddings)
     # A multilingual model is mostly its table of words. Frozen, one copy serves both towers.
     words = tower.get_input_embeddings()
     shared = {} if words.weight.requires_grad else {id(words): words}
-    return RankingModel(
-        head_config, [tower, *(copy.deepcopy(tower, shared) for _ in head_config.tower_names[1:])], code_range
-    )
+    copies = [copy.deepcopy(tower, shared) for _ in head_config.tower_names[1:]]
+    return build_model(head_config, [tower, *copies], code_range)
 
 
 def calibrated_scale(head_config: HeadConfig, tower: Any, examples: ExampleSet, tokens: Ragged) -> float:
     """The paper's 0.06 belongs to its weights. This finds the scale for any others from their outputs' length."""
-    if head_config.arch == "cross":
+    if head_config.head.reads_pairs:
         return 1.0
-    model = RankingModel(
-        dataclasses.replace(head_config, arch="bi", shared_tower=True, output_scale=1.0), [tower]
-    ).eval()
-    rows = permutation(key_of(7), len(examples))[:_CALIBRATION_EXAMPLES]
-    contexts = model.encode_contexts(head_config.text_format.contexts(tokens, examples.contexts.take(rows))).vectors
-    candidates = model.encode_candidates(
-        head_config.text_format.candidates(tokens, examples.responses.take(rows).values)
-    )
+    plain = dataclasses.replace(head_config, arch="bi", shared_tower=True, output_scale=1.0)
+    model = DualEncoder(plain, [tower], bi.SCORING).eval()
+    rows = permutation(key_of(_CALIBRATION_SEED), len(examples))[:_CALIBRATION_EXAMPLES]
+    contexts = model.encode_contexts(tokens, examples.contexts.take(rows)).vectors
+    candidates = model.encode_candidates(tokens, examples.responses.take(rows).values)
     reach = float(contexts.norm(dim=-1).mean() * candidates.norm(dim=-1).mean())
     if not 0 < reach < np.inf:
         raise UserError("The outputs of --init are zero or not finite. Choose another model.")
@@ -99,24 +96,22 @@ def calibrated_scale(head_config: HeadConfig, tower: Any, examples: ExampleSet, 
     return float(f"{math.sqrt(SCORE_RANGE / reach):.3g}")
 
 
-def write_model_config(folder: Path, head_config: HeadConfig, tower: Any, tokenizer: TextTokenizer) -> None:
+def write_configs(folder: Path, head_config: HeadConfig, tower: Any, tokenizer: TextTokenizer) -> None:
     with new_folder(folder) as aside:
         tower.save_pretrained(aside)
         tokenizer.save(aside, usable_positions(tower.to_dict()))
         write_json(aside / HEAD_CONFIG_FILE, head_config.to_json())
 
 
-def read_model_config(folder: Path) -> tuple[HeadConfig, Any]:
-    return HeadConfig.from_json(json.loads((folder / HEAD_CONFIG_FILE).read_bytes())), AutoConfig.from_pretrained(
-        folder
-    )
+def read_configs(folder: Path) -> tuple[HeadConfig, Any]:
+    head_config = HeadConfig.from_json(json.loads((folder / HEAD_CONFIG_FILE).read_bytes()))
+    return head_config, AutoConfig.from_pretrained(folder)
 
 
 def shape_of(head_config: HeadConfig, tower: Any, config: FinetuneConfig) -> ModelShape:
     with torch.device("meta"):
-        model = assemble(
-            head_config, AutoModel.from_config(copy.deepcopy(tower)), config.top_layers, config.freeze_embeddings
-        )
+        empty = AutoModel.from_config(copy.deepcopy(tower))
+        model = assemble(head_config, empty, config.top_layers, config.freeze_embeddings)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    head_floats = 4 * tower.hidden_size + (3 * head_config.codes if head_config.arch == "poly" else 0)
+    head_floats = 4 * tower.hidden_size + (3 * head_config.codes if head_config.head.uses_codes else 0)
     return ModelShape(parameters, tower.num_hidden_layers, tower.hidden_size, head_config.longest_text, head_floats)

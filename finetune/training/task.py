@@ -1,4 +1,4 @@
-"""Fine-tuning as the engine sees it: a step's batch, its gradient, and validation."""
+"""Fine-tuning as the engine sees it: a rank's batch, its gradient, and validation."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,13 +9,13 @@ from finetune.data import open_cached
 from finetune.evaluation.metrics import METRICS
 from finetune.evaluation.report import collect, figures
 from finetune.evaluation.scoring import model_scores
-from finetune.ranking.model import RankingModel, pack
+from finetune.ranking.model import CrossEncoder, DualEncoder, pack
 from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.training.batches import Batches, CrossBatch, DualBatch
-from finetune.training.gradients import cross_gradient, cross_passes, dual_gradient, dual_passes, filler
-from finetune.training.starting_model import assemble, read_model_config, shape_of, starting_tower
+from finetune.training.gradients import accumulate_gradient, filler, passes_needed
+from finetune.training.starting_model import assemble, read_configs, shape_of, starting_tower
 from pretrain.engine.cluster.ranks import Ranks
-from pretrain.engine.job import StepWork, Task, Validation
+from pretrain.engine.job import Measure, StepWork, Task, Validation
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.zero.engine import Engine
 from pretrain.model.encoder import training_flops, tune_for_training
@@ -27,7 +27,7 @@ class FinetuneTask(Task):
 
     def __init__(self, config: FinetuneConfig, run: RunFolder, ranks: Ranks) -> None:
         self._config, self._ranks = config, ranks
-        head_config, self._tower = read_model_config(run.blueprint)
+        head_config, self._tower = read_configs(run.blueprint)
         self.shape = shape_of(head_config, self._tower, config)
         tower = starting_tower(str(config.init), self._tower)
         model = assemble(head_config, tower, config.top_layers, config.freeze_embeddings, config.code_range)
@@ -37,7 +37,7 @@ class FinetuneTask(Task):
         train, tokens = open_cached(run.cache, "train")
         self._batches = Batches(train, tokens, head_config.text_format, config)
         valid, self._valid_tokens = open_cached(run.cache, "valid")
-        self._evaluation_set = EvaluationSet(valid, config.candidate_count, config.valid_examples)
+        self._valid = EvaluationSet(valid, config.candidate_count, config.valid_examples).split(ranks)
         self.valid_steps = max(1, round(config.valid_epochs * len(train) / config.global_batch_size))
         self.patience = config.patience
         self.most_counts = -(-config.global_batch_size // ranks.size)
@@ -46,33 +46,28 @@ class FinetuneTask(Task):
         return self._batches.rank_batch(step, self._ranks.rank, self._ranks.size)
 
     def count(self, batch: DualBatch | CrossBatch, micro_batch_tokens: int) -> list[int]:
-        if isinstance(batch, CrossBatch):
-            return cross_passes(batch, micro_batch_tokens)
-        return dual_passes(batch, micro_batch_tokens)
+        return passes_needed(batch, micro_batch_tokens)
 
     def accumulate(self, engine: Engine, batch: DualBatch | CrossBatch, counts: NDArray[np.float64]) -> StepWork:
         size, passes = self._config.global_batch_size, [int(most) for most in counts.max(0) if most]
+        sums = accumulate_gradient(engine, batch, size, passes)
         if isinstance(batch, CrossBatch):
-            loss, hits = cross_gradient(engine, batch, size, passes)
             examples, lengths = len(batch.bounds) - 1, batch.pairs.lengths
         else:
-            loss, hits = dual_gradient(engine, batch, size, passes)
-            examples, lengths = len(batch.contexts), np.concatenate([batch.contexts.lengths, batch.candidates.lengths])
-        return StepWork(
-            loss / size, {"accuracy": (hits, examples)}, int(lengths.sum()), training_flops(self._tower, lengths)
-        )
+            examples, lengths = len(batch.contexts), batch.lengths
+        measures: dict[str, Measure] = {"accuracy": (sums.hits, examples)}
+        return StepWork(sums.loss / size, measures, int(lengths.sum()), training_flops(self._tower, lengths))
 
     def validate(self, module: nn.Module, micro_batch_tokens: int) -> Validation:
-        assert isinstance(module, RankingModel)
-        ranks, evaluation_set = self._ranks, self._evaluation_set
-        tokens = micro_batch_tokens if ranks.device.type == "cuda" else None
-        scored = model_scores(module, self._valid_tokens, evaluation_set, ranks.rank, ranks.size, ranks.gather, tokens)
-        outcomes = collect(scored, evaluation_set, ranks.gather)
+        assert isinstance(module, DualEncoder | CrossEncoder)
+        tokens = micro_batch_tokens if self._ranks.device.type == "cuda" else None
+        outcomes = collect(model_scores(module, self._valid_tokens, self._valid, tokens), self._valid)
         loss = float(np.mean([outcome.loss for outcome in outcomes if outcome.loss is not None]))
-        summary = figures(outcomes, evaluation_set)
+        summary = figures(outcomes, self._valid)
         return Validation({"loss": loss, **{name: summary[name] for name in METRICS if name in summary}})
 
     def worst_case_loss(self, module: nn.Module, tokens: int) -> Tensor:
         longest = self.shape.longest_text
-        loss: Tensor = module(pack(filler([longest] * max(1, tokens // longest)), self._ranks.device), None)[0].sum()
+        texts, other = (pack(filler(own), self._ranks.device) for own in ([longest] * max(1, tokens // longest), [2]))
+        loss: Tensor = (module(texts, other) if isinstance(module, DualEncoder) else module(texts))[0][0].sum()
         return loss

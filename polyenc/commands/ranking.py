@@ -89,7 +89,7 @@ def _run_rank(args: argparse.Namespace) -> None:
     ranker = Ranker.load(args.model, precision=args.precision)
     second = Ranker.load(args.rerank, precision=args.precision) if args.rerank else None
     index = index or ranker.index(candidates or {})
-    ranker._check_own(index)
+    ranker.check_index(index)
     given = {
         name: value
         for name in ("top", "min_score", "rerank_top", "search_share")

@@ -16,10 +16,12 @@ def red(outputs, reduction, m):
     return {"first": outputs[0], "mean": outputs.mean(0), "mean-first": outputs[:m].mean(0)}[reduction]
 
 
+def reduced(outputs, design):
+    return red(outputs, design["reduction"], design["reduction_tokens"])
+
+
 def context_vectors(outputs, design, codes):
     m = design["codes"]
-    if design["arch"] == "bi":
-        return red(outputs, design["reduction"], design["reduction_tokens"])[None]
     if design["code_kind"] == "learnt":
         return torch.stack([(outputs @ code).softmax(0) @ outputs for code in codes])
     return {"first": outputs[:m], "last": outputs[-m:], "last-and-first": torch.cat([outputs[:1], outputs[1:][-m:]])}[
@@ -32,15 +34,29 @@ def second_attention(vectors, candidates):
     return (attended * candidates).sum(-1)
 
 
+def bi(context, candidates, head, design):
+    return torch.stack([reduced(context, design) @ reduced(own, design) for own in candidates])
+
+
+def poly(context, candidates, head, design):
+    vectors = context_vectors(context, design, head.get("codes"))
+    return second_attention(vectors, torch.stack([reduced(own, design) for own in candidates]))
+
+
+def cross(pairs, head, design):
+    return torch.stack([reduced(own, design) for own in pairs]) @ head["weight"]
+
+
+# Every row of `HEADS` needs one.
+FORMULAS = {"bi": bi, "poly": poly, "cross": cross}
+
+
 def dual_scores(towers, head, design, contexts, candidates):
-    scale = design["output_scale"]
-    reduced = [
-        red(scale * own, design["reduction"], design["reduction_tokens"]) for own in outputs_of(towers[-1], candidates)
-    ]
-    vectors = [context_vectors(scale * own, design, head.get("codes")) for own in outputs_of(towers[0], contexts)]
-    return torch.stack([second_attention(own, torch.stack(reduced)) for own in vectors])
+    scale, formula = design["output_scale"], FORMULAS[design["arch"]]
+    outputs = [scale * own for own in outputs_of(towers[-1], candidates)]
+    return torch.stack([formula(scale * own, outputs, head, design) for own in outputs_of(towers[0], contexts)])
 
 
 def cross_scores(tower, head, design, pairs, segments):
-    reduced = [red(own, design["reduction"], design["reduction_tokens"]) for own in outputs_of(tower, pairs, segments)]
-    return torch.stack(reduced) @ head["weight"] * design["output_scale"]
+    outputs = [design["output_scale"] * own for own in outputs_of(tower, pairs, segments)]
+    return FORMULAS[design["arch"]](outputs, head, design)

@@ -10,14 +10,15 @@ from transformers import BertConfig, BertModel
 
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
+from finetune.ranking import heads
 from finetune.ranking.head_config import HeadConfig
+from finetune.ranking.heads.head import ContextVectors
 from finetune.ranking.model import pack
-from finetune.ranking.outputs import poly_scores
 from finetune.ranking.texts import TextFormat
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
 from finetune.training.batches import Batches
-from finetune.training.gradients import cross_gradient, cross_passes, dual_gradient, dual_passes
+from finetune.training.gradients import accumulate_gradient, filler, passes_needed
 from finetune.training.starting_model import assemble
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks
@@ -30,10 +31,11 @@ from tests.finetune import paper
 from tests.processes import on_ranks
 
 FORMAT = TextFormat(SpecialTokens([1], [1, 1], [1], [1], 1, 1, 2), 14, 6)
+MAIN_HEADS = tuple(heads.HEADS)
 HEADS = {
-    "bi": {"arch": "bi", "reduction": "first"},
+    **{name: {"arch": name} for name in MAIN_HEADS},
+    "bi, first": {"arch": "bi", "reduction": "first"},
     "bi, shared": {"arch": "bi", "reduction": "mean-first", "shared_tower": True},
-    "poly": {"arch": "poly"},
     "poly, first": {"arch": "poly", "code_kind": "first", "codes": 8, "freeze_embeddings": True},
     "poly, last": {"arch": "poly", "code_kind": "last", "codes": 8, "top_layers": 1},
     "poly, last and first": {
@@ -42,7 +44,6 @@ HEADS = {
         "codes": 8,
         "activation_checkpointing": True,
     },
-    "cross": {"arch": "cross"},
     "cross, first": {"arch": "cross", "reduction": "first"},
 }
 WHOLE, CACHED = 10_000, 40
@@ -96,12 +97,12 @@ def set_up(keys, count, dropout=0.0):
 
 
 def plain_gradient(model, stock, count):
-    design, examples = model.head_config.to_json(), make_examples(count)
+    design, examples = model.config.to_json(), make_examples(count)
     towers = {name: copy.deepcopy(stock) for name in model.towers}
     head = {name: value.detach().clone().requires_grad_() for name, value in model.head.named_parameters()}
     contexts = [tokens_of(" 2 ".join(example.context))[-14:] for example in examples]
     losses = []
-    if design["arch"] == "cross":
+    if model.config.head.reads_pairs:
         for context, example in zip(contexts, examples, strict=True):
             labels = [tokens_of(text) for text in example.responses + example.negatives]
             pairs = [[1, *context, 1, 1, *label, 1] for label in labels]
@@ -131,10 +132,10 @@ def engine_gradient(config, model, batches, ranks, micro_batch_tokens):
     """Read off Adam's first moment, which is the gradient that the update really used."""
     engine = Engine(model, config, zero_config_on(ranks.device, config), ranks, micro_batch_tokens)
     engine.step_number = 1
-    count, gradient = (cross_passes, cross_gradient) if config.arch == "cross" else (dual_passes, dual_gradient)
-    share = batches.rank_batch(0, ranks.rank, ranks.size)
-    passes = [max(each) for each in itertools.zip_longest(*ranks.gather(count(share, micro_batch_tokens)), fillvalue=0)]
-    loss = gradient(engine, share, config.global_batch_size, passes)[0]
+    batch = batches.rank_batch(0, ranks.rank, ranks.size)
+    needed = ranks.gather(passes_needed(batch, micro_batch_tokens))
+    passes = [max(each) for each in itertools.zip_longest(*needed, fillvalue=0)]
+    loss = accumulate_gradient(engine, batch, config.global_batch_size, passes).loss
     norm, _ = engine.step(0.0)
     internals.link_optimizer_state(engine.deepspeed)
     moments = {
@@ -151,6 +152,15 @@ def distance(found, expected):
     )
 
 
+def should_train(name, keys):
+    """For a parameter of the two-layer BERT, or of a head."""
+    if name.startswith("head."):
+        return True
+    if keys.get("top_layers") == 1:
+        return ".encoder.layer.1." in name
+    return ".pooler." not in name and not (keys.get("freeze_embeddings") and ".embeddings." in name)
+
+
 def compare_with_plain(cases, precision="fp32", ds_config=None):
     ranks, errors = Ranks.join(find_placement(), 2), {}
     for head, stage, micro_batch_tokens, count in cases:
@@ -158,6 +168,7 @@ def compare_with_plain(cases, precision="fp32", ds_config=None):
         config, model, stock, batches = set_up(keys, count)
         expected_loss, expected = plain_gradient(model, stock, count)
         loss, found, norm = engine_gradient(config, model, batches, ranks, micro_batch_tokens)
+        assert set(found) == {name for name in expected if should_train(name, keys)}, head
         error, expected_norm = distance(found, expected)
         errors[head, stage, micro_batch_tokens, count] = max(
             error, abs(norm / expected_norm - 1), abs(loss / expected_loss - 1)
@@ -165,7 +176,6 @@ def compare_with_plain(cases, precision="fp32", ds_config=None):
     return errors
 
 
-MAIN_HEADS = ("bi", "poly", "cross")
 CASES = {
     1: [(head, 1, micro, 7) for head in HEADS for micro in (WHOLE, CACHED)],
     2: [
@@ -192,10 +202,9 @@ def test_bf16_gives_the_gradient_within_its_rounding():
 def compare_replayed_dropout():
     """The reference keeps every chunk's graph, under the seeds that the engine gives to the chunks."""
     ranks, errors = Ranks.join(find_placement(), 2), {}
-    for head, stage in itertools.product(("poly", "poly, last and first", "bi", "cross"), (2, 3)):
-        config, model, _, batches = set_up(
-            {**HEADS[head], "zero_stage": stage}, 2 if head == "cross" else 7, dropout=0.3
-        )
+    for head, stage in itertools.product((*MAIN_HEADS, "poly, last and first"), (2, 3)):
+        reads_pairs = heads.HEADS[HEADS[head]["arch"]].reads_pairs
+        config, model, _, batches = set_up({**HEADS[head], "zero_stage": stage}, 2 if reads_pairs else 7, dropout=0.3)
         reference, seeds, seed = copy.deepcopy(model).train(), {}, Engine.seed_dropout
 
         def recording(engine, chunk, seeds=seeds, seed=seed):
@@ -206,43 +215,36 @@ def compare_replayed_dropout():
         _, found, _ = engine_gradient(config, model, batches, ranks, 20)
         Engine.seed_dropout = seed
         assert len(set(seeds.values())) == len(seeds) > 1
-        outputs, shares = [], [batches.rank_batch(0, rank, ranks.size) for rank in range(ranks.size)]
-        for share, own_seeds in zip(shares, ranks.gather(seeds), strict=True):
-            sides = [share.pairs] if head == "cross" else [share.contexts, share.candidates]
-            chunks, own = [split_by_length(side.lengths, len(own_seeds)) for side in sides], []
-            for chunk in range(len(own_seeds)):
-                torch.manual_seed(own_seeds[chunk])
-                own.append(chunk_outputs(reference, sides, [side[chunk] for side in chunks]))
-            outputs.append(
-                [
-                    torch.cat([part[k] for part in own])[np.concatenate(chunks[k // 2]).argsort()]
-                    for k in range(2 * len(sides) - 1)
-                ]
-            )
-        if head == "cross":
-            loss = sum(-own[0].log_softmax(0)[0] for own in outputs)
+        own_batches = [batches.rank_batch(0, rank, ranks.size) for rank in range(ranks.size)]
+        outputs = [
+            whole_outputs(reference, [batch.pairs] if reads_pairs else [batch.contexts, batch.candidates], own_seeds)
+            for batch, own_seeds in zip(own_batches, ranks.gather(seeds), strict=True)
+        ]
+        if reads_pairs:
+            loss = sum(-scores.log_softmax(0)[0] for ((scores,),) in outputs)
         else:
-            candidates = torch.cat([own[2] for own in outputs])
-            scores = [
-                poly_scores(own[0], own[1], candidates).masked_fill(torch.from_numpy(share.excluded), -torch.inf)
-                for own, share in zip(outputs, shares, strict=True)
-            ]
-            targets = torch.from_numpy(np.concatenate([share.targets for share in shares]))
-            loss = torch.nn.functional.cross_entropy(torch.cat(scores), targets, reduction="sum")
+            candidates = torch.cat([vectors for _, (vectors,) in outputs])
+            scores = torch.cat([reference.scoring.scores(ContextVectors(*own), candidates) for own, _ in outputs])
+            excluded = torch.from_numpy(np.concatenate([batch.excluded for batch in own_batches]))
+            targets = torch.from_numpy(np.concatenate([batch.targets for batch in own_batches]))
+            loss = torch.nn.functional.cross_entropy(scores.masked_fill(excluded, -torch.inf), targets, reduction="sum")
         (loss / config.global_batch_size).backward()
         errors[head, stage] = distance(found, {name: value.grad for name, value in reference.named_parameters()})[0]
     return errors
 
 
-def chunk_outputs(model, sides, rows):
-    from finetune.training.gradients import filler
-
-    packed = [
-        pack(side.take(own) if len(own) else filler([2]), model.device) for side, own in zip(sides, rows, strict=True)
+def whole_outputs(model, sides, seeds):
+    """Each side's tensors in the order of its texts, from a pass for each seed."""
+    chunks, found = [split_by_length(side.lengths, len(seeds)) for side in sides], [[] for _ in sides]
+    for number, rows in enumerate(zip(*chunks, strict=True)):
+        torch.manual_seed(seeds[number])
+        texts = [side.take(own) if len(own) else filler([2]) for side, own in zip(sides, rows, strict=True)]
+        for parts, tensors, own in zip(found, model(*(pack(each, model.device) for each in texts)), rows, strict=True):
+            parts.append([tensor[: len(own)] for tensor in tensors])
+    return [
+        [torch.cat(pieces)[np.concatenate(own).argsort()] for pieces in zip(*parts, strict=True)]
+        for parts, own in zip(found, chunks, strict=True)
     ]
-    vectors, counts, others = model(packed[0], packed[1] if len(packed) > 1 else None)
-    counts = torch.full((len(vectors),), 99) if counts is None else counts
-    return vectors[: len(rows[0])], counts[: len(rows[0])], None if others is None else others[: len(rows[1])]
 
 
 def test_caching_replays_dropout():
@@ -261,11 +263,11 @@ def test_batches_are_the_same_on_any_ranks_and_each_example_comes_once_an_epoch(
     )
 
     def groups(step, ranks):
-        shares = [batches.rank_batch(step, rank, ranks) for rank in range(ranks)]
+        parts = [batches.rank_batch(step, rank, ranks) for rank in range(ranks)]
         return [
-            [share.pairs.tokens[row].tolist() for row in range(start, end)]
-            for share in shares
-            for start, end in itertools.pairwise(share.bounds)
+            [batch.pairs.tokens[row].tolist() for row in range(start, end)]
+            for batch in parts
+            for start, end in itertools.pairwise(batch.bounds)
         ]
 
     steps = [groups(step, 1) for step in range(3)]
@@ -290,6 +292,6 @@ def test_candidates_are_drawn_as_in_version_1_so_that_its_runs_resume(arch, draw
     )
     tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
     keys = {"train": "x", "arch": arch, "hard_negatives": 3, "drawn_negatives": 2, "global_batch_size": 6}
-    share = Batches(examples, tokens, FORMAT, FinetuneConfig.build(keys)).rank_batch(1, 0, 1)
-    texts = (share.pairs if arch == "cross" else share.candidates).tokens
+    batch = Batches(examples, tokens, FORMAT, FinetuneConfig.build(keys)).rank_batch(1, 0, 1)
+    texts = (batch.pairs if arch == "cross" else batch.candidates).tokens
     assert texts.values[texts.bounds[1:] - 2].tolist() == drawn

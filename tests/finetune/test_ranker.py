@@ -1,3 +1,5 @@
+import dataclasses
+import itertools
 import json
 import shutil
 import subprocess
@@ -14,13 +16,15 @@ from transformers import AutoModel, AutoTokenizer
 
 from finetune.ranking import search
 from finetune.ranking.clusters import Clusters
-from finetune.ranking.model import ContextVectors
+from finetune.ranking.heads import HEADS
+from finetune.ranking.heads.head import ContextVectors
 from polyenc import Index, Ranker, UserError
 from tests.corpora import topic_pairs
 from tests.finetune import paper
 from tests.processes import refusal
 
-ARCHS = ("bi", "poly", "cross")
+ARCHS = tuple(HEADS)
+POLY = HEADS["poly"].scoring
 CONTEXTS = [
     ["we like cats"],
     ["i see the old trains", " ".join(["you want many new trains today often here"] * 3), "some good trains"],
@@ -48,7 +52,7 @@ def plain_scores(run):
     contexts = [tokenizer("\n".join(turns), add_special_tokens=False).input_ids[-24:] for turns in CONTEXTS]
     labels = [tokenizer(text, add_special_tokens=False).input_ids[:12] for text in REPLIES]
     with torch.no_grad():
-        if design["arch"] == "cross":
+        if HEADS[design["arch"]].reads_pairs:
             pairs = ([[s, *context, s, s, *label, s] for label in labels] for context in contexts)
             segments = ([[0] * (len(context) + 2) + [1] * (len(label) + 2) for label in labels] for context in contexts)
             return torch.stack(
@@ -77,8 +81,8 @@ def test_pruned_search_in_blocks_finds_the_two_attentions_best(monkeypatch, code
     plain = torch.stack(
         [paper.second_attention(own[:count], candidates) for own, count in zip(contexts, counts, strict=True)]
     )
-    for top in (1, 10, 1003):
-        found = search.exact_search(ContextVectors(contexts, counts), candidates, top)
+    for top, scoring in itertools.product((1, 10, 1003), (POLY, dataclasses.replace(POLY, mean_of_products=None))):
+        found = search.exact_search(scoring, ContextVectors(contexts, counts), candidates, top)
         assert torch.allclose(found.scores, plain.topk(top).values, atol=1e-5)
         assert torch.allclose(plain.gather(1, found.rows), found.scores, atol=1e-5)
 
@@ -92,10 +96,13 @@ def test_approximate_search_gives_exact_scores_from_a_share_of_the_candidates(tm
     clusters, context = Clusters.open(tmp_path, 6000, width), topics[:codes]
     plain = paper.second_attention(context, candidates).topk(10)
     assert len(clusters._proposals(context, 10, 0.2)) <= 1000
-    found = clusters.search(context, candidates, 10, share=0.2)
+    found = clusters.search(POLY, ContextVectors(context[None]), candidates, 10, fraction=0.2)
     assert found.rows[0].tolist() == plain.indices.tolist()
     assert torch.allclose(found.scores[0], plain.values, atol=1e-4)
-    assert clusters.search(context, candidates, 6000, share=0.01).rows.unique().numel() == 6000
+    assert (
+        clusters.search(POLY, ContextVectors(context[None]), candidates, 6000, fraction=0.01).rows.unique().numel()
+        == 6000
+    )
     for name, damage in (("members", lambda a: a + 1), ("members.bounds", np.flip), ("codes", lambda a: a[:, 1:])):
         whole = np.load(tmp_path / f"{name}.npy")
         np.save(tmp_path / f"{name}.npy", damage(whole))
@@ -159,7 +166,7 @@ def test_a_stored_index_is_mapped_and_serves_only_its_model(ranker, trained, tmp
     index = ranker.index(REPLIES, approximate=True)
     index.save(tmp_path / "index")
     opened = Index.open((tmp_path / "index").rename(tmp_path / "moved"))
-    assert isinstance(opened._vectors.base, np.memmap)
+    assert isinstance(opened.vectors.base, np.memmap)
     moved = Ranker.load(shutil.copytree(trained("poly") / "model", tmp_path / "model"))
     assert moved.rank("cats", opened) == ranker.rank("cats", index)
     with pytest.raises(UserError, match="another model"):

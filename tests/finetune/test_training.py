@@ -225,10 +225,14 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, small_encoder
         assert not (tmp_path / "run").exists()
         return message
 
-    train = task_files[0]
+    train, alone = task_files[0], ("--global-batch-size", 1)
     assert "does not exist" in refused("--train", tmp_path / "missing.csv")
     assert "too few for a batch" in refused("--train", write_lines(tmp_path / "two.jsonl", topic_pairs(2)))
     assert "lower --global-batch-size" in refused("--train", train, "--global-batch-size", 1000)
+    assert "supplies none" in refused("--train", train, *alone)
+    assert "hard_negatives is 0" in refused("--train", task_files[1], *alone, "--set", "hard_negatives=0")
+    for arguments in (["--train", task_files[1]], ["--train", train, "--arch", "cross"]):
+        polyenc("finetune", "--init", small_encoder, "--out", tmp_path / "run", *arguments, *alone, "--dry-run")
     assert "512 positions" in refused("--train", train, "--max-context-tokens", 511)
     assert "508 together" in refused(
         "--train", train, "--arch", "cross", "--max-context-tokens", 500, "--max-candidate-tokens", 72

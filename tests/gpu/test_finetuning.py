@@ -107,7 +107,7 @@ def cached_gradient(ranks, head, is_compiled):
 
     def recording(engine, *inputs):
         result = forward(engine, *inputs)
-        outputs[torch.initial_seed()].append(result[0].detach().cpu())  # Each chunk has a seed of its own.
+        outputs[torch.initial_seed()].append(result[0][0].detach().cpu())  # Each chunk has a seed of its own.
         return result
 
     with mock.patch.object(Engine, "forward", recording):
@@ -119,7 +119,7 @@ def cached_gradient(ranks, head, is_compiled):
 
 def replay_uncompiled():
     ranks = Ranks.join(find_placement(), 2)
-    for head in ("poly", "cross"):
+    for head in MAIN_HEADS:
         cached_gradient(ranks, head, is_compiled=False)
 
 

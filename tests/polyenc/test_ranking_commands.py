@@ -108,7 +108,7 @@ def test_interrupted_indexing_keeps_what_it_encoded(trained, tmp_path, monkeypat
     assert not (tmp_path / "index").exists()
     indexing.write_index(stored, candidates, tmp_path / "index", False, False)
     assert calls == ["a", "c", "e", "e"]
-    assert np.allclose(Index.open(tmp_path / "index")._vectors, encode(stored, list("abcdef")), atol=1e-5)
+    assert np.allclose(Index.open(tmp_path / "index").vectors, encode(stored, list("abcdef")), atol=1e-5)
 
 
 @pytest.fixture

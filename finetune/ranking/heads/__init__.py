@@ -9,5 +9,5 @@ HEADS: dict[str, Head] = {"bi": bi.HEAD, "poly": poly.HEAD, "cross": cross.HEAD}
 
 def head_named(name: str) -> Head:
     if name not in HEADS:
-        raise UserError(f"There is no head '{name}'. Choose --arch from {', '.join(HEADS)}.")
+        raise UserError(f"There is no head '{name}', only {', '.join(HEADS)}. Upgrade polyenc, or add it to HEADS.")
     return HEADS[name]

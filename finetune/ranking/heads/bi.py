@@ -26,4 +26,5 @@ def dot_products(contexts: ContextVectors, candidates: Tensor) -> Tensor:
     return contexts.vectors.squeeze(1) @ candidates.T
 
 
-HEAD = Head(Dual(context_vectors, text_vectors, dot_products, lambda products, dim, _: products.squeeze(dim)))
+SCORING = Dual(context_vectors, text_vectors, dot_products, lambda products, dim, _: products.squeeze(dim))
+HEAD = Head(SCORING)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from finetune.ranking.outputs import Outputs
 
 
-def initial_weights(options: HeadOptions, width: int, code_range: float) -> Weights:
+def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict[str, Tensor]:
     import torch
 
     return {"weight": 0.02 * torch.randn(width)}  # A bias would add the same to every candidate's score.
@@ -20,7 +20,7 @@ def initial_weights(options: HeadOptions, width: int, code_range: float) -> Weig
 
 def pair_scores(outputs: Outputs, options: HeadOptions, weights: Weights) -> Tensor:
     """s = red(T(ctxt, cand)) W"""
-    return outputs.reduce(options.reduction, options.reduction_tokens) @ weights["weight"]
+    return outputs.reduce(options.reduction, options.reduction_tokens) @ weights("weight")
 
 
 HEAD = Head(

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
 Reduction = Literal["first", "mean", "mean-first"]
 CodeKind = Literal["learnt", "first", "last", "last-and-first"]
-# A head's own parameters by name, in fp32.
-Weights = Mapping[str, "Tensor"]
+# Gives one of a head's own parameters by its name, in fp32.
+Weights = Callable[[str], "Tensor"]
+_USUAL_DEFAULTS = {"global_batch_size": 64, "hard_negatives": 4, "valid_examples": 5000}
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,16 @@ class Cross:
 class Head:
     scoring: Dual | Cross
     # From the options, the towers' width and the key `code_range`.
-    initial_weights: Callable[[HeadOptions, int, float], Weights] = lambda *_: {}
+    initial_weights: Callable[[HeadOptions, int, float], Mapping[str, Tensor]] = lambda *_: {}
     # Whether it reads `codes` and `code_kind`.
     uses_codes: bool = False
-    defaults: Mapping[str, int] = field(
-        default_factory=lambda: {"global_batch_size": 64, "hard_negatives": 4, "valid_examples": 5000}
-    )
+    # Keys of `polyenc finetune` whose default differs from the usual one.
+    defaults: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.defaults.keys() - _USUAL_DEFAULTS.keys():
+            raise ValueError(f"A head can have its own defaults only for {', '.join(_USUAL_DEFAULTS)}.")
+        object.__setattr__(self, "defaults", {**_USUAL_DEFAULTS, **self.defaults})
 
     @property
     def reads_pairs(self) -> bool:

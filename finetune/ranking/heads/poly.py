@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from finetune.ranking.outputs import Outputs
 
 
-def initial_weights(options: HeadOptions, width: int, code_range: float) -> Weights:
+def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict[str, Tensor]:
     import torch
 
     return {"codes": code_range * torch.rand(options.codes, width)} if options.code_kind == "learnt" else {}
@@ -22,7 +22,7 @@ def initial_weights(options: HeadOptions, width: int, code_range: float) -> Weig
 
 def attend_with_codes(outputs: Outputs, codes: Tensor) -> ContextVectors:
     """y_i = sum_j w_j h_j, with w = softmax(c_i . h_1, ..., c_i . h_N)"""
-    positions = outputs.first_positions(outputs.longest)
+    positions = outputs.first_positions(max(length for _, length in outputs.packed.runs))
     hidden = outputs.at(positions)
     logits = (hidden @ codes.T).mT.masked_fill((positions >= outputs.lengths[:, None])[:, None], -math.inf)
     return ContextVectors(logits.softmax(-1) @ hidden)
@@ -42,7 +42,7 @@ def choose_outputs(outputs: Outputs, kind: CodeKind, m: int) -> ContextVectors:
 
 def context_vectors(outputs: Outputs, options: HeadOptions, weights: Weights) -> ContextVectors:
     if options.code_kind == "learnt":
-        return attend_with_codes(outputs, weights["codes"])
+        return attend_with_codes(outputs, weights("codes"))
     return choose_outputs(outputs, options.code_kind, options.codes)
 
 

@@ -1,0 +1,123 @@
+"""Gradient caching (Gao et al. 2021), for a loss that needs the outputs of a whole batch, such as in-batch negatives.
+
+The loss is differentiated by the module's outputs first, and those gradients then go back through the module. Where the
+outputs do not fit in one pass with their graph, they are computed without one and replayed with the same dropout.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from polyenc_core.arrays import Ints
+from pretrain.engine.zero.engine import Engine
+from pretrain.model.packing import split_by_length, to_device
+
+# The most products between context vectors and candidates that the loss holds at once.
+_LOSS_FLOATS = 2**25
+# What the module returns for a side: tensors with a row for each text. Only the first has a gradient.
+Encoded = Sequence[Tensor]
+
+
+class Side(NamedTuple):
+    """The texts behind one argument of the module, such as the contexts."""
+
+    lengths: Ints
+    # The argument for the texts at these indices. For none it is a filler: ZeRO needs the same passes on every rank.
+    inputs: Callable[[Ints], Any]
+
+
+class Sums(NamedTuple):
+    """Over a rank's examples."""
+
+    loss: Tensor
+    hits: Tensor
+
+    def plus(self, other: "Sums") -> "Sums":
+        return Sums(self.loss + other.loss.detach(), self.hits + other.hits)
+
+
+# From each side's outputs: the loss's gradient by each side's first tensor.
+Differentiate = Callable[[list[Encoded]], tuple[Sequence[Tensor], Sums]]
+
+
+def cross_entropy(scores: Tensor, targets: Tensor) -> Sums:
+    """A tie for the best score is a coin toss."""
+    is_best = scores.detach() == scores.detach().amax(1, keepdim=True)
+    hits = is_best.gather(1, targets[:, None])[:, 0] / is_best.sum(1)
+    return Sums(nn.functional.cross_entropy(scores, targets, reduction="sum"), hits.sum())
+
+
+def _in_order(outputs: Sequence[Encoded], chunks: list[Ints], device: torch.device) -> Encoded:
+    """A side's chunks put together again, without the fillers."""
+    order = to_device(np.concatenate(chunks).argsort(), device)
+    real = ([tensor.detach()[: len(rows)] for tensor in own] for own, rows in zip(outputs, chunks, strict=True))
+    return [torch.cat(parts)[order] for parts in zip(*real, strict=True)]
+
+
+def cached_backward(
+    engine: Engine, sides: Sequence[Side], passes: int, differentiate: Differentiate,
+    first_pass: int = 0, ends_step: bool = True,
+) -> Sums:  # fmt: skip
+    """Add a loss's gradient to the engine's. Every rank must give the same number of `passes`."""
+    device, chunks = engine.ranks.device, [split_by_length(side.lengths, passes) for side in sides]
+
+    def forward(chunk: int) -> Any:
+        engine.seed_dropout(first_pass + chunk)
+        return engine.forward(*(side.inputs(own[chunk]) for side, own in zip(sides, chunks, strict=True)))
+
+    with torch.no_grad():
+        outputs = [forward(chunk) for chunk in range(passes - 1)]
+    outputs.append(forward(passes - 1))  # The last keeps its graph, and so runs only once.
+    by_side = zip(*outputs, strict=True)
+    gradients, sums = differentiate([_in_order(side, own, device) for side, own in zip(by_side, chunks, strict=True)])
+    for chunk in reversed(range(passes)):
+        replayed = outputs.pop() if chunk == passes - 1 else forward(chunk)
+        # By the weights, these products have the gradient of this chunk's part of the loss.
+        first, *others = (
+            (encoded[0][: len(own[chunk])] * gradient[to_device(own[chunk], device)]).sum()
+            for encoded, own, gradient in zip(replayed, chunks, gradients, strict=True)
+        )
+        engine.backward(sum(others, first), last=ends_step and chunk == 0)
+    return sums
+
+
+def in_batch_loss(
+    engine: Engine, score: Callable[[Encoded, Tensor], Tensor], batch_size: int,
+    first_candidate: int, targets: Ints, excluded: NDArray[np.bool_],
+) -> Differentiate:  # fmt: skip
+    """Cross-entropy of this rank's contexts against the candidates of all ranks, divided by the global `batch_size`.
+
+    The sides are contexts and candidates, and `score` gives [contexts, candidates]. `first_candidate` (this rank's) and
+    `targets` are indices among all candidates. `excluded` is [contexts, all candidates], and true for no negative.
+    """
+    right, ignored = to_device(targets, engine.ranks.device), to_device(excluded, engine.ranks.device)
+
+    def summed_over_ranks(tensor: Tensor) -> Tensor:
+        if engine.ranks.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def differentiate(sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:
+        (contexts, *extras), (candidates,) = sides
+        own = slice(first_candidate, first_candidate + len(candidates))
+        everyone = candidates.new_zeros(excluded.shape[1], *candidates.shape[1:])
+        everyone[own] = candidates
+        everyone = summed_over_ranks(everyone).requires_grad_()
+        by_contexts, by_candidates = torch.zeros_like(contexts), torch.zeros_like(everyone)
+        sums = Sums(*contexts.new_zeros(2))
+        size = max(1, _LOSS_FLOATS // (contexts.shape[1:-1].numel() * everyone.shape[:-1].numel()))
+        for rows in (slice(start, start + size) for start in range(0, len(contexts), size)):
+            block = contexts[rows].requires_grad_()
+            scores = score([block, *(extra[rows] for extra in extras)], everyone)
+            part = cross_entropy(scores.masked_fill(ignored[rows], -torch.inf), right[rows])
+            by_contexts[rows], by_everyone = torch.autograd.grad(part.loss / batch_size, (block, everyone))
+            by_candidates += by_everyone
+            sums = sums.plus(part)
+        return (by_contexts, summed_over_ranks(by_candidates)[own]), sums
+
+    return differentiate
