@@ -101,7 +101,10 @@ class PretrainingModel(nn.Module):
     def __init__(self, original: Any) -> None:
         super().__init__()
         pack_layers(original)
-        original.set_output_embeddings(AlignedDecoder(original.get_output_embeddings()))
+        # Not `set_output_embeddings`, which would also tie biases that an untied model keeps apart.
+        decoder = original.get_output_embeddings()
+        decoder_name = next(name for name, module in original.named_modules() if module is decoder)
+        original.set_submodule(decoder_name, AlignedDecoder(decoder))
         for name, child in original.named_children():
             self.add_module(name, child)
         self._encoder_name, self.heads = original.base_model_prefix, pretraining_for(original.config.to_dict()).heads

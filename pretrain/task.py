@@ -101,7 +101,7 @@ class PretrainTask(Task):
 
     def validate(self, module: nn.Module, micro_batch_tokens: int) -> Validation:
         """Each objective on inputs of its own, which no other has corrupted."""
-        metrics, texts = {"loss": 0.0}, {}
+        metrics, texts = {"loss": 0.0}, dict[str, str]()
         for name in trained_by(self._config.objectives):
             row, batch = OBJECTIVES[name], self._corrupted(self._held_out.first_step_without_repeats, [name])
             own = np.zeros(1 + len(row.measures))

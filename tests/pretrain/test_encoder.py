@@ -208,6 +208,16 @@ def test_both_heads_equal_stock_bert_for_pretraining(toy_bert, batch):
     torch.testing.assert_close(with_gradients(model, loss), with_gradients(stock, sum(stock_losses(stock, batch))))
 
 
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("kind", [kind for kind, encoder in ENCODERS.items() if encoder.pretraining])
+def test_the_pretraining_model_keeps_the_names_of_the_parameters(kind, tied):
+    config = stock_model(kind).config
+    config.tie_word_embeddings = tied
+    original = getattr(transformers, ENCODERS[kind].pretraining.model_class)(config)
+    names = [name for name, _ in original.named_parameters()]
+    assert [name for name, _ in PretrainingModel(original).named_parameters()] == names
+
+
 def counted_flops(forward):
     onednn = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
     formulas = {onednn: lambda rows, weight, *_, **__: 2 * rows.numel() * weight[0]} if onednn else {}
