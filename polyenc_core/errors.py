@@ -14,13 +14,13 @@ STARTS_OVER = "The same command starts again from the beginning."
 
 
 class UserError(ValueError):
-    """Something that the user can mend. The message names the cause and the cure."""
+    """Something that the user can fix. The message names the cause and the cure."""
 
     exit_code = EXIT_USER_ERROR
 
 
 class RunFailed(UserError):
-    """The input was valid, and the work still could not go on."""
+    """The input was valid, and the work still could not continue."""
 
     exit_code = EXIT_FAILED
 
@@ -38,7 +38,7 @@ def first_line(error: BaseException) -> str:
 
 
 class WriteError(UserError):
-    """The disk refused. Finished work is kept, so that the command can go on once there is room."""
+    """The disk refused. Finished work is kept, so that the command can resume once there is room."""
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _known_alive(holder: dict[str, Any]) -> bool | None:
-    """Whether the holder lives, where that can be told without waiting."""
+    """Whether the holder lives, where that can be known without waiting."""
     if not holder:
         return False
     if holder.get("space") == _process_space():
@@ -103,7 +103,7 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        if _read(self._path).get("token") == self._token:
+        if self.is_held():
             self._path.unlink(missing_ok=True)
 
     def is_held(self) -> bool:
@@ -117,7 +117,7 @@ class Lease:
     def _try_to_take(self) -> bool:
         earlier = _generations(self._folder)
         if earlier:
-            self._outwait(self._folder / f"{_PREFIX}{earlier[-1]}")
+            self._wait_until_dead(self._folder / f"{_PREFIX}{earlier[-1]}")
         self._path = self._folder / f"{_PREFIX}{earlier[-1] + 1 if earlier else 0}"
         holder = {
             "token": self._token,
@@ -140,7 +140,7 @@ class Lease:
             (self._folder / f"{_PREFIX}{generation}").unlink(missing_ok=True)
         return True
 
-    def _outwait(self, path: Path) -> None:
+    def _wait_until_dead(self, path: Path) -> None:
         """Return once the holder is dead. Only a change of heartbeat counts as life, so clocks may differ."""
         first = holder = _read(path)
         started, announced = time.monotonic(), False

@@ -164,15 +164,25 @@ def _own_names(target: Path, kind: FolderKind) -> set[str]:
     return {str(name) for name in names if is_plain_name(name)}
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or the closest folder above it that exists."""
+    return next(candidate for candidate in (path, *path.absolute().parents) if candidate.exists())
+
+
+def check_writable(target: Path, folder: Path, cure: str = "Choose another --out") -> None:
+    """Refuse a `target` that cannot be written in `folder`, which need not exist yet."""
+    nearest = nearest_existing(folder)
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"Cannot write {target}: {nearest} is not a writable folder. {cure}.")
+
+
 def check_target(target: Path, kind: FolderKind) -> None:
     """Refuse early an `--out` that could not be written."""
     if target.exists() and not target.is_dir():
         raise UserError(f"{target} is a file, and the {kind.noun} needs a folder. Choose another --out.")
     if (target / kind.marker).exists() and kind.marker not in _own_names(target, kind):
         raise UserError(f"{target} holds a {kind.marker} that belongs to no {kind.noun}. Choose another --out.")
-    nearest = next(path for path in (target, *target.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"Cannot write {target}: {nearest} is not a writable folder. Choose another --out.")
+    check_writable(target, target)
 
 
 def publish(prepared: Path, target: Path, kind: FolderKind) -> None:
@@ -190,8 +200,8 @@ def publish(prepared: Path, target: Path, kind: FolderKind) -> None:
             )
         # The marker goes first and comes back last; in between, the journal remembers which files are ours.
         write_json(target / _JOURNAL, sorted(old | new))
-        for litter in target.glob(f".{_JOURNAL}.*.partial"):
-            litter.unlink()
+        for leftover in target.glob(f".{_JOURNAL}.*.partial"):
+            leftover.unlink()
         for name in sorted(old, key=lambda name: name != kind.marker):
             remove(target / name)
         for name in sorted(new, key=lambda name: name == kind.marker):

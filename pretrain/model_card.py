@@ -9,13 +9,13 @@ from safetensors import SafetensorError
 
 from polyenc_core.errors import WriteError, first_line
 from polyenc_core.storage import Json, fingerprint
+from pretrain.engine.saving.checkpoints import shard_files
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from pretrain.formats import CHECKPOINT
 
 
 def checkpoint_fingerprint(checkpoint: Path) -> str:
-    files = CHECKPOINT.read(checkpoint)["content"]["files"]
-    return fingerprint({name: entry for name, entry in files.items() if name.startswith("state-")})
+    return fingerprint(shard_files(CHECKPOINT.read(checkpoint)["content"]))
 
 
 def provenance(run: RunFolder, checkpoint: Path) -> Json:

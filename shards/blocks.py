@@ -13,7 +13,11 @@ MEMBERS = ("tokens", "lengths", "parents", "pairs")
 
 
 def concatenated_ranges(starts: Ints, lengths: Ints) -> Ints:
-    """The numbers of each range `[start, start + length)`, one range after the other."""
+    """The numbers of each range `[start, start + length)`, one range after the other.
+
+    >>> concatenated_ranges(np.array([10, 0, 5]), np.array([3, 1, 2])).tolist()
+    [10, 11, 12, 0, 5, 6]
+    """
     ends = lengths.cumsum()
     numbers: Ints = np.repeat(starts - ends + lengths, lengths)
     numbers += np.arange(len(numbers))

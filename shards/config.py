@@ -31,7 +31,7 @@ def _subreddit_names(entries: list[str]) -> list[str]:
 class CorpusOptions(ReadOptions):
     language: str = setting("en", "The language whose abbreviations do not end a sentence.")
     max_bad_share: float = setting(
-        0.05, "Fail if more than this share of a file's lines is bad.", ge=0, le=1, runtime=True
+        0.05, "Fail if more than this fraction of a file's lines is bad.", ge=0, le=1, runtime=True
     )
     subreddits: list[str] = setting([], "Keep only these: names with commas, or a file of names.", flag="LIST")
     exclude_subreddits: list[str] = setting([], "Leave these out: names with commas, or a file of names.", flag="LIST")
@@ -76,7 +76,7 @@ class ShardConfig(TokenizerConfig):
     tokenizer: str | None = setting(None, "A folder, run or Hub id. Without it, a tokenizer is trained.", flag="MODEL")
     max_tokens: int = setting(256, "The longest pair, special tokens included.", flag="N", ge=16, le=MAX_PAIR_TOKENS)
     shard_size: float = setting(128, "The size of each tar, in MB.", flag="MB", gt=0)
-    valid_share: float = setting(0.005, "The share of documents or threads held out for validation.", ge=0, lt=1)
+    valid_share: float = setting(0.005, "The fraction of documents or threads held out for validation.", ge=0, lt=1)
     seed: int = setting(0, "Decides the shuffle and the validation split.", ge=0)
     tmp_dir: str | None = setting(None, "Where to keep intermediate files.", flag="DIR", runtime=True)
     workers: int | None = setting(None, "Processes to use.", auto="one for each core", ge=1, runtime=True)

@@ -26,7 +26,7 @@ _ENCODE_BATCH = 4096
 
 class TextTokenizer:
     def __init__(self, files: dict[str, bytes], origin: object = "The tokenizer") -> None:
-        """`files` are the two of `FILES`, which stock transformers loads."""
+        """`files` are the two of `FILES`, which Hugging Face's AutoTokenizer loads."""
         self.files, self._origin = files, origin
         try:
             self._config = dict(json.loads(files["tokenizer_config.json"]))
@@ -175,7 +175,7 @@ class TextTokenizer:
 
     @cached_property
     def special_tokens(self) -> SpecialTokens:
-        """Read off the tokenizer's own output, so that a borrowed one keeps its habits."""
+        """Detected from the tokenizer's own output, so that a borrowed one keeps its conventions."""
         single, pair = self._backend.encode("a"), self._backend.encode("a", "a")
 
         def specials(encoding: Any) -> list[list[int]]:

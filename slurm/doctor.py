@@ -53,9 +53,9 @@ def cautions(facts: Sequence[RankFacts], sums: AllReduce) -> Iterator[str]:
         yield "The GPUs differ, and the slowest sets the pace. Ask for one kind, with --constraint."
     if any(rank.cores < 2 for rank in on_gpus):
         yield "A rank and its loader share one CPU, so the GPU will wait for data. Raise --cpus-per-task."
-    if on_gpus and len({rank.host for rank in facts}) > 1 and not sums.fault and sums.rate < SLOW_NETWORK:
+    if on_gpus and len({rank.host for rank in facts}) > 1 and not sums.fault and sums.speed < SLOW_NETWORK:
         yield (
-            f"{format_bytes(sums.rate)}/s is slow for training across nodes. NCCL may be using the wrong network: "
+            f"{format_bytes(sums.speed)}/s is slow for training across nodes. NCCL may be using the wrong network: "
             "see which with --env NCCL_DEBUG=INFO, and choose with NCCL_SOCKET_IFNAME or NCCL_IB_HCA."
         )
 
@@ -70,9 +70,9 @@ def _report(facts: Sequence[RankFacts], folder: Path, folder_faults: Sequence[st
     )
     state = "not usable" if any(folder_faults) else "shared by all ranks" if len(facts) > 1 else "writable"
     timing = f"{format_bytes(sums.size)} in {sums.seconds * 1000:,.1f} ms over {sums.backend}"
-    rate = f", {format_bytes(sums.rate)}/s" if len(facts) > 1 else ", with one rank"
+    timing += f", {format_bytes(sums.speed)}/s" if len(facts) > 1 else ", with one rank"
     say()
-    show_table([("folder", f"{folder.absolute()}: {state}"), ("all-reduce", "failed" if sums.fault else timing + rate)])
+    show_table([("folder", f"{folder.absolute()}: {state}"), ("all-reduce", "failed" if sums.fault else timing)])
     for caution in cautions(facts, sums):
         warn(caution)
 
@@ -117,7 +117,7 @@ def _examine_on(ranks: Ranks, folder: Path, trial: Values | None) -> None:
         _try_training(folder, ranks, trial)
     if ranks.is_first:
         say("\nNothing stands in the way of a run.")
-    probes.leave(ranks)
+    ranks.leave()
 
 
 def examine(folder: Path, argv: Sequence[str], trial: Values | None = None) -> int:

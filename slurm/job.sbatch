@@ -73,11 +73,11 @@ if ((code == 0)); then
     code=1
 fi
 if [[ $ending ]]; then
-    say "Slurm stopped the job unfinished. Unless Slurm has requeued it, go on with: $submit_again"
+    say "Slurm stopped the job unfinished. Unless Slurm has requeued it, resume with: $submit_again"
     exit 75
 fi
 if ((code == 2)); then
-    say "The job stops, since starting again would not mend the error above."
+    say "The job stops, since starting again would not fix the error above."
     exit 2
 fi
 
@@ -96,7 +96,7 @@ elif [[ $now == "$before" || $what == failed* ]]; then
     if [[ $(cat "$setback" 2>/dev/null) == "$now" ]]; then
         say "The job $what, and has saved nothing since its last setback, so it stops here."
         [[ -z $warned ]] || say "It needs a longer --time, or a larger warning_seconds if the save was cut short."
-        say "When the cause is mended, go on with: $submit_again"
+        say "When the cause is fixed, resume with: $submit_again"
         exit "$code"
     fi
     echo "$now" >"$setback"
@@ -109,5 +109,5 @@ for pause in 2 8 0; do
     [[ $ending ]] && exit 75
     sleep "$pause"
 done
-say "Slurm would not requeue the job ($reason). What it has saved is kept. Go on with: $submit_again"
+say "Slurm would not requeue the job ($reason). What it has saved is kept. Resume with: $submit_again"
 exit "$code"

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Submits the experiments of Humeau et al. 2020: a tokenizer, two corpora, two pre-trainings, then each head on each
-# task from each pre-trained model, and a table of results for each task. Running it again goes on with what is left.
+# task from each pre-trained model, and a table of results for each task. Running it again does what is left.
 #
 #   WIKIPEDIA=... BOOKS=... REDDIT=... CONVAI2_TRAIN=... CONVAI2_VALID=... bash paper.sh OUT
 #

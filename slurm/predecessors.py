@@ -10,7 +10,7 @@ from slurm.work import is_log_folder, log_folders
 
 
 def writers(path: Path, jobs: Sequence[QueuedJob]) -> list[str]:
-    """The jobs in the queue whose --out is `path`, told by where their logs go. The newest comes last."""
+    """The jobs in the queue whose --out is `path`, detected from where their logs go. The newest comes last."""
     return sorted({job.id for job in jobs if job.is_active and job.logs in log_folders(path)}, key=int)
 
 

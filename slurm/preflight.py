@@ -105,12 +105,6 @@ def _must_exist(name: str) -> None:
         raise UserError(f"{name} does not exist. Check the path.")
 
 
-def check_writable(out: Path) -> None:
-    nearest = next(folder for folder in out.absolute().parents if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"Cannot write {out}: {nearest} is not a writable folder. Choose another --out.")
-
-
 def refuse_own_ranks(nproc: int | None) -> None:
     if nproc is not None:
         raise UserError(

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from polyenc_core.errors import first_line
 from polyenc_core.processes import usable_cores
+from polyenc_core.storage import nearest_existing
 from pretrain.engine.cluster.placement import host_name
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
@@ -42,7 +43,8 @@ class AllReduce:
     fault: str | None = None
 
     @property
-    def rate(self) -> float:
+    def speed(self) -> float:
+        """In bytes a second."""
         return self.size / max(self.seconds, 1e-9)
 
 
@@ -81,7 +83,7 @@ def _unseen(files: list[Path]) -> list[int]:
 def shared_folder(folder: Path, ranks: Ranks) -> list[str | None]:
     """Each rank writes a file and looks for the others'. Returns what went wrong on each."""
     # A run's folder need not exist yet.
-    folder = ranks.on_first(lambda: next(path for path in (folder, *folder.parents) if path.exists()))
+    folder = ranks.on_first(lambda: nearest_existing(folder))
     token = ranks.on_first(lambda: uuid.uuid4().hex)
     files = [folder / f".polyenc-doctor-{token}-{rank}" for rank in range(ranks.size)]
     fault = None
@@ -120,8 +122,3 @@ def all_reduce(ranks: Ranks) -> AllReduce:
         wrong = None if all(right) else "The all-reduce gave a wrong sum. Report these nodes to the site."
         own = replace(own, seconds=statistics.median(times[1:]), fault=wrong)  # The first one also connects.
     return max(ranks.gather(own), key=lambda result: (bool(result.fault), result.seconds))
-
-
-def leave(ranks: Ranks) -> None:
-    if ranks.device.type == "cuda":
-        dist.destroy_process_group()

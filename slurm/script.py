@@ -63,12 +63,17 @@ def without_dependency(text: str) -> str:
 class Script:
     work: Work
     site: Site
-    # The words of the `polyenc submit` that goes on with this work.
+    # The words of the `polyenc submit` that resumes this work.
     again: list[str]
     stage: str | None = None
     array: int | None = None
     # Where Slurm writes the log, if not in the work's own folder.
     log_folder: Path | None = None
+
+    @property
+    def has_secrets(self) -> bool:
+        """Whether a URL in the command may grant access, so that only its owner should read the script."""
+        return any(redact(word) != word for word in self.again)
 
     def options(self, after: Sequence[str] = ()) -> list[str]:
         site, work = self.site, self.work
@@ -84,7 +89,7 @@ class Script:
             "array": self.array and f"0-{self.array - 1}",
             "output": log_pattern(self.log_folder or work.logs, bool(self.array)),
             "open-mode": "append",
-            # A command that cannot go on later is better left to use all of its time.
+            # A command that cannot resume later is better left to use all of its time.
             "signal": work.saved and f"B:USR1@{site.warning}",
         }
         given = set(map(option_name, site.sbatch))
@@ -93,8 +98,8 @@ class Script:
 
     def _command(self) -> str:
         python, *words = own_command([self.work.command])
-        share = f' --task "$SLURM_ARRAY_TASK_ID/{self.array}"' if self.array else ""
-        stage = f" --stage {self.stage}{share}" if self.stage else ""
+        task = f' --task "$SLURM_ARRAY_TASK_ID/{self.array}"' if self.array else ""
+        stage = f" --stage {self.stage}{task}" if self.stage else ""
         start = join([*(shlex.split(self.site.python) if self.site.python else [python]), *words])
         return f"{start}{stage} {join(self.work.argv[1:])}".rstrip()
 
@@ -113,7 +118,7 @@ class Script:
             "setup": "\n".join([*site.setup, *exports]),
             "progress": f"{quote(work.saved[0])}/{work.saved[1]}" if work.saved else "nothing",
             "must_confirm": "yes" if work.command in TRAINING else "no",
-            "umask": "077" if work.has_secrets else '"$(umask)"',
+            "umask": "077" if self.has_secrets else '"$(umask)"',
             "submit_again": quote(f"cd {quote(Path.cwd())} && {join([redact(word) for word in self.again])}"),
             "srun_options": join(self._srun_options()),
             "command": self._command(),
@@ -129,7 +134,7 @@ class Script:
             if ended.returncode or ended.stderr:
                 line = re.search(r"line \d+", os.fsdecode(ended.stderr))
                 raise UserError(
-                    f"The setup lines are not valid shell: bash stops at {line[0] if line else 'them'}. Mend that."
+                    f"The setup lines are not valid shell: bash stops at {line[0] if line else 'them'}. Fix that."
                 )
 
 

@@ -123,7 +123,7 @@ def submit(
                 log(remarks)
         for script, job, text in zip(scripts, queued, texts, strict=True):
             with replacing(_kept(script, job)) as aside:
-                aside.touch(0o600 if script.work.has_secrets else 0o666)
+                aside.touch(0o600 if script.has_secrets else 0o666)
                 aside.write_bytes(os.fsencode(text))
     _say_how_to_watch(scripts, queued)
     if obstacle:

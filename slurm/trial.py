@@ -20,7 +20,7 @@ from finetune.ranking.ranker import Ranker
 from polyenc_core.console import log
 from polyenc_core.errors import RunFailed, writing
 from polyenc_core.processes import die_with_parent, own_command, peak_resident_bytes
-from polyenc_core.storage import write_text
+from polyenc_core.storage import nearest_existing, write_text
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
@@ -94,7 +94,7 @@ class _Trial:
     """Every rank calls every method."""
 
     def __init__(self, folder: Path, ranks: Ranks, layout_keys: Values) -> None:
-        self.folder, self.ranks, self.zero_keys = folder, ranks, layout_keys
+        self.folder, self.ranks, self.layout_keys = folder, ranks, layout_keys
         config = TrainingConfig.build(layout_keys)
         self.zero = ranks.on_each(lambda: zero_config_on(ranks.device, config, alone=ranks.size == 1))[0]
         self.text, self.shards, self.pairs = folder / "text.jsonl", folder / "shards", folder / "pairs.jsonl"
@@ -117,7 +117,7 @@ class _Trial:
 
     def train(self, kind: str, name: str, values: Values) -> RunFolder:
         run = RunFolder(self.folder / name)
-        job = self.ranks.on_first(lambda: checked(partial(_PLANS[kind], {**self.zero_keys, **values}, run), run))
+        job = self.ranks.on_first(lambda: checked(partial(_PLANS[kind], {**self.layout_keys, **values}, run), run))
         with redirect_stdout(io.StringIO()):  # Fine-tuning ends with a table, which says nothing about made-up text.
             if train(job, run, self.ranks):
                 raise KeyboardInterrupt
@@ -175,7 +175,7 @@ def _scratch_folder(parent: Path, ranks: Ranks) -> Iterator[Path]:
     with ExitStack() as stack:
 
         def make() -> Path:
-            existing = next(path for path in (parent, *parent.parents) if path.exists())
+            existing = nearest_existing(parent)
             with writing(existing):
                 folder = Path(tempfile.mkdtemp(prefix="polyenc-doctor-", dir=existing)).absolute()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from polyenc_core.errors import UserError
-from polyenc_core.urls import redact
 from slurm.site import Site, option_name
 
 SHARED_LOGS = "slurm-logs"
@@ -36,11 +35,6 @@ class Work:
         return self.argv[0]
 
     @property
-    def has_secrets(self) -> bool:
-        """Whether a URL in the command may grant access, so that only its owner should read the script."""
-        return any(redact(word) != word for word in self.argv)
-
-    @property
     def name(self) -> str:
         return re.sub(r"[^\w.-]+", "_", f"{self.command}-{self.out.resolve().name}" if self.out else self.command)[:60]
 
@@ -53,7 +47,7 @@ class Work:
 
     @property
     def saved(self) -> tuple[Path, str] | None:
-        """A folder, and a pattern whose matches change whenever work is saved. None if the command cannot go on."""
+        """A folder, and a pattern whose matches change whenever work is saved. None if the command cannot resume."""
         if self.out and self.command in TRAINING:
             return self.out.resolve(), "checkpoints/step-*"
         return (self.scratch, "*/*.json") if self.scratch else None

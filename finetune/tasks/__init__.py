@@ -9,7 +9,7 @@ from finetune.tasks.examples import Example, TaskOptions, TaskReader, TaskTally,
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile, expand_inputs
-from shards.text.tally import BadRecord, Tally
+from shards.text.tally import Tally
 
 # The first that recognises a file reads it, so the particular come before the general.
 TASK_READERS: dict[str, TaskReader] = {
@@ -42,11 +42,8 @@ def examples_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterat
     reader = TASK_READERS[detect_task_format(source) or "pairs"]
     clean = lru_cache(maxsize=1024)(options.clean)  # A dialogue's turns come again in each of its examples.
     for example in reader.read(source, options, tally):
-        try:
+        with tally.record_at(source.path, example.line):
             yield cleaned(example, clean)
-        except BadRecord as error:
-            tally.bad(source.path, example.line, str(error))
-        else:
             tally.kept += 1
 
 

@@ -37,7 +37,7 @@ def _text_column(options: TaskOptions, header: list[str]) -> str | None:
 def _from_table(source: InputFile, table: Table, options: TaskOptions, tally: Tally) -> Iterator[_Found]:
     column, roles = str(_text_column(options, table.header)), find_roles(table.header, options)
     for line, row in table.rows(tally):
-        try:
+        with tally.record_at(source.path, line):
             name = row.get(roles.get("id", "id"))
             name = name if type(name) is int else cell_text(name, "the id").strip() or None
             texts = [cell_text(text, column) for text in as_list(row.get(column))]
@@ -46,8 +46,6 @@ def _from_table(source: InputFile, table: Table, options: TaskOptions, tally: Ta
             yield from (_Found(line, name if len(texts) == 1 else None, text) for text in texts)
             listed = as_list(row.get(roles.get("candidates", "candidates")) or [])
             yield from (_Found(line, None, cell_text(text, "a candidate"), False) for text in listed)
-        except BadRecord as error:
-            tally.bad(source.path, line, str(error))
 
 
 def _from_lines(source: InputFile, tally: Tally) -> Iterator[_Found]:
@@ -86,7 +84,7 @@ def _found_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator
 
 
 def read_candidates(name: str, given: RowOptions, min_count: int = 1) -> dict[Id, str]:
-    """Each distinct text by its id, which is the user's, or else its place among the distinct texts, from 0."""
+    """Each distinct text by its id, which is the user's, or else its index among the distinct texts, from 0."""
     options = TaskOptions.build(given.model_dump())
     tally = TaskTally(strict=not options.skip_bad_rows)
     first: dict[str, tuple[Id | None, str]] = {}
@@ -106,11 +104,11 @@ def read_candidates(name: str, given: RowOptions, min_count: int = 1) -> dict[Id
                 tally.skip("duplicate")
             counts[key] += found.counts
     candidates: dict[Id, str] = {}
-    for place, (key, (own_id, text)) in enumerate(first.items()):
+    for index, (key, (own_id, text)) in enumerate(first.items()):
         if max(1, counts[key]) < min_count:
             tally.skip(f"said fewer than {min_count} times")
         else:
-            candidates[own_id if own_id is not None else f"#{place}" if owners else place] = text
+            candidates[own_id if own_id is not None else f"#{index}" if owners else index] = text
     report_skipped(name, tally)
     if not candidates:
         raise UserError(f"{name} holds no candidates{'. Lower --min-count' if first else '. Check the file'}.")

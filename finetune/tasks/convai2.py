@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, wrong_ones
 from shards.text.inputs import InputFile
-from shards.text.tally import BadRecord, Tally
+from shards.text.tally import Tally
 
 SILENCE = "__SILENCE__"
 _NUMBERED = re.compile(r"(\d{1,9}) (.*)", re.DOTALL)
@@ -35,13 +35,11 @@ def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Exa
         if not fields:
             continue
         label, candidates = fields[0], fields[2].split("|") if len(fields) > 2 and fields[2].strip() else []
-        try:
+        with tally.record_at(source.path, line):
             if history:
                 yield Example(list(history), [label], wrong_ones(candidates, [label], options.clean), line, str(start))
             else:
                 tally.drop("an opening with no context")
-        except BadRecord as error:
-            tally.bad(source.path, line, str(error))
         history.append(label)
 
 

@@ -41,13 +41,13 @@ def _holds_conversations(source: InputFile) -> bool:
 
 def _read_conversations(source: InputFile, _: TaskOptions, tally: Tally) -> Iterator[Example]:
     for number, document in enumerate(_documents(source, "conversation", tally)):
-        for place in (place for place, is_response in enumerate(document.is_response) if is_response):
+        for index in (index for index, is_response in enumerate(document.is_response) if is_response):
             earlier: list[str] = []
-            parent = document.parents[place]
+            parent = document.parents[index]
             while parent >= 0 and len(earlier) < MAX_TURNS:
                 earlier.append(document.texts[parent])
                 parent = document.parents[parent]
-            yield Example(earlier[::-1], [document.texts[place]], dialogue=str(number))
+            yield Example(earlier[::-1], [document.texts[index]], dialogue=str(number))
 
 
 def _search_example(title: str, sentences: list[str], line: int, tally: Tally) -> Iterator[Example]:

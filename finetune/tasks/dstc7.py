@@ -27,7 +27,7 @@ def _read_answers(path: Path) -> Answers:
             example, *fields = content.rstrip("\n").split("\t", 2)
             if not fields:
                 raise UserError(
-                    f"{path}, line {line}: an example's id, a tab and its candidates' ids are needed. Mend it."
+                    f"{path}, line {line}: an example's id, a tab and its candidates' ids are needed. Fix it."
                 )
             ids = [name for part in fields[0].split(",") if (name := part.strip()) and name.upper() != _NO_ANSWER]
             answers[example.strip()] = answers.get(example.strip(), ([], ""))[0] + ids, "".join(fields[1:])

@@ -44,12 +44,10 @@ def _tsv_rows(source: InputFile, tally: Tally) -> Iterator[_Labelled]:
     for line, content in source.lines(tally):
         if content.strip():
             label, *texts = content.rstrip("\n").split("\t")
-            try:
+            with tally.record_at(source.path, line):
                 if len(texts) < 2:
                     raise BadRecord("a label, a context and a response are needed, with tabs between them")
                 yield _Labelled(line, texts[:-1], texts[-1], _is_right(label))
-            except BadRecord as error:
-                tally.bad(source.path, line, str(error))
 
 
 def _is_ubuntu(header: list[str]) -> bool:
@@ -64,11 +62,9 @@ def _turns(row: Row, column: str) -> list[str]:
 
 def _ubuntu_rows(rows: Iterable[tuple[int, Row]], source: InputFile, tally: Tally) -> Iterator[_Labelled]:
     for line, row in rows:
-        try:
+        with tally.record_at(source.path, line):
             response = " ".join(_turns(row, "utterance" if "utterance" in row else "response"))
             yield _Labelled(line, _turns(row, "context"), response, _is_right(cell_text(row.get("label"), "label")))
-        except BadRecord as error:
-            tally.bad(source.path, line, str(error))
 
 
 def _read_ubuntu(source: InputFile, _: TaskOptions, tally: Tally) -> Iterator[Example]:
@@ -79,11 +75,9 @@ def _read_ubuntu(source: InputFile, _: TaskOptions, tally: Tally) -> Iterator[Ex
         return
     columns = [_TRUTH, *(name for name in table.header if name.startswith("distractor"))]
     for line, row in table.rows(tally):
-        try:
+        with tally.record_at(source.path, line):
             context, (right, *wrong) = _turns(row, "context"), (" ".join(_turns(row, name)) for name in columns)
             yield Example(context, [right], wrong, line, opening_of([*context, right]))
-        except BadRecord as error:
-            tally.bad(source.path, line, str(error))
 
 
 TSV_READER = TaskReader(_recognises_tsv, lambda source, _, tally: _groups(_tsv_rows(source, tally)))

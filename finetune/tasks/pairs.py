@@ -13,7 +13,7 @@ from shards.readers.rows import as_list, speaker_and_text
 from shards.text.inputs import InputFile
 from shards.text.options import ReadOptions
 from shards.text.tables import Row, cell_text, find_roles, missing_columns, open_table
-from shards.text.tally import BadRecord, Tally
+from shards.text.tally import Tally
 
 _NUMBERED_NEGATIVE = re.compile(r"(hard_)?negative_?\d+")
 
@@ -48,10 +48,8 @@ def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Exa
         if not known.issuperset(row):
             known.update(row)
             roles = {**find_roles(known, options), **roles}
-        try:
+        with tally.record_at(source.path, line):
             yield _example(row, roles, line, options)
-        except BadRecord as error:
-            tally.bad(source.path, line, str(error))
 
 
 def write_native(examples: Iterable[Example], path: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from finetune.tasks.convai2 import SILENCE
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, wrong_ones
 from shards.text.inputs import InputFile
-from shards.text.tally import BadRecord, Tally
+from shards.text.tally import Tally
 
 
 def _recognises(source: InputFile) -> bool:
@@ -37,14 +37,12 @@ def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Exa
         ]
         if (written := fields.get("labels", fields.get("eval_labels"))) is not None:
             labels = _items(written) or [""]
-            try:
+            with tally.record_at(source.path, line):
                 negatives = wrong_ones(_items(fields.get("label_candidates", "")), labels, options.clean)
                 if history or SILENCE not in content:
                     yield Example(list(history), labels, negatives, line, str(episode))
                 else:
                     tally.drop("an opening with no context")
-            except BadRecord as error:
-                tally.bad(source.path, line, str(error))
             history.append(labels[0])
         if fields.get("episode_done", "").strip().lower() in ("true", "1"):
             history, episode = [], episode + 1

@@ -10,6 +10,7 @@ from polyenc.commands.training import prepare_training
 from polyenc.flags import add_settings, given_settings, positive
 from polyenc_core.console import say
 from polyenc_core.errors import UserError
+from polyenc_core.storage import check_writable
 from pretrain.config import PretrainConfig
 from pretrain.engine.recipes import Values
 from shards.build.stages import Build
@@ -104,7 +105,7 @@ def _run_submit(args: argparse.Namespace) -> None:
     out = getattr(inner, "out", None)
     site = Work(inner.argv, out).fit(site, set(flags))
     if out:
-        preflight.check_writable(out)
+        check_writable(out, out.absolute().parent)
     jobs = submission.look_at_queue(args.after, args.dry_run)
     predecessors = Predecessors(args.after, jobs)
     work = Work(inner.argv, out, scratch=_check(inner, site, preflight.Inputs(predecessors)))

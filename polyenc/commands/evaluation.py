@@ -3,7 +3,6 @@
 import argparse
 import filecmp
 import json
-import os
 from pathlib import Path
 
 from finetune.tasks import read_examples
@@ -15,7 +14,7 @@ from polyenc.cli import Command
 from polyenc.flags import add_output, add_precision, add_settings, given_settings, not_negative, positive
 from polyenc_core.console import log, say
 from polyenc_core.errors import UserError, writing
-from polyenc_core.storage import replacing
+from polyenc_core.storage import check_writable, replacing
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, find_placement
@@ -29,9 +28,7 @@ def _check_output_file(out: Path, inputs: list[str | None]) -> None:
         raise UserError(f"{out} is a folder, and a file is to be written. Choose another name.")
     if out.exists() and any(name and Path(name).exists() and out.samefile(name) for name in inputs):
         raise UserError(f"{out} is also an input, and would be lost. Choose another name.")
-    nearest = next(path for path in out.absolute().parents if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"Cannot write {out}: {nearest} is not a writable folder. Choose another path.")
+    check_writable(out, out.absolute().parent, "Choose another path")
 
 
 def _define_evaluate(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from polyenc_core.console import format_bytes, show_table, warn
 from polyenc_core.lease import live_holder
-from polyenc_core.storage import Json
+from polyenc_core.storage import Json, nearest_existing
 from pretrain.engine.job import Job
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.recipes import GIVEN, RULE
@@ -111,7 +111,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     for note in layout.notes:
         warn(note)
     warn_of_waste(job, ranks, on_gpu)
-    free = shutil.disk_usage(next(path for path in (run.path, *run.path.absolute().parents) if path.exists())).free
+    free = shutil.disk_usage(nearest_existing(run.path)).free
     if free < disk and not resumes_at:
         warn(
             f"The disk of {run.path} has only {format_bytes(free)} free. Lower --keep-checkpoints, "

@@ -94,6 +94,5 @@ def _be_a_rank(placement: Placement, config: TrainingConfig, plan: Callable[[], 
                 f"A loader process of rank {placement.rank} has died; memory may have run out. {run.how_to_resume}"
             ) from None
         raise
-    if ranks.device.type == "cuda":
-        torch.distributed.destroy_process_group()
+    ranks.leave()
     return code

@@ -24,11 +24,11 @@ def _words_of(tokenizer: Path) -> WordCache:
     return WordCache(TextTokenizer.read(tokenizer))
 
 
-def _split(documents: list[Document], share: float, bucket: Bucket) -> dict[str, list[Document]]:
+def _split(documents: list[Document], fraction: float, bucket: Bucket) -> dict[str, list[Document]]:
     """The documents are shuffled already. Copies of one are neighbours, and stay on one side."""
     groups = [list(copies) for _, copies in itertools.groupby(documents, lambda document: document.texts)]
-    # Rounded over the run of buckets, since one bucket of books holds fewer than 1 / share. The first rounds up.
-    before, after = (int(np.ceil(share * len(groups) * number)) for number in (bucket.number, bucket.number + 1))
+    # Rounded over the run of buckets, since one bucket of books holds fewer than 1 / fraction. The first rounds up.
+    before, after = (int(np.ceil(fraction * len(groups) * number)) for number in (bucket.number, bucket.number + 1))
     held_out = max(0, min(after - before, len(groups) - 1))
     return {
         "valid": [d for group in groups[:held_out] for d in group],

@@ -136,7 +136,7 @@ class Plan:
 
     @cached_property
     def bucket_counts(self) -> dict[str, int]:
-        """Powers of two, so that mending one input seldom moves the records of the others."""
+        """Powers of two, so that fixing one input seldom moves the records of the others."""
         sizes = Counter[str]()
         for item in self.inputs:
             sizes[item.source] += item.unpacked_bytes

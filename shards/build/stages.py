@@ -29,7 +29,7 @@ STAGES = ("plan", "scatter", "tokenizer", "build", "merge")
 ARRAY_STAGES = ("scatter", "build")
 # After bad input, intermediate files smaller than this are not worth keeping.
 WORTH_KEEPING_BYTES = 100e6
-# In the work folder once the set is about to be published, so that a later run knows that the rest is litter.
+# In the work folder once the set is about to be published, so that a later run knows that the rest is left over.
 _MERGED = "merged"
 
 
@@ -40,13 +40,9 @@ class Build:
         self._home = work_folder(out)
         # A folder of its own, so that nothing else in --tmp-dir is ever removed.
         self._own_name = f"polyenc-shard-{fingerprint(str(out.resolve()))[:12]}"
-        self._scratch = Path(config.tmp_dir).absolute() / self._own_name if config.tmp_dir else self._home
+        # Where the intermediate files go.
+        self.scratch = Path(config.tmp_dir).absolute() / self._own_name if config.tmp_dir else self._home
         self._tokenizer: TextTokenizer | None = None
-
-    @property
-    def scratch(self) -> Path:
-        """Where the intermediate files go."""
-        return self._scratch
 
     def check(self) -> None:
         """Find the mistakes that show before any work is done. Nothing is written."""
@@ -64,7 +60,7 @@ class Build:
             return
         with writing(self._home):
             self._home.mkdir(parents=True, exist_ok=True)
-        with nullcontext() if stage in ARRAY_STAGES else Lease(self._home, guards=self._out), writing(self._scratch):
+        with nullcontext() if stage in ARRAY_STAGES else Lease(self._home, guards=self._out), writing(self.scratch):
             try:
                 self._run_stages(workspace, [stage] if stage else STAGES, task, tasks)
             except UserError as error:
@@ -73,7 +69,7 @@ class Build:
                 raise
 
     def _worth_keeping(self) -> bool:
-        return sum(path.stat().st_size for path in self._scratch.rglob("*") if path.is_file()) >= WORTH_KEEPING_BYTES
+        return sum(path.stat().st_size for path in self.scratch.rglob("*") if path.is_file()) >= WORTH_KEEPING_BYTES
 
     def _run_stages(self, workspace: Workspace, stages: Sequence[str], task: int, tasks: int) -> None:
         plan = workspace.plan
@@ -122,7 +118,7 @@ class Build:
             refuse_changes(self._out, changes_between(finished.manifest, plan.description))
             finished.check_present()
             return None
-        return Workspace(self._scratch, plan, self._config)
+        return Workspace(self.scratch, plan, self._config)
 
     def _planned(self) -> Workspace | None:
         """Later stages trust the stored plan, so that a thousand tasks do not each look at every input."""
@@ -131,15 +127,15 @@ class Build:
                 return None
             raise missing_part(f"{self._out} has no plan yet", "plan")
         plan = Plan.from_json(json.loads((self._home / "plan.json").read_bytes()))
-        self._scratch = self._planned_scratch() or self._home
-        if not self._scratch.is_dir():
+        self.scratch = self._planned_scratch() or self._home
+        if not self.scratch.is_dir():
             raise UserError(
-                f"{self._scratch} is not here, where --stage plan made it. In a staged build, "
+                f"{self.scratch} is not here, where --stage plan made it. In a staged build, "
                 "every task must see --tmp-dir."
             )
         if changes := differences(plan.settings, {**self._config.defining(), "tokenizer": plan.settings["tokenizer"]}):
             raise UserError(f"Every stage needs the settings that --stage plan had: {'; '.join(changes)}.")
-        return Workspace(self._scratch, plan, self._config)
+        return Workspace(self.scratch, plan, self._config)
 
     def _planned_scratch(self) -> Path | None:
         """The folder in --tmp-dir that the stored plan uses, if it uses one."""
@@ -153,15 +149,15 @@ class Build:
         workspace.scattered.mkdir(parents=True, exist_ok=True)
         workspace.built.mkdir(exist_ok=True)
         stale = [path for path in workspace.scattered.iterdir() if path.stem not in workspace.plan.parts]
-        stale += [path for path in self._scratch.glob("built-*") if path != workspace.built]
+        stale += [path for path in self.scratch.glob("built-*") if path != workspace.built]
         stale += [*workspace.built.glob(".*.partial"), self._home / _MERGED]
-        if (earlier := self._planned_scratch()) and earlier.resolve() != self._scratch.resolve():
+        if (earlier := self._planned_scratch()) and earlier.resolve() != self.scratch.resolve():
             stale.append(earlier)
         for path in stale:
             remove(path)
         if self._tokenizer is not None and not workspace.tokenizer.exists():
             self._save_tokenizer(self._tokenizer, workspace)
-        write_json(self._home / "plan.json", {**dataclasses.asdict(workspace.plan), "scratch": str(self._scratch)})
+        write_json(self._home / "plan.json", {**dataclasses.asdict(workspace.plan), "scratch": str(self.scratch)})
 
     def _make_tokenizer(self, workspace: Workspace) -> None:
         log("Training a tokenizer.")
@@ -176,5 +172,5 @@ class Build:
             tokenizer.save(aside)
 
     def _clean_up(self) -> None:
-        for folder in filter(None, (self._planned_scratch(), self._scratch, self._home)):
+        for folder in filter(None, (self._planned_scratch(), self.scratch, self._home)):
             shutil.rmtree(folder, ignore_errors=True)

@@ -33,8 +33,8 @@ def _texts(documents: Iterable[Document], budget: float) -> Iterator[str]:
             return
 
 
-def _shares(inputs: Sequence[Input], config: TokenizerConfig) -> Iterator[tuple[list[Input], float]]:
-    """Each source and its part of the sample: by the square root of its size, so that a small one is heard too."""
+def _sample_budgets(inputs: Sequence[Input], config: TokenizerConfig) -> Iterator[tuple[list[Input], float]]:
+    """Each source and its part of the sample: by the square root of its size, so that a small one counts too."""
     sources: dict[str, list[Input]] = defaultdict(list)
     for item in inputs:
         sources[item.source].append(item)
@@ -47,7 +47,7 @@ def _shares(inputs: Sequence[Input], config: TokenizerConfig) -> Iterator[tuple[
 
 def sample_from_buckets(workspace: Workspace) -> Iterator[str]:
     """Any bucket is a fair sample of its source, and no input is opened again."""
-    for files, budget in _shares(workspace.plan.inputs, workspace.config):
+    for files, budget in _sample_budgets(workspace.plan.inputs, workspace.config):
         buckets = (bucket for bucket in workspace.plan.buckets if bucket.source == files[0].source)
         yield from _texts((d for bucket in buckets for d in gather_documents(workspace, bucket, Tally())), budget)
 
@@ -62,7 +62,7 @@ def _first_records(item: Input, config: TokenizerConfig, budget: float) -> Itera
 
 def sample_from_files(inputs: Sequence[Input], config: TokenizerConfig) -> Iterator[str]:
     """The beginning of each file, so that terabytes need not be read."""
-    for files, budget in _shares(inputs, config):
+    for files, budget in _sample_budgets(inputs, config):
         files = files[:: 1 + len(files) // MAX_SAMPLED_FILES]
         for item in files:
             records = _first_records(item, config, budget / len(files))

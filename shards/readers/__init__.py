@@ -52,14 +52,14 @@ class _FileTally(Tally):
         if self.skipped[BAD_LINE] > 5000:
             self.check(max(0.5, self._allowed))  # A hopeless file fails now, not hours later.
 
-    def check(self, share: float) -> None:
+    def check(self, fraction: float) -> None:
         bad = self.skipped[BAD_LINE]
         count = max(self.read, self.good_lines + bad)
-        if bad > share * count:
+        if bad > fraction * count:
             raise UserError(
                 f"{self._path}: {bad:,} of {count:,} records are bad when read as {self._name}, "
                 f"which is over {100 * self._allowed:g}%:\n  " + "\n  ".join(self.bad_lines) + "\n"
-                "Mend the file, name its format with --format, or allow more with --set max_bad_share=SHARE."
+                "Fix the file, name its format with --format, or allow more with --set max_bad_share=FRACTION."
             )
 
 

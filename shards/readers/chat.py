@@ -27,24 +27,21 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
     roles = find_roles(table.header, options)
     warned = False
     for number, row in table.rows(tally):
-        try:
+        with tally.record_at(source.path, number):
             name, speaker, text, time = (
                 cell_text(row.get(roles.get(role, "\0")), role) for role in ("conversation", "speaker", "text", "time")
             )
             if not name.strip():
                 raise BadRecord("it has no conversation id")
-        except BadRecord as error:
-            tally.bad(source.path, number, str(error))
-            continue
-        tally.read += 1
-        readings = read_time(time) if time else (None, None)
-        if time.strip() and set(readings) == {None} and not warned:
-            warned = True
-            warn(
-                f"{source.path}, line {number}: '{time[:40]}' is no date, so such turns keep the file's order. "
-                "If that is wrong, write times as 2024-01-31 14:30."
-            )
-        yield name.strip(), [readings, text, may_respond(speaker, options)]
+            tally.read += 1
+            readings = read_time(time) if time else (None, None)
+            if time.strip() and set(readings) == {None} and not warned:
+                warned = True
+                warn(
+                    f"{source.path}, line {number}: '{time[:40]}' is no date, so such turns keep the file's order. "
+                    "If that is wrong, write times as 2024-01-31 14:30."
+                )
+            yield name.strip(), [readings, text, may_respond(speaker, options)]
 
 
 def _assemble(turns: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:

@@ -28,25 +28,22 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
     parents: dict[str, str] = {}
     waiting = []
     for number, item in source.objects(tally):
-        try:
+        with tally.record_at(source.path, number):
             name, text = cell_text(item.get("id"), "id"), cell_text(item.get("text"), "text")
             parent = cell_text(item.get("reply_to", item.get("reply-to")), "reply_to") or None
             thread = cell_text(item.get("conversation_id", item.get("root")), "conversation_id")
             if not name or "text" not in item:
                 raise BadRecord("it lacks an id or a text")
-        except BadRecord as error:
-            tally.bad(source.path, number, str(error))
-            continue
-        if options.drop_deleted and is_deleted(text):
-            tally.drop("deleted")
-            continue
-        tally.read += 1
-        record = [name, parent, text, may_respond(name_text(item.get("speaker", item.get("user"))), options)]
-        if thread:
-            yield thread, record
-        else:
-            waiting.append((name, record))
-            parents.update({name: parent} if parent else {})
+            if options.drop_deleted and is_deleted(text):
+                tally.drop("deleted")
+                continue
+            tally.read += 1
+            record = [name, parent, text, may_respond(name_text(item.get("speaker", item.get("user"))), options)]
+            if thread:
+                yield thread, record
+            else:
+                waiting.append((name, record))
+                parents.update({name: parent} if parent else {})
     for name, record in waiting:
         yield _root_of(name, parents), record
 

@@ -47,7 +47,7 @@ def as_list(value: object) -> list[Any]:
 
 
 def record_of(row: Row, roles: dict[str, str], options: CorpusOptions) -> dict[str, Any]:
-    """Only the text of a row goes on: no speaker or other field."""
+    """Only the text of a row is kept: no speaker or other field."""
     given = {role: row[name] for role, name in roles.items() if row.get(name) is not None}
     if options.named_columns.keys() & {"turns", "text", "context", "response"}:
         partners = {"context", "response"} if options.named_columns.keys() & {"context", "response"} else set()
@@ -77,13 +77,10 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
         if not known.issuperset(row):
             known.update(row)
             roles = find_roles(known, options)
-        try:
+        with tally.record_at(source.path, number):
             record = record_of(row, roles, options)
-        except BadRecord as error:
-            tally.bad(source.path, number, str(error))
-            continue
-        tally.read += 1
-        yield None, record
+            tally.read += 1
+            yield None, record
 
 
 def _read_json(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:

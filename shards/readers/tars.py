@@ -54,7 +54,7 @@ def _members(source: InputFile, file: IO[bytes]) -> Iterator[Member]:
             # Reading on also makes the decompressor compare its checksum.
             while padding := tar.fileobj.read(2**16):
                 if any(padding):
-                    raise tarfile.ReadError("it goes on after its end marker")
+                    raise tarfile.ReadError("it continues after its end marker")
     except UserError:
         raise
     except (tarfile.TarError, ValueError, IndexError, RecursionError) as error:
@@ -99,13 +99,10 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
     with open_bytes(source.path) as file:
         for number, (_, sample) in enumerate(itertools.groupby(_members(source, file), lambda member: member[0]), 1):
             for extension, content in _documents(sample, tally):
-                try:
+                with tally.record_at(source.path, number):
                     record = _record(source, extension, content, options)
-                except BadRecord as error:
-                    tally.bad(source.path, number, str(error))
-                    continue
-                tally.read += 1
-                yield None, record
+                    tally.read += 1
+                    yield None, record
 
 
 READER = Reader(lambda source: source.container == "tar", _read, assemble_row, "samples", general=True)

@@ -51,15 +51,12 @@ def _blocks(source: InputFile, tally: Tally) -> Iterator[tuple[int, dict[str, An
 def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
     is_json = source.is_json_lines or source.is_json_array
     for number, article in source.objects(tally) if is_json else _blocks(source, tally):
-        try:
+        with tally.record_at(source.path, number):
             if "text" not in article:
                 raise BadRecord("it has no text")
             record = [cell_text(article.get("title"), "title"), cell_text(article["text"], "text")]
-        except BadRecord as error:
-            tally.bad(source.path, number, str(error))
-            continue
-        tally.read += 1
-        yield None, record
+            tally.read += 1
+            yield None, record
 
 
 def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:

@@ -31,10 +31,9 @@ class PairBatch:
     is_false: NDArray[np.bool_]  # [pairs]
 
     def select(self, pairs: Ints) -> "PairBatch":
-        places = concatenated_ranges((self.lengths.cumsum() - self.lengths)[pairs], self.lengths[pairs])
-        return PairBatch(
-            self.tokens[places], self.segments[places], self.targets[places], self.lengths[pairs], self.is_false[pairs]
-        )
+        lengths = self.lengths[pairs]
+        kept = concatenated_ranges((self.lengths.cumsum() - self.lengths)[pairs], lengths)
+        return PairBatch(self.tokens[kept], self.segments[kept], self.targets[kept], lengths, self.is_false[pairs])
 
 
 class PairStream:
@@ -47,15 +46,15 @@ class PairStream:
         mask_share: float = 0.15,
         split: str = "train",
     ) -> None:
-        """`weights` are the sets' shares of each batch's tokens. Without them, each set counts by its size."""
+        """`weights` are the sets' fractions of each batch's tokens. Without them, each set counts by its size."""
         self._sets, self._split, self._mask_share = sets, split, mask_share
-        sizes = [int(shard_set.splits[split].tokens.sum()) for shard_set in sets]
-        shares = [Fraction(weight if size else 0) for weight, size in zip(weights or sizes, sizes, strict=True)]
-        self.tokens_per_step = [batch_tokens * share / sum(shares) for share in shares]
+        self._sizes = sizes = [int(shard_set.splits[split].tokens.sum()) for shard_set in sets]
+        parts = [Fraction(weight if size else 0) for weight, size in zip(weights or sizes, sizes, strict=True)]
+        self.tokens_per_step = [batch_tokens * part / sum(parts) for part in parts]
         self._keys = [key_of(seed, number) for number in range(len(sets))]
         # A lane's slice is at least as long as a pair, so that batches differ little in size.
         lanes = [
-            min(MAX_LANES, max(1, rate // s.max_tokens)) for rate, s in zip(self.tokens_per_step, sets, strict=True)
+            min(MAX_LANES, max(1, tokens // s.max_tokens)) for tokens, s in zip(self.tokens_per_step, sets, strict=True)
         ]
         self._orders = [
             EpochOrder(s.splits[split], derive(key, 0), count)
@@ -91,22 +90,16 @@ class PairStream:
     def batch(
         self, step: int, rank: int = 0, ranks: int = 1, *, masks: bool = True, false_labels: bool = True
     ) -> PairBatch:
-        """A rank's share of a step, counted from 0. The shares of any number of ranks make the same global batch."""
-        spans = [(int(step * rate), int((step + 1) * rate)) for rate in self.tokens_per_step]
+        """A rank's batch for a step, counted from 0. The batches of any number of ranks make the same global batch."""
+        spans = [(int(step * tokens), int((step + 1) * tokens)) for tokens in self.tokens_per_step]
         for prefetcher, (start, stop) in zip(self._prefetchers, spans, strict=False):
             prefetcher.look_ahead(start, stop, rank, ranks)
         return self._between(spans, rank, ranks, masks, false_labels)
 
     def first_step_without_repeats(self, rank: int, ranks: int, *, masks: bool, false_labels: bool) -> PairBatch:
-        """As step 0, but a set smaller than its share comes just once, as validation needs."""
-        sizes = (int(shard_set.splits[self._split].tokens.sum()) for shard_set in self._sets)
-        return self._between(
-            [(0, min(int(rate), size)) for rate, size in zip(self.tokens_per_step, sizes, strict=True)],
-            rank,
-            ranks,
-            masks,
-            false_labels,
-        )
+        """As step 0, but a set smaller than its part of a step comes just once, as validation needs."""
+        spans = [(0, min(int(tokens), size)) for tokens, size in zip(self.tokens_per_step, self._sizes, strict=True)]
+        return self._between(spans, rank, ranks, masks, false_labels)
 
     def _between(
         self, spans: list[tuple[int, int]], rank: int, ranks: int, masks: bool, false_labels: bool
@@ -119,18 +112,19 @@ class PairStream:
                 rows = block.rows_between(stretch.start, stretch.stop)
                 pieces.append((*block.sequences(rows, false_labels), block.keys[rows]))
         tokens, lengths, first_segment, is_false, keys = map(np.concatenate, zip(*pieces, strict=True))
-        places = np.arange(len(tokens)) - np.repeat(lengths.cumsum() - lengths, lengths)
-        segments = (places >= np.repeat(first_segment, lengths)).astype(np.int8) * np.int8(self._special.label_segment)
+        positions = np.arange(len(tokens)) - np.repeat(lengths.cumsum() - lengths, lengths)
+        is_label = positions >= np.repeat(first_segment, lengths)
+        segments = is_label.astype(np.int8) * np.int8(self._special.label_segment)
         targets = np.full(len(tokens), NOT_MASKED, np.int32)
         if masks:
-            self._mask(tokens, targets, derive(np.repeat(derive(keys, MASKING), lengths), places))
+            self._mask(tokens, targets, derive(np.repeat(derive(keys, MASKING), lengths), positions))
         return PairBatch(tokens, segments, targets, lengths, is_false)
 
     def _mask(self, tokens: NDArray[np.int32], targets: NDArray[np.int32], keys: Keys) -> None:
         """BERT's rule: of the chosen tokens 80% are masked, 10% replaced at random and 10% kept."""
         chosen = np.flatnonzero((uniform(keys) < self._mask_share) & self._is_ordinary[tokens])
         targets[chosen] = tokens[chosen]
-        fate = uniform(derive(keys[chosen], 0))
-        tokens[chosen[fate < 0.8]] = self._tokenizer.mask_id or 0
-        replaced = chosen[fate >= 0.9]
+        draw = uniform(derive(keys[chosen], 0))
+        tokens[chosen[draw < 0.8]] = self._tokenizer.mask_id or 0
+        replaced = chosen[draw >= 0.9]
         tokens[replaced] = self._ordinary[below(derive(keys[replaced], 1), len(self._ordinary))]

@@ -51,7 +51,7 @@ class EpochOrder:
                 lane_start += self._dealt(self._total, lane)
 
     def stretches(self, start: int, stop: int, rank: int, ranks: int) -> Iterator[Stretch]:
-        """A rank's equal share of the progress from `start` to `stop`. Together the ranks cover it exactly once."""
+        """A rank's equal part of the progress from `start` to `stop`. Together the ranks cover it exactly once."""
         own_start, own_stop = (stop - start) * rank // ranks, (stop - start) * (rank + 1) // ranks
         passed = 0
         for epoch, begin, end in self._slices(start, stop):

@@ -55,9 +55,9 @@ class ShuffledBlock:
         lengths = np.minimum(self._lengths, self._budget // 2) + 1
         tokens = self._pool[concatenated_ranges(self._starts, lengths)].astype(np.uint64)
         firsts = lengths.cumsum() - lengths
-        tokens[firsts + lengths - 1] = 0  # One extra place keeps an empty text from breaking the sums.
-        places = np.arange(len(tokens)) - np.repeat(firsts, lengths)
-        hashes: Keys = np.add.reduceat(derive(tokens << np.uint64(32), places), firsts)
+        tokens[firsts + lengths - 1] = 0  # One extra position keeps an empty text from breaking the sums.
+        positions = np.arange(len(tokens)) - np.repeat(firsts, lengths)
+        hashes: Keys = np.add.reduceat(derive(tokens << np.uint64(32), positions), firsts)
         return hashes
 
     def _opposites(self) -> Ints:

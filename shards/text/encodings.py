@@ -50,7 +50,7 @@ def legacy_encoding(sample: bytes, path: Path) -> str:
 
     guess = from_bytes(sample.rpartition(b"\n")[0] or sample).best()
     if guess is None:
-        raise UserError(f"{path} is not text in any encoding that can be told. If it is text, save it as UTF-8.")
+        raise UserError(f"{path} is not text in any encoding that can be detected. If it is text, save it as UTF-8.")
     warn(f"{path} is not UTF-8, and is read as {guess.encoding}. If that is wrong, save it as UTF-8.")
     return guess.encoding
 

@@ -78,7 +78,7 @@ def content_fingerprint(path: Path) -> str:
 
 
 class InputFile:
-    """A file, with the views of its beginning from which its format is told."""
+    """A file, with the views of its beginning from which its format is detected."""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self.options = path, options

@@ -60,5 +60,5 @@ def array_items(utf8: IO[bytes], where: object) -> Iterator[tuple[int, Any]]:
             yield number, item
     except (ijson.JSONError, UnicodeError) as error:
         raise UserError(
-            f"{where} is not valid JSON after item {number} ({first_line(error)}). Mend it, or download it again."
+            f"{where} is not valid JSON after item {number} ({first_line(error)}). Fix it, or download it again."
         ) from None

@@ -103,7 +103,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield stream
             # bz2 and xz take a later stream whose beginning is damaged for the end of the file.
             if decompress and not stream.read(1) and file.read(1):
-                raise EOFError("it goes on after the last stream that can be read")
+                raise EOFError("it continues after the last stream that can be read")
         except (*_DAMAGE, MemoryError) as error:
             if isinstance(error, MemoryError) or "not enough memory" in str(error):
                 raise UserError(
@@ -135,7 +135,7 @@ class _Replayed(io.RawIOBase):
 
 
 def _refuse(path: Path, number: int, reason: str) -> None:
-    raise UserError(f"{path}, line {number}: {reason}. Mend the line, or save the file as UTF-8.")
+    raise UserError(f"{path}, line {number}: {reason}. Fix the line, or save the file as UTF-8.")
 
 
 def read_lines(path: Path, on_bad: Callable[[Path, int, str], None] = _refuse) -> Iterator[tuple[int, str]]:

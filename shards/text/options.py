@@ -56,7 +56,7 @@ def clean_text(text: str) -> str:
 
 
 class ReadOptions(Settings):
-    format: str | None = setting(None, "The input's format, where it cannot be told from the content.", flag="NAME")
+    format: str | None = setting(None, "The input's format, where it cannot be detected from the content.", flag="NAME")
     columns: str | None = setting(
         None, "Which column or JSON key holds what, as in context=Question,response=Answer.", flag="ROLE=NAME,..."
     )

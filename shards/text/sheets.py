@@ -21,7 +21,7 @@ def _grid_size(xml: IO[bytes]) -> int:
     while data := xml.read(2**20):
         names = _CELL_NAME.findall(tail + data)
         for letters in {letters for letters, _ in names}:
-            columns = max(columns, sum((letter - 64) * 26**place for place, letter in enumerate(letters[::-1])))
+            columns = max(columns, sum((letter - 64) * 26**position for position, letter in enumerate(letters[::-1])))
         rows, tail = max([rows, *(int(row) for _, row in names)]), data[-32:]
     return columns * rows
 

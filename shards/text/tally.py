@@ -1,6 +1,8 @@
 """Counting what was read and what was left out, so that nothing is dropped silently."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -39,10 +41,18 @@ class Tally:
 
     def bad(self, path: Path, line: int, reason: str) -> None:
         if self.strict:
-            raise UserError(f"{path}, line {line}: {reason}. Mend or remove that line.")
+            raise UserError(f"{path}, line {line}: {reason}. Fix or remove that line.")
         self.drop(BAD_LINE)
         if len(self.bad_lines) < SHOWN_BAD_LINES:
             self.bad_lines.append(f"{path}, line {line}: {reason}")
+
+    @contextmanager
+    def record_at(self, path: Path, line: int) -> Iterator[None]:
+        """A `BadRecord` ends the block, and counts as a bad line."""
+        try:
+            yield
+        except BadRecord as error:
+            self.bad(path, line, str(error))
 
     def add(self, other: "Tally") -> None:
         self.read += other.read

@@ -33,7 +33,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        raise UserError(f"{path}{where}: not valid YAML ({getattr(error, 'problem', error)}). Mend it.") from None
+        raise UserError(f"{path}{where}: not valid YAML ({getattr(error, 'problem', error)}). Fix it.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold lines of `key: value`.")
     return {str(key).replace("-", "_"): value for key, value in content.items()}

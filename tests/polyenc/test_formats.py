@@ -26,6 +26,8 @@ def expected(folder):
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_a_stored_run_goes_on_as_it_would_have(stored, command, stage):
     kind = command.split()[0]
+    if stage == 2:
+        shutil.rmtree(stored / kind / "checkpoints/step-2/deepspeed")  # Nothing needs DeepSpeed's own copy.
     ended = polyenc(*command.split(), "--steps", LAST_STEP, "--zero-stage", stage, cwd=stored)
     assert "Continuing from step" in ended.err
     assert losses(stored / kind) == pytest.approx(expected(stored)[kind], rel=1e-4)

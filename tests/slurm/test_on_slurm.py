@@ -357,7 +357,7 @@ def test_the_printed_stages_of_an_array_give_the_same_shards(cluster, conversati
         ("fails", 1, "failed with exit code 3, and has saved nothing since its last setback"),
         ("hangs", 1, "It needs a longer --time"),
         ("pretends", 1, "but the work is not finished"),
-        ("refuses", 0, "starting again would not mend the error above"),
+        ("refuses", 0, "starting again would not fix the error above"),
         ("bad set-up", 0, "its set-up failed at: ls /no/such/module"),
     ],
 )

@@ -130,6 +130,11 @@ class Ranks:
         finally:
             self._heartbeat.stop()
 
+    def leave(self) -> None:
+        """After work that ended well. NCCL wants to be shut down before the process exits."""
+        if self.device.type == "cuda":
+            dist.destroy_process_group()
+
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, fingerprint, flush_to_disk, remove, sha256_of
+from polyenc_core.storage import Json, fingerprint, flush_to_disk, is_plain_name, remove, sha256_of
 from pretrain.formats import CHECKPOINT
 
 _NAME = re.compile(r"step-(\d+)")
+
+
+def shard_files(content: Json) -> Json:
+    """Each one's size and checksum. An older checkpoint also lists DeepSpeed's own files, which are not needed."""
+    return {name: entry for name, entry in content["files"].items() if name.startswith("state-")}
 
 
 class Checkpoints:
@@ -38,15 +43,13 @@ class Checkpoints:
         description = self.describe(step)
         return dict(description["content"]) if description else {}
 
-    def damage(self, step: int, rank: int = 0, ranks: int = 1, only: str = "", thorough: bool = True) -> str | None:
-        """What is wrong with a rank's share of the files whose names start with `only`, if anything is."""
+    def damage(self, step: int, rank: int = 0, ranks: int = 1, thorough: bool = True) -> str | None:
+        """What is wrong, if anything is. Each rank checks its part of the files."""
         if not (content := self.content(step)):
             return f"{CHECKPOINT.marker} is missing or damaged"
-        for name, (size, checksum) in sorted(item for item in content["files"].items() if item[0].startswith(only))[
-            rank::ranks
-        ]:
+        for name, (size, checksum) in sorted(shard_files(content).items())[rank::ranks]:
             path = self.path(step) / name
-            if ".." in PurePosixPath(name).parts or name.startswith("/") or not path.is_file():
+            if not is_plain_name(name) or not path.is_file():
                 return f"{name} is missing"
             try:
                 if path.stat().st_size != size or (thorough and sha256_of(path) != checksum):
@@ -58,8 +61,7 @@ class Checkpoints:
     def commit(self, step: int, content: Json) -> None:
         unfinished = self.unfinished_path(step)
         CHECKPOINT.write(unfinished, {"content": content, "checksum": fingerprint(content)})
-        for folder in (*(path for path in unfinished.iterdir() if path.is_dir()), unfinished):
-            flush_to_disk(folder)
+        flush_to_disk(unfinished)
         unfinished.rename(self.path(step))
         flush_to_disk(self.folder)
 
@@ -99,7 +101,7 @@ class Checkpoints:
                 f"{self.folder.parent} has no checkpoint{f' at step {candidates[0]}' if candidates else ''}. {have}"
             )
         for candidate in candidates:
-            if not (damage := self.damage(candidate, only="state-")):
+            if not (damage := self.damage(candidate)):
                 return self.path(candidate)
             warn(f"{self.path(candidate)} is damaged: {damage}.")
         raise UserError(

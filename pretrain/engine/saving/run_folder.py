@@ -1,4 +1,4 @@
-"""A run's folder, and whether a command may go on with what it holds."""
+"""A run's folder, and whether a command may resume what it holds."""
 
 import json
 import math

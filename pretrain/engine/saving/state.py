@@ -18,7 +18,7 @@ from torch import Tensor
 from polyenc_core.console import format_bytes, log, warn
 from polyenc_core.errors import RunFailed, UserError, WriteError, first_line, writing
 from polyenc_core.lease import Lease
-from polyenc_core.storage import Json, flush_to_disk, remove, sha256_of
+from polyenc_core.storage import flush_to_disk, remove, sha256_of
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.checkpoints import Checkpoints
 from pretrain.engine.saving.run_folder import RunFolder
@@ -26,10 +26,6 @@ from pretrain.engine.saving.tensors import WEIGHT, StoredTensors, shard_path
 from pretrain.engine.training_state import TrainingState
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.engine import Engine
-
-
-def _layout_of(engine: Engine) -> Json:
-    return {"ranks": engine.ranks.size, "name": str(engine.zero)}
 
 
 def _own_shard(engine: Engine) -> dict[str, Tensor]:
@@ -75,9 +71,9 @@ def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease |
     shard = _own_shard(engine)
 
     def check_finite() -> None:
-        if spoilt := [key for key, value in shard.items() if not torch.isfinite(value).all()]:
+        if not_finite := [key for key, value in shard.items() if not torch.isfinite(value).all()]:
             raise RunFailed(
-                f"{spoilt[0]} is not finite at step {progress.step}, so nothing is saved. "
+                f"{not_finite[0]} is not finite at step {progress.step}, so nothing is saved. "
                 "Start a new run with a lower --lr."
             )
 
@@ -99,7 +95,7 @@ def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease |
         raise
     content = {
         "progress": dataclasses.asdict(progress),
-        "layout": _layout_of(engine),
+        "layout": {"ranks": engine.ranks.size, "name": str(engine.zero)},
         "updates": engine.updates,
         "loss_scaler": internals.scaler_state(engine.deepspeed),
         "files": {shard_path(folder, rank).name: entry for rank, entry in enumerate(written)},
@@ -118,7 +114,7 @@ def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease |
 
 
 def newest_whole(run: RunFolder, ranks: Ranks) -> int | None:
-    """The step to go on from, or None for a run that has never saved."""
+    """The step to resume from, or None for a run that has never saved."""
     checkpoints = run.checkpoints
     steps = ranks.on_first(checkpoints.steps)
     damaged = {}
@@ -155,12 +151,11 @@ def _refuse_restart(run: RunFolder, damaged: dict[int, str]) -> None:
 def restore(engine: Engine, checkpoints: Checkpoints, step: int) -> TrainingState:
     """The engine was made from this checkpoint's weights; this gives it the rest."""
     content, folder = checkpoints.content(step), checkpoints.path(step)
-    before, now = content["layout"], _layout_of(engine)
     engine.load_optimizer_state(content["updates"], partial(StoredTensors, folder))
     internals.set_scaler_state(engine.deepspeed, content["loss_scaler"])
     if engine.ranks.is_first:
-        moved = (
-            "" if now.items() <= before.items() else f", which {before['ranks']} rank(s) saved under {before['name']}"
-        )
+        ranks, name = content["layout"]["ranks"], content["layout"]["name"]
+        is_same = (ranks, name) == (engine.ranks.size, str(engine.zero))
+        moved = "" if is_same else f", which {ranks} rank(s) saved under {name}"
         log(f"Continuing from step {step}{moved}.")
     return TrainingState(**content["progress"])

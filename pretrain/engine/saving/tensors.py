@@ -1,4 +1,4 @@
-"""The part of a checkpoint that fits any layout: fp32 tensors by parameter name, in safetensors."""
+"""A checkpoint's tensors, which fit any layout: fp32, by parameter name, in safetensors."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path

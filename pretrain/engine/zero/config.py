@@ -79,7 +79,7 @@ def _read(name: str) -> Json:
     try:
         content = _without_auto(json.loads("".join(line for _, line in read_lines(PRESETS.get(name, Path(name))))))
     except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"{name} is not valid JSON ({error}). Mend it.") from None
+        raise UserError(f"{name} is not valid JSON ({error}). Fix it.") from None
     sections = ("zero_optimization", "fp16", "bf16", "optimizer")
     if not isinstance(content, dict) or not all(isinstance(content.get(key, {}), dict) for key in sections):
         raise UserError(f"{name} must be a JSON object, as must its sections {', '.join(sections)}.")

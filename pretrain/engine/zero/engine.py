@@ -46,7 +46,7 @@ def check_with_deepspeed(zero: ZeroConfig, config: TrainingConfig) -> None:
     except pydantic.ValidationError as error:
         key, reason = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
         raise UserError(
-            f"{config.ds_config}: DeepSpeed rejects zero_optimization.{key} ({reason}). Mend or remove it."
+            f"{config.ds_config}: DeepSpeed rejects zero_optimization.{key} ({reason}). Fix or remove it."
         ) from None
 
 
