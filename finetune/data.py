@@ -28,6 +28,7 @@ from shards.tokenizer import TextTokenizer
 CACHE = FolderKind("polyenc-examples", "polyenc.json", "run's examples")
 MOST_HELD_OUT = 5000
 FEWEST_EXAMPLES = 4
+_HOLD_OUT_SEED, _SHUFFLE_SEED, _WINDOW_SEED = 4, 5, 6
 
 
 def _with_earlier_turns(examples: Iterable[Example], is_added: "array[int]") -> Iterator[Example]:
@@ -47,7 +48,7 @@ def _with_earlier_turns(examples: Iterable[Example], is_added: "array[int]") -> 
 def _held_out_dialogues(dialogues: Ints, config: FinetuneConfig) -> Ints:
     names, sizes = np.unique(dialogues, return_counts=True)
     # A draw keyed by the dialogue itself is the same for every --seed, so runs on one file can be compared.
-    order = derive(key_of(4), names).argsort()
+    order = derive(key_of(_HOLD_OUT_SEED), names).argsort()
     wanted = min(MOST_HELD_OUT, max(2, config.valid_share * len(dialogues)))
     # One dialogue that is most of the file stays in training.
     order = order[sizes[order] <= max(1, len(dialogues) * max(0.5, config.valid_share))]
@@ -63,9 +64,9 @@ def _with_enough_candidates(examples: list[Example], train: ExampleSet) -> Itera
         yield from examples
         return
     others = np.unique(train.responses.values)
-    others = others[permutation(key_of(5), len(others))]
+    others = others[permutation(key_of(_SHUFFLE_SEED), len(others))]
     for row, example in enumerate(examples):
-        drawn = np.roll(others, below(derive(key_of(6), row), len(others))[0])[: 2 * DEFAULT_CANDIDATE_COUNT]
+        drawn = np.roll(others, below(derive(key_of(_WINDOW_SEED), row), len(others))[0])[: 2 * DEFAULT_CANDIDATE_COUNT]
         wrong = [text for text in dict.fromkeys(held_out + train.strings(drawn)) if text not in example.responses]
         yield dataclasses.replace(example, negatives=example.negatives or wrong[: DEFAULT_CANDIDATE_COUNT - 1])
 

@@ -84,7 +84,7 @@ class Index:
             raise _damaged(folder, first_line(error)) from None
 
     def save(self, folder: str | Path) -> None:
-        """Store it, in place of any index that is there."""
+        """Store it, instead of any index that is there."""
         with staged(Path(folder), INDEX) as aside:
             np.save(aside / VECTORS_FILE, np.zeros((len(self), 0), "<f4") if self.vectors is None else self.vectors)
             self.seal(aside)
