@@ -189,20 +189,22 @@ class FinetuneJob(Job):
         from finetune.training.starting_model import calibrated_scale, starting_tower, tower_config, write_configs
 
         config, head_config, folder = self.config, self.head_config, locate_model(str(self.config.init))
-        tokenizer = TextTokenizer.read(run.blueprint) if run.blueprint.exists() else TextTokenizer.open(str(folder))
+        tokenizer = (
+            TextTokenizer.read(run.model_config) if run.model_config.exists() else TextTokenizer.open(str(folder))
+        )
         if cached_counts(run.cache) is None:
             data = _just_read.pop(self.identity, None) or TaskData.read(config)
             if not config.valid:
                 data.write_held_out(run.held_out)
             data.save(run.cache, head_config.text_format, tokenizer)
-        if not run.blueprint.exists():
+        if not run.model_config.exists():
             tower = tower_config(folder, config)
             scale = config.output_scale or calibrated_scale(
                 head_config,
                 starting_tower(str(config.init), tower_config(folder, config)),
                 *open_cached(run.cache, "train"),
             )
-            write_configs(run.blueprint, dataclasses.replace(head_config, output_scale=scale), tower, tokenizer)
+            write_configs(run.model_config, dataclasses.replace(head_config, output_scale=scale), tower, tokenizer)
             log(
                 f"A {head_config} from {config.init}, outputs times {scale:g}; "
                 f"{self.counts['train']:,} training and {self.counts['valid']:,} validation examples."

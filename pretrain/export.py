@@ -18,7 +18,7 @@ outputs = AutoModel.from_pretrained(folder)(**tokenizer("an input", "its label",
 
 
 def export_encoder(run: RunFolder, checkpoint: Path, out: Path) -> None:
-    model = starting_model(run.blueprint)
+    model = starting_model(run.model_config)
     load_weights(model, StoredTensors(checkpoint))
     origin = provenance(run, checkpoint)
     summary = (
@@ -27,6 +27,6 @@ def export_encoder(run: RunFolder, checkpoint: Path, out: Path) -> None:
     with staged(out, ENCODER) as folder:
         save_weights(model, folder)
         for name in FILES:
-            shutil.copyfile(run.blueprint / name, folder / name)
+            shutil.copyfile(run.model_config / name, folder / name)
         write_card(folder, "library_name: transformers\npipeline_tag: fill-mask", summary, _USE, origin)
         ENCODER.seal(folder, origin)

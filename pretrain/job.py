@@ -150,8 +150,8 @@ class PretrainJob(Job):
 
         sets = open_sets(self.config)
         self._warn_of_mismatches(sets)
-        if not run.blueprint.exists():
-            write_model_config(run.blueprint, self.config, sets)
+        if not run.model_config.exists():
+            write_model_config(run.model_config, self.config, sets)
 
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from pretrain.task import PretrainTask

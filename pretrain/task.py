@@ -40,7 +40,7 @@ class PretrainTask(Task):
     def __init__(self, config: PretrainConfig, run: RunFolder, ranks: Ranks) -> None:
         self._config, self._ranks = config, ranks
         sets = open_sets(config)
-        original = starting_model(run.blueprint, config.init, announce=ranks.is_first)
+        original = starting_model(run.model_config, config.init, announce=ranks.is_first)
         self.module = model = PretrainingModel(original)
         tune_for_training(original, config.activation_checkpointing, config.cpu_kernels)
         self.shape = shape_of(original.config, config, sets)

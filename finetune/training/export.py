@@ -22,7 +22,7 @@ ranker.rank(["an earlier turn", "the last turn"], ["one reply", "another reply"]
 
 
 def export_ranker(run: RunFolder, checkpoint: Path, out: Path) -> None:
-    (head_config, tower), origin = read_configs(run.blueprint), provenance(run, checkpoint)
+    (head_config, tower), origin = read_configs(run.model_config), provenance(run, checkpoint)
     frozen = origin["settings"]["top_layers"], origin["settings"]["freeze_embeddings"]
     model = assemble(head_config, AutoModel.from_config(tower), *frozen)
     load_weights(model, StoredTensors(checkpoint))
@@ -31,7 +31,7 @@ def export_ranker(run: RunFolder, checkpoint: Path, out: Path) -> None:
         for name, weights in model.towers.items():
             save_weights(weights, folder / name)
             for file in FILES:
-                shutil.copyfile(run.blueprint / file, folder / name / file)
+                shutil.copyfile(run.model_config / file, folder / name / file)
         (folder / HEAD_FILE).write_bytes(save(model.head.state_dict()))
         write_card(folder, "library_name: polyenc\npipeline_tag: text-ranking", summary, _USE, origin)
         checksums = weight_checksums(folder, head_config)

@@ -31,7 +31,7 @@ _COSINE = Dual(lambda *inputs: ContextVectors(_unit_vectors(*inputs)[:, None]), 
 
 def compare_with_baselines(config: FinetuneConfig, run: RunFolder) -> None:
     examples, tokens = open_cached(run.cache, "valid")
-    head_config, tower = read_configs(run.blueprint)
+    head_config, tower = read_configs(run.model_config)
     most = 2 * head_config.head.defaults["valid_examples"]  # This bound only saves time.
     valid = EvaluationSet(examples, config.candidate_count, min(config.valid_examples or most, most))
     plain = dataclasses.replace(head_config, arch="bi", shared_tower=True, reduction="mean")

@@ -27,7 +27,7 @@ class FinetuneTask(Task):
 
     def __init__(self, config: FinetuneConfig, run: RunFolder, ranks: Ranks) -> None:
         self._config, self._ranks = config, ranks
-        head_config, self._tower = read_configs(run.blueprint)
+        head_config, self._tower = read_configs(run.model_config)
         self.shape = shape_of(head_config, self._tower, config)
         tower = starting_tower(str(config.init), self._tower)
         model = assemble(head_config, tower, config.top_layers, config.freeze_embeddings, config.code_range)

@@ -210,7 +210,7 @@ def _open_run(job: Job, run: RunFolder, lease: Lease, stack: ExitStack) -> None:
 def _check_shared(run: RunFolder, ranks: Ranks) -> None:
     # A network file system may take some seconds to show a new file.
     for _ in range(60):
-        if run.blueprint.exists():
+        if run.model_config.exists():
             return
         time.sleep(1)
     raise UserError(f"Rank {ranks.rank} cannot see {run.path}. Put --out on a file system that all nodes share.")

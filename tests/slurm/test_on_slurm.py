@@ -389,7 +389,7 @@ def test_a_run_goes_on_without_requeueing_then_on_other_nodes_until_cancelled(cl
     log = assert_ends(cluster, job, "FAILED")
     assert cluster.field(job, "ExitCode") == "75:0"
     assert newest_checkpoint(run) == last_step(run) > 0
-    again = shlex.split(re.search(r"would not requeue the job .* Go on with: (.*)", log)[1])
+    again = shlex.split(re.search(r"would not requeue the job .* Resume with: (.*)", log)[1])
     assert again == [
         "cd",
         str(tmp_path),

@@ -69,8 +69,8 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.model, self.tensorboard = path / "model", path / "tensorboard"
         self.metrics, self.validation = path / "metrics.jsonl", path / "validation.jsonl"
-        # The model's configuration and tokenizer, so that a checkpoint can be exported with nothing else at hand.
-        self.blueprint = path / "blueprint"
+        # A folder with the model config and the tokenizer, so that a checkpoint can be exported with nothing else.
+        self.model_config = path / "blueprint"
         self.cache, self.held_out = path / "cache", path / "valid.jsonl"
         self._overwrite = overwrite
         self.how_to_resume = f"The same command{' without --overwrite' * overwrite} resumes from the newest checkpoint."
