@@ -19,7 +19,7 @@ hide_gpus()
 def pytest_collection_modifyitems(items):
     """Slurm's tests take longest and mostly wait, so they start first, and the quickest come last."""
     order = ["slurm", "gpu", "pretrain", "finetune", "polyenc", "shards"]
-    items.sort(key=lambda item: order.index(item.path.parent.name))
+    items.sort(key=lambda item: order.index(item.path.parent.name) if item.path.parent.name in order else len(order))
 
 
 @pytest.fixture(scope="session")

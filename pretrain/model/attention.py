@@ -48,7 +48,8 @@ def disagreement(kernel: Any, device: torch.device, dtype: torch.dtype, width: i
     noise = torch.randn(4, int(lengths.sum()), 2, width, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
     def run(attention: Any, precision: torch.dtype, dropout: float) -> list[Tensor]:
-        inputs = [part.to(precision, copy=True).requires_grad_() for part in noise[:3]]
+        # As in a layer, they are slices of one product.
+        inputs = noise[:3].transpose(0, 1).contiguous().to(precision).requires_grad_().unbind(1)
         output = attention(*inputs, packed, dropout, width**-0.5)
         return [
             part.float() for part in (output.detach(), *torch.autograd.grad(output, inputs, noise[3].to(precision)))

@@ -62,11 +62,12 @@ def _tagged(result):
 
 
 def _check_devices(operator, name, args, tensors):
-    """As on CUDA, a CPU tensor without dimensions may be read beside GPU tensors, but not written."""
+    """As on CUDA, a CPU tensor without dimensions may be read beside GPU tensors, but not written or stacked."""
     if name in _COPYING or name == "set_" or (name in _INDEXING and on_gpu(args[0])):
         return
     written = list(_tensors_in(args[:1])) if operator._schema.is_mutable else []
-    if not all(map(on_gpu, written + [tensor for tensor in tensors if tensor.dim() and not tensor.is_meta])):
+    read = [tensor for tensor in tensors if (tensor.dim() or name == "stack") and not tensor.is_meta]
+    if not all(map(on_gpu, written + read)):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda and cpu ({operator})")
 
 

@@ -131,7 +131,8 @@ class Engine:
             return torch.tensor(torch.nan), True
         self.updates += 1
         norm = torch.as_tensor(self.deepspeed.get_global_grad_norm() if norm is None else norm).detach()
-        norm = norm.float()  # Stage 3 adds up in fp64, in an order that differs on a process's first step.
+        # Offloading leaves it on the CPU. Stage 3 adds up in fp64, in an order that differs on a process's first step.
+        norm = norm.to(self.ranks.device, torch.float32)
         return torch.where(norm < 0, torch.nan, norm), False  # DeepSpeed writes -1 for a norm that is not finite.
 
     @property
