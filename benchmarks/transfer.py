@@ -3,7 +3,7 @@
     python -m benchmarks.transfer --prose FILE... --conversation FILE... --train FILE --test FILE --out DIR
 
 One tokenizer serves three tiny BERTs: one untrained, and two pre-trained on equal tokens. Each is then fine-tuned in
-the same two ways. Chit-Chat joins the conversations. An interrupted benchmark goes on where it stopped.
+the same two ways. Chit-Chat joins the conversations. An interrupted benchmark resumes where it stopped.
 """
 
 import argparse
