@@ -40,6 +40,8 @@ class PackedLayer(nn.Module):
         run = self._run_compiled if self.is_compiled and self.training and positions is None else self._run
         arguments = (hidden, packed) if positions is None else (hidden, packed, positions)
         if self.checkpoints_activations and self.training and torch.is_grad_enabled():
+            # The kernel's check runs only once, so inside a checkpoint its tensors would be missing from the replay.
+            self.flash_problem(hidden.device, hidden.dtype)
             # The reentrant kind makes ZeRO reduce a gradient twice.
             return torch.as_tensor(checkpoint(run, *arguments, use_reentrant=False))
         return run(*arguments)

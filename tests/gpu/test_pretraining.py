@@ -82,3 +82,14 @@ def test_the_fitted_micro_batch_fits_with_bert_base(keys, tmp_path, small_shards
     (tokens,) = described["micro_batch_tokens"].values()
     assert tokens >= 1024 and logged(tmp_path, "step") == [2]
     assert described["fast_paths"] == {"flash attention": None, "compiled layers": "compile is false" if keys else None}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [1, 3])
+def test_checkpointed_layers_use_flash_attention(stage, tmp_path, command, reference):
+    """Fitting the micro-batch makes the process's first pass, and so the kernel's check."""
+    keys = {"activation_checkpointing": True, "micro_batch_tokens": None, "compile": False, "nproc": 1}
+    ran = on_gpus(1, run_commands, {"run": command(tmp_path, 2, precision="bf16", zero_stage=stage, **keys)})["run"]
+    assert ran.attention == attention_for("bf16"), ran.err
+    expected = [step.grad_norm for step in reference(2)]
+    assert logged(tmp_path, "grad_norm") == pytest.approx(expected, rel=TOLERANCES["bf16"])
