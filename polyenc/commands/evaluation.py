@@ -61,6 +61,7 @@ def _run_evaluate(args: argparse.Namespace) -> int:
 
     with Ranks.join(placement, _TIMEOUT_MINUTES) as ranks:
         results, baselines = evaluate(args.models, args.data, options, ranks, args.rankings, args.precision)
+    ranks.leave()
     if ranks.is_first and args.json:
         for result in results:
             say(json.dumps({**result, "baselines": baselines}, ensure_ascii=False))
