@@ -17,7 +17,8 @@ from pretrain.model.packing import Packed
 
 @cache
 def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function)
+    # Only marked sizes vary. Otherwise a process's second model would get its dropout probabilities as inputs.
+    return torch.compile(function, dynamic=False)
 
 
 class PackedLayer(nn.Module):
