@@ -1,5 +1,6 @@
 """Loading steps in the background. A step's batch is a function of its number, so the loader has no state."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,6 +52,8 @@ def loading(load: Callable[[int], Any], steps: range, workers: int) -> Iterator[
         worker_init_fn=partial(_start_worker, os.getpid()),
         **background,
     )
+    if workers:
+        gc.collect()  # A forked process aborts if it frees garbage that holds a CUDA event or pinned memory.
     with stopping.held_back():
         batches: Any = iter(loader)
     try:
