@@ -1,6 +1,7 @@
 """Fine-tuning on GPUs, against plain PyTorch and against the same command on the CPU."""
 
 import itertools
+import json
 from collections import defaultdict
 from unittest import mock
 
@@ -56,6 +57,17 @@ def test_gradient_norm_and_loss_equal_the_plain_models(ranks, precision, cases, 
     errors, attention = on_gpus(ranks, gradient_errors, [(*case, 7) for case in cases], precision, ds_config)
     assert len(errors) == len(cases) and attention == attention_for(precision)
     assert {case: error for case, error in errors.items() if not error < TOLERANCES[precision]} == {}
+
+
+@slow
+def test_zero_3_gathers_the_joined_query_key_and_value_weights(tmp_path):
+    """They are read outside their own modules. By default, ZeRO-3 would never release weights as small as these."""
+    keys = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0, "overlap_comm": True}
+    (tmp_path / "zero3.json").write_text(json.dumps({"zero_optimization": keys}))
+    cases = [(head, 3, CACHED, 7) for head in ("poly, last and first", "poly, last", "bi, shared")]
+    errors, attention = on_gpus(2, gradient_errors, cases, "bf16", str(tmp_path / "zero3.json"))
+    assert len(errors) == len(cases) and attention == attention_for("bf16")
+    assert {case: error for case, error in errors.items() if not error < TOLERANCES["bf16"]} == {}
 
 
 @pytest.mark.parametrize(
