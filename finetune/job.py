@@ -221,7 +221,7 @@ class FinetuneJob(Job):
 
         export_ranker(run, checkpoint, out)
 
-    def conclude(self, run: RunFolder) -> None:
+    def final_report(self, run: RunFolder) -> None:
         from finetune.training.final_report import compare_with_baselines
 
         compare_with_baselines(self.config, run)

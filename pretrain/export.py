@@ -1,15 +1,13 @@
 """A checkpoint as Hugging Face's own pre-training model."""
 
-import shutil
 from pathlib import Path
 
 from polyenc_core.storage import staged
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.formats import ENCODER
-from pretrain.model_card import provenance, save_weights, write_card
+from pretrain.model_card import provenance, save_with_tokenizer, write_card
 from pretrain.pretraining_model import starting_model
-from shards.tokenizer import FILES
 
 _USE = """from transformers import AutoModel, AutoTokenizer
 
@@ -25,8 +23,6 @@ def export_encoder(run: RunFolder, checkpoint: Path, out: Path) -> None:
         f"A {type(model).__name__} of {model.config.num_hidden_layers} layers and width {model.config.hidden_size}."
     )
     with staged(out, ENCODER) as folder:
-        save_weights(model, folder)
-        for name in FILES:
-            shutil.copyfile(run.model_config / name, folder / name)
+        save_with_tokenizer(model, run, folder)
         write_card(folder, "library_name: transformers\npipeline_tag: fill-mask", summary, _USE, origin)
         ENCODER.seal(folder, origin)

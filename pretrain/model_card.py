@@ -1,6 +1,7 @@
 """What every exported model has: its weights, where it came from, and a card that says so."""
 
 import io
+import shutil
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.saving.checkpoints import shard_files
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from pretrain.formats import CHECKPOINT
+from shards.tokenizer import FILES
 
 
 def checkpoint_fingerprint(checkpoint: Path) -> str:
@@ -30,7 +32,7 @@ def provenance(run: RunFolder, checkpoint: Path) -> Json:
     }
 
 
-def save_weights(model: Any, folder: Path) -> None:
+def save_with_tokenizer(model: Any, run: RunFolder, folder: Path) -> None:
     try:
         with redirect_stdout(io.StringIO()):  # Where accelerate is installed, this imports DeepSpeed, which greets.
             model.save_pretrained(folder)
@@ -40,6 +42,8 @@ def save_weights(model: Any, folder: Path) -> None:
         ) from None
     for path in folder.glob("*.safetensors"):
         path.chmod((folder / "config.json").stat().st_mode)  # safetensors leaves its files private.
+    for name in FILES:
+        shutil.copyfile(run.model_config / name, folder / name)
 
 
 def write_card(folder: Path, metadata: str, summary: str, use: str, origin: Json) -> None:

@@ -86,7 +86,7 @@ def trial_settings(values: Values) -> Values:
     return {key: value for key in config.model_fields_set - {"data"} if (value := getattr(config, key)) is not None}
 
 
-def _conclude(found: list[str], ranks: Ranks) -> None:
+def _stop_on_faults(found: list[str], ranks: Ranks) -> None:
     ranks.gather(None)
     if found:
         raise UserError("\n".join(found) if ranks.is_first else "")
@@ -100,7 +100,7 @@ def _try_training(folder: Path, ranks: Ranks, settings: Values) -> None:
     findings = try_training(folder, ranks, layout, timed)
     if ranks.is_first:
         findings.show()
-    _conclude(list(findings.faults()), ranks)
+    _stop_on_faults(list(findings.faults()), ranks)
 
 
 def _examine_on(ranks: Ranks, folder: Path, trial: Values | None) -> None:
@@ -112,7 +112,7 @@ def _examine_on(ranks: Ranks, folder: Path, trial: Values | None) -> None:
     found = list(faults(facts, folder_faults, sums))
     if ranks.is_first:
         _report(facts, folder, folder_faults, sums)
-    _conclude(found, ranks)
+    _stop_on_faults(found, ranks)
     if trial is not None:
         _try_training(folder, ranks, trial)
     if ranks.is_first:

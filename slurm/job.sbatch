@@ -36,7 +36,7 @@ mkdir -p "$logs"
 kept=$logs/${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}.sbatch
 [[ -e $kept ]] || (umask @umask@ && cat "$0" >"$kept")
 
-# Ranks take their place, device and port from Slurm, never from the shell that submitted the job.
+# Ranks take their number, device and port from Slurm, never from the shell that submitted the job.
 unset RANK WORLD_SIZE LOCAL_RANK MASTER_PORT POLYENC_RENDEZVOUS
 # Slurm expands its own node lists, and a node's name need not resolve.
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)

@@ -30,7 +30,9 @@ class Predecessors:
                 raise UserError(
                     f"--after {job.id} ended as {job.state}, so this job would never start. Submit it again."
                 )
-        for unknown in sorted(set(after) - {job.id for job in jobs}) if jobs is not None else ():
+        if jobs is None:
+            return
+        for unknown in sorted(set(after) - {job.id for job in jobs}):
             warn(f"Slurm knows no job {unknown}, so there is nothing to wait for. It ended long ago, or is mistyped.")
 
     def will_write(self, name: str) -> bool:

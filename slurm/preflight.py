@@ -127,9 +127,9 @@ def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFold
         warn_if_short_of_memory(site, rank_bytes * site.tasks_per_node)
         return
     check_target(run.path, RUN)
-    layout = zero_config(config, "bf16" if site.gpus else "fp32", on_gpu=site.gpus > 0)
+    zero = zero_config(config, "bf16" if site.gpus else "fp32", on_gpu=site.gpus > 0)
     if config.ds_config:
         from pretrain.engine.zero.engine import check_with_deepspeed
 
-        check_with_deepspeed(layout, config)
+        check_with_deepspeed(zero, config)
     log("Some inputs are still to be written. The settings are checked against them when the job starts.")

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -78,7 +79,7 @@ def evaluate(
     precision: InferencePrecision = "auto",
 ) -> tuple[list[Json], Json]:
     """Each model's figures, and the baselines'. `rankings` gets a line for each model and example."""
-    task = ranks.on_first(partial(_evaluation_set, models, data, options)).split(ranks)
+    task = replace(ranks.on_first(partial(_evaluation_set, models, data, options)), ranks=ranks)
     results = []
     with ExitStack() as stack:
         own_lines = None

@@ -23,7 +23,7 @@ DEFAULT_SEARCH_SHARE = 0.2
 # Below this many candidates, an exact search is as quick.
 _FEWEST_CANDIDATES = 5000
 _FEWEST_PROPOSALS = 1000
-_SAMPLES_PER_CLUSTER = 64
+_SAMPLES_PER_CLUSTER, _SAMPLE_SEED = 64, 0
 _ENCODED_AT_ONCE = 65_536
 # Each two dimensions become one of 16 points, which faiss looks up with vector instructions.
 _BITS = 4
@@ -48,7 +48,7 @@ class Clusters:
         import faiss
 
         count, width = math.isqrt(len(vectors)), vectors.shape[1]
-        drawn = np.resize(permutation(key_of(0), len(vectors)), count * _SAMPLES_PER_CLUSTER)
+        drawn = np.resize(permutation(key_of(_SAMPLE_SEED), len(vectors)), count * _SAMPLES_PER_CLUSTER)
         sample, means = vectors[np.sort(drawn)], faiss.Kmeans(width, count, niter=10, seed=0)
         means.train(sample)
         centroids, quantizer = np.asarray(means.centroids), faiss.ProductQuantizer(width, _parts(width), _BITS)

@@ -37,9 +37,9 @@ class HeadWeights(nn.Module):
 class RankingModel(nn.Module):
     """What both encoders share. `towers` are transformers' models, in the order of `config.tower_names`."""
 
-    def __init__(self, config: HeadConfig, towers: list[Any], code_range: float) -> None:
+    def __init__(self, config: HeadConfig, towers: list[Any], scoring: Dual | Cross, code_range: float = 1.0) -> None:
         super().__init__()
-        self.config, self.text_format = config, config.text_format
+        self.config, self.text_format, self.scoring = config, config.text_format, scoring
         for tower in towers:
             pack_layers(tower)
         self.towers = nn.ModuleDict(dict(zip(config.tower_names, towers, strict=True)))
@@ -95,9 +95,7 @@ class RankingModel(nn.Module):
 class DualEncoder(RankingModel):
     """Texts are given as rows of `tokens`: one for a candidate, and one for each turn of a context."""
 
-    def __init__(self, config: HeadConfig, towers: list[Any], scoring: Dual, code_range: float = 1.0) -> None:
-        super().__init__(config, towers, code_range)
-        self.scoring = scoring
+    scoring: Dual
 
     def _context_side(self, packed: Packed) -> list[Tensor]:
         return [field for field in self._run(0, packed, self.scoring.context_vectors) if field is not None]
@@ -121,9 +119,7 @@ class DualEncoder(RankingModel):
 
 
 class CrossEncoder(RankingModel):
-    def __init__(self, config: HeadConfig, towers: list[Any], scoring: Cross, code_range: float = 1.0) -> None:
-        super().__init__(config, towers, code_range)
-        self.scoring = scoring
+    scoring: Cross
 
     def forward(self, pairs: Packed) -> list[list[Tensor]]:
         return [[self._run(0, pairs, self.scoring.scores)]]
@@ -141,6 +137,5 @@ class CrossEncoder(RankingModel):
 
 
 def build_model(config: HeadConfig, towers: list[Any], code_range: float = 1.0) -> DualEncoder | CrossEncoder:
-    if isinstance(scoring := config.head.scoring, Cross):
-        return CrossEncoder(config, towers, scoring, code_range)
-    return DualEncoder(config, towers, scoring, code_range)
+    model_class = CrossEncoder if config.head.reads_pairs else DualEncoder
+    return model_class(config, towers, config.head.scoring, code_range)

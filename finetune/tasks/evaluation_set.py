@@ -1,8 +1,8 @@
 """Which candidates each example is ranked against. They follow from the file alone, so all models meet the same."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +23,6 @@ class EvaluationSet:
     limit: int | None = None
     # The `Ranks` that divide the examples between them, if there are any.
     ranks: Any = None
-
-    def split(self, ranks: Any) -> Self:
-        return replace(self, ranks=ranks)
 
     @property
     def own_rows(self) -> Ints:

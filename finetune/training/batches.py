@@ -44,8 +44,9 @@ class CrossBatch:
         return np.diff(self.pairs.tokens.bounds[self.bounds])
 
 
-# The purposes of draws, each with a stream of its own.
-_ORDER, _CANDIDATES = 0, 1
+# The purposes of draws, each with a stream of its own: those of an epoch, and those of an example.
+_ORDER, _CANDIDATES = range(2)
+_ANSWER, _SUPPLIED_NEGATIVES, _DRAWN_NEGATIVES = range(3)
 
 
 @lru_cache(maxsize=2)
@@ -72,13 +73,13 @@ class Batches:
     def _candidates(self, rows: Ints, keys: Keys) -> Ragged:
         """For each example one of its right answers, then its negatives."""
         right, wrong = self._examples.responses.take(rows), self._examples.negatives.take(rows)
-        chosen = right.values[right.bounds[:-1] + below(derive(keys, 0), right.lengths)]
-        draws = derive(derive(keys, 1)[wrong.row_of_value], wrong.position_of_value)
+        chosen = right.values[right.bounds[:-1] + below(derive(keys, _ANSWER), right.lengths)]
+        draws = derive(derive(keys, _SUPPLIED_NEGATIVES)[wrong.row_of_value], wrong.position_of_value)
         wrong = Ragged(wrong.values[np.lexsort((draws, wrong.row_of_value))], wrong.bounds)
         if self._config.hard_negatives is not None:
             wrong = wrong.where(wrong.position_of_value < self._config.hard_negatives)
         if self._config.head.reads_pairs:
-            wrong = self._cross_negatives(right, wrong, derive(keys, 2))
+            wrong = self._cross_negatives(right, wrong, derive(keys, _DRAWN_NEGATIVES))
         return side_by_side([Ragged(chosen, np.arange(len(rows) + 1)), wrong], len(rows))
 
     def _cross_negatives(self, right: Ragged, supplied: Ragged, keys: Keys) -> Ragged:

@@ -1,6 +1,5 @@
 """A checkpoint as a model that `Ranker` loads."""
 
-import shutil
 from pathlib import Path
 
 from safetensors.torch import save
@@ -12,8 +11,7 @@ from finetune.training.starting_model import assemble, read_configs
 from polyenc_core.storage import staged
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
-from pretrain.model_card import provenance, save_weights, write_card
-from shards.tokenizer import FILES
+from pretrain.model_card import provenance, save_with_tokenizer, write_card
 
 _USE = """from polyenc import Ranker
 
@@ -29,9 +27,7 @@ def export_ranker(run: RunFolder, checkpoint: Path, out: Path) -> None:
     summary = f"A {head_config} that ranks candidate texts for a context. Each tower is a {tower.model_type} model."
     with staged(out, RANKER) as folder:
         for name, weights in model.towers.items():
-            save_weights(weights, folder / name)
-            for file in FILES:
-                shutil.copyfile(run.model_config / file, folder / name / file)
+            save_with_tokenizer(weights, run, folder / name)
         (folder / HEAD_FILE).write_bytes(save(model.head.state_dict()))
         write_card(folder, "library_name: polyenc\npipeline_tag: text-ranking", summary, _USE, origin)
         checksums = weight_checksums(folder, head_config)

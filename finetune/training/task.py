@@ -37,7 +37,7 @@ class FinetuneTask(Task):
         train, tokens = open_cached(run.cache, "train")
         self._batches = Batches(train, tokens, head_config.text_format, config)
         valid, self._valid_tokens = open_cached(run.cache, "valid")
-        self._valid = EvaluationSet(valid, config.candidate_count, config.valid_examples).split(ranks)
+        self._valid = EvaluationSet(valid, config.candidate_count, config.valid_examples, ranks)
         self.valid_steps = max(1, round(config.valid_epochs * len(train) / config.global_batch_size))
         self.patience = config.patience
         self.most_counts = -(-config.global_batch_size // ranks.size)

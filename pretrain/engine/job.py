@@ -118,5 +118,5 @@ class Job(JobPlan, ABC):
     @abstractmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None: ...
 
-    def conclude(self, run: RunFolder) -> None:
+    def final_report(self, run: RunFolder) -> None:
         """Report on a finished run."""

@@ -166,7 +166,7 @@ class _Loop:
         elif progress.step < self.job.total_steps:
             reason = " --max-hours was reached."
         log(f"Finished at step {progress.step:,}.{reason} The model of step {chosen:,} is in {run.model}.")
-        self.job.conclude(run)
+        self.job.final_report(run)
 
 
 def _raise_if_error(batch: object) -> None:
@@ -217,7 +217,7 @@ def _check_shared(run: RunFolder, ranks: Ranks) -> None:
 
 
 def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
-    """Run or continue a job on these ranks. Returns the exit code."""
+    """Run or resume a job on these ranks. Returns the exit code."""
     config = job.config
     zero = ranks.on_each(lambda: zero_config_on(ranks.device, config, alone=ranks.size == 1))[0]
     if ranks.device.type == "cuda":

@@ -75,20 +75,21 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     config = job.config
     if on_gpu is None:
         on_gpu = torch.cuda.is_available()
-        layout = zero_config_on(torch.device("cuda" if on_gpu else "cpu"), config, alone=ranks == 1)
+        zero = zero_config_on(torch.device("cuda" if on_gpu else "cpu"), config, alone=ranks == 1)
     else:
-        layout = zero_config(config, "bf16" if on_gpu else "fp32", on_gpu, alone=ranks == 1)
-        check_with_deepspeed(layout, config)
+        zero = zero_config(config, "bf16" if on_gpu else "fp32", on_gpu, alone=ranks == 1)
+        check_with_deepspeed(zero, config)
     (shape, data_rows), step_tokens = job.describe(), job.step_tokens
     per_rank = step_tokens / ranks
     micro = min(per_rank, config.micro_batch_tokens or LARGEST_MICRO_BATCH["cuda" if on_gpu else "cpu"])
-    states = state_bytes(shape, layout, ranks, config)
-    activations = micro * activation_bytes(shape, layout, config.activation_checkpointing, on_gpu)
+    states = state_bytes(shape, zero, ranks, config)
+    activations = micro * activation_bytes(shape, zero, config.activation_checkpointing, on_gpu)
+    checkpoint = shape.parameters * 4 * (1 + len(OPTIMIZERS[config.optimizer].state))  # All in fp32.
     # A rank copies its part of the weights and moments to save them. With a GPU it also builds the model on the host,
     # keeps exact weights while DeepSpeed starts, and exports them.
-    host = _PROCESS_BYTES["cuda" if on_gpu else "cpu"] + shape.parameters * (12 + 20 * layout.offloads) / ranks
+    offloaded = 20 * shape.parameters if zero.offloads else 0
+    host = _PROCESS_BYTES["cuda" if on_gpu else "cpu"] + (checkpoint + offloaded) / ranks
     host += 12 * shape.parameters if on_gpu else states + activations
-    checkpoint = shape.parameters * 4 * (1 + len(OPTIMIZERS[config.optimizer].state))  # All in fp32.
     disk = checkpoint * (config.keep_checkpoints + 1) + 4 * shape.parameters
     resumes_at = run.earlier() is not None and resume_step(run)
     start = f"continues from step {resumes_at:,}" if resumes_at else "step 0"
@@ -98,7 +99,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
         f"{per_rank:,.0f} for each rank",
         "epochs": f"{job.total_steps / job.steps_per_epoch:,.2f}",
         "learning rate": f"{config.lr:g}, {config.warmup_steps:,} warm-up steps, then {config.schedule}",
-        "layout": f"{ranks} x {'GPU' if on_gpu else 'CPU'}, {layout}",
+        "layout": f"{ranks} x {'GPU' if on_gpu else 'CPU'}, {zero}",
         "memory": f"about {format_bytes(states + activations)} for each rank: {format_bytes(states)} of state, "
         f"{format_bytes(activations)} for {micro:,.0f} tokens at once",
         "host memory": f"about {format_bytes(host)} for each rank{'' if on_gpu else ', with the above'}",
@@ -108,7 +109,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
         "start": "already finished" if run.is_finished(job) else start,
     }
     show_table([("parameters", shape.parameters), *data_rows, *rows.items()])
-    for note in layout.notes:
+    for note in zero.notes:
         warn(note)
     warn_of_waste(job, ranks, on_gpu)
     free = shutil.disk_usage(nearest_existing(run.path)).free

@@ -62,7 +62,7 @@ def _by_shard(blocks: list[Located], limit: float) -> Iterator[list[Located]]:
 def _write_split(workspace: Workspace, split: str, blocks: list[Located], folder: Path) -> Json:
     order = np.random.default_rng(workspace.config.seed).permutation(len(blocks))
     shards = []
-    with ProgressBar(f"Writing {split} blocks", len(blocks)) as progress:
+    with ProgressBar(f"Writing {split} blocks", len(blocks)) as bar:
         for number, members in enumerate(
             _by_shard([blocks[index] for index in order], workspace.config.shard_size * 1e6)
         ):
@@ -72,7 +72,7 @@ def _write_split(workspace: Workspace, split: str, blocks: list[Located], folder
                 for bucket, block in members:
                     data = _sample_bytes(workspace, bucket, block, f"{path.stem}-{len(rows):06d}")
                     rows.append([file.tell(), file.write(data), block["pairs"], block["tokens"], zlib.crc32(data)])
-                    progress.advance()
+                    bar.advance()
                 file.write(bytes(_END_MARKER))
             shards.append({"name": path.name, "bytes": path.stat().st_size, "sha256": sha256_of(path), "blocks": rows})
     return {**{key: sum(block[key] for _, block in blocks) for key in ("pairs", "tokens")}, "shards": shards}

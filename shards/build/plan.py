@@ -14,11 +14,10 @@ from polyenc_core.console import ProgressBar, warn
 from polyenc_core.errors import UserError
 from polyenc_core.settings import differences
 from polyenc_core.storage import Json, fingerprint
-from shards.config import CorpusOptions, ShardConfig
+from shards.config import CorpusOptions
 from shards.readers import READERS, detect_format
 from shards.text.inputs import InputFile, content_fingerprint, expand_inputs
 from shards.text.opening import is_compressed
-from shards.tokenizer import TextTokenizer
 
 # A bucket is built in memory. Its input is about this large, until there would be more than MAX_BUCKETS.
 BUCKET_BYTES = 8 * 2**20
@@ -61,10 +60,10 @@ def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
     """Look at the beginning of every input, and sort the inputs into sources."""
     paths = expand_inputs(names)
     found: dict[str, Input] = {}
-    with ProgressBar("Looking at files", len(paths)) as progress:
+    with ProgressBar("Looking at files", len(paths)) as bar:
         for path in paths:
             source = InputFile(path, options)
-            progress.advance()
+            bar.advance()
             if source.is_empty and str(path) not in names and len(paths) > 1:
                 warn(f"{path} is empty, and is left out.")
                 continue
@@ -121,10 +120,6 @@ class Bucket:
 class Plan:
     inputs: list[Input]
     settings: Json
-
-    @classmethod
-    def make(cls, names: Sequence[str], config: ShardConfig, borrowed: TextTokenizer | None) -> Self:
-        return cls(survey(names, config), {**config.defining(), "tokenizer": borrowed and borrowed.fingerprint})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:

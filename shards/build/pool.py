@@ -37,7 +37,7 @@ def limit_tokenizer_threads(count: int) -> None:
 
 
 def _in_processes(
-    function: Work, workspace: Workspace, items: Sequence[Any], cores: int, progress: ProgressBar
+    function: Work, workspace: Workspace, items: Sequence[Any], cores: int, bar: ProgressBar
 ) -> None:
     workers = min(cores, len(items))
     context = multiprocessing.get_context("spawn")  # The tokenizer's threads do not survive a fork.
@@ -46,7 +46,7 @@ def _in_processes(
         try:
             for future in as_completed([pool.submit(_work, function, item) for item in items]):
                 future.result()
-                progress.advance()
+                bar.advance()
         except BaseException:
             for process in set(multiprocessing.active_children()) - earlier:
                 process.kill()
@@ -56,13 +56,13 @@ def _in_processes(
 def on_all_cores(label: str, function: Work, workspace: Workspace, items: Sequence[Any]) -> None:
     cores = workspace.config.workers or usable_cores()
     try:
-        with ProgressBar(label, len(items)) as progress:
+        with ProgressBar(label, len(items)) as bar:
             if min(cores, len(items)) > 1:
-                _in_processes(function, workspace, items, cores, progress)
+                _in_processes(function, workspace, items, cores, bar)
                 return
             for item in items:
                 function(workspace, item)
-                progress.advance()
+                bar.advance()
     except (BrokenProcessPool, MemoryError):
         raise RunFailed(
             "A worker process was killed, or ran out of memory. "

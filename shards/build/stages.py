@@ -15,7 +15,7 @@ from polyenc_core.settings import differences, refuse_changes
 from polyenc_core.storage import check_target, fingerprint, new_folder, publish, remove, work_folder, write_json
 from shards.build.bucket import build_bucket
 from shards.build.merge import merge
-from shards.build.plan import Plan, changes_between
+from shards.build.plan import Plan, changes_between, survey
 from shards.build.pool import limit_tokenizer_threads, on_all_cores
 from shards.build.scatter import scatter_part
 from shards.build.vocabulary import sample_from_buckets
@@ -82,7 +82,9 @@ class Build:
             for part in plan.parts:
                 workspace.part_report(part)
         if "tokenizer" in stages and not workspace.tokenizer.exists():
-            self._make_tokenizer(workspace)
+            log("Training a tokenizer.")
+            trained = TextTokenizer.train(sample_from_buckets(workspace), self._config.vocab_size, self._config.cased)
+            self._save_tokenizer(trained, workspace)
         if "build" in stages:
             if not workspace.tokenizer.exists():
                 raise missing_part("there is no tokenizer yet", "tokenizer")
@@ -110,7 +112,8 @@ class Build:
 
     def _plan(self) -> Workspace | None:
         self._tokenizer = self._borrowed()
-        plan = Plan.make(self._names, self._config, self._tokenizer)
+        settings = {**self._config.defining(), "tokenizer": self._tokenizer and self._tokenizer.fingerprint}
+        plan = Plan(survey(self._names, self._config), settings)
         if SHARDS.is_at(self._out) and not self._overwrite:
             finished = ShardSet(str(self._out))
             if finished.manifest["settings"].get("tokenizer"):  # A stored fingerprint may leave out added tokens.
@@ -158,13 +161,6 @@ class Build:
         if self._tokenizer is not None and not workspace.tokenizer.exists():
             self._save_tokenizer(self._tokenizer, workspace)
         write_json(self._home / "plan.json", {**dataclasses.asdict(workspace.plan), "scratch": str(self.scratch)})
-
-    def _make_tokenizer(self, workspace: Workspace) -> None:
-        log("Training a tokenizer.")
-        config = self._config
-        self._save_tokenizer(
-            TextTokenizer.train(sample_from_buckets(workspace), config.vocab_size, config.cased), workspace
-        )
 
     @staticmethod
     def _save_tokenizer(tokenizer: TextTokenizer, workspace: Workspace) -> None:

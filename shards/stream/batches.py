@@ -107,7 +107,9 @@ class PairStream:
         nothing = np.zeros(0, np.int64)
         pieces = [(np.zeros(0, np.int32), nothing, nothing, np.zeros(0, bool), np.zeros(0, np.uint64))]
         for number, (start, stop) in enumerate(spans):
-            for stretch in self._orders[number].stretches(start, stop, rank, ranks) if stop > start else ():
+            if stop <= start:
+                continue
+            for stretch in self._orders[number].stretches(start, stop, rank, ranks):
                 block = self._block(number, stretch)
                 rows = block.rows_between(stretch.start, stretch.stop)
                 pieces.append((*block.sequences(rows, false_labels), block.keys[rows]))

@@ -76,7 +76,9 @@ class ReadOptions(Settings):
     @field_validator("columns")
     @classmethod
     def _roles_exist(cls, columns: str | None) -> str | None:
-        for item in columns.split(",") if columns else []:
+        if not columns:
+            return columns
+        for item in columns.split(","):
             role, equals, name = item.partition("=")
             if not equals or not name.strip():
                 raise ValueError("write it as ROLE=NAME, such as context=Question,response=Answer")

@@ -83,7 +83,7 @@ def test_sigkill_at_each_point_of_a_save_ends_bit_identical(tmp_path, command, u
         (f"{saving}.state._check_all_visible", 1, [3]),
         (f"{saving}.checkpoints.flush_to_disk", 1, [3]),
         (f"{saving}.checkpoints.Checkpoints.commit", 1, [3, 6]),
-        ("pretrain.export.save_weights", 1, [24]),
+        ("pretrain.export.save_with_tokenizer", 1, [24]),
     ]:
         with started(_die_in, name, calls, *words, ranks=2) as children:
             assert -signal.SIGKILL in [rank.code for rank in wait_for_all(children)], name

@@ -22,7 +22,7 @@ def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict
 
 def attend_with_codes(outputs: Outputs, codes: Tensor) -> ContextVectors:
     """y_i = sum_j w_j h_j, with w = softmax(c_i . h_1, ..., c_i . h_N)"""
-    positions = outputs.first_positions(max(length for _, length in outputs.packed.runs))
+    positions = outputs.first_positions(outputs.packed.longest)
     hidden = outputs.at(positions)
     logits = (hidden @ codes.T).mT.masked_fill((positions >= outputs.lengths[:, None])[:, None], -math.inf)
     return ContextVectors(logits.softmax(-1) @ hidden)

@@ -82,7 +82,7 @@ class RunFolder:
         RUN.write(self.path, {**self.description(), **changes})
 
     def earlier(self) -> Json | None:
-        """The description of the run that this command continues, if it continues one."""
+        """The description of the run that this command resumes, if there is one."""
         if not RUN.is_at(self.path):
             return None
         description = self.description()
@@ -142,7 +142,7 @@ class RunFolder:
             write_text(self.path / "config.yaml", resolved)
 
     def discard(self) -> None:
-        """Remove what the run wrote. The mark comes first, so that a half-removed run is never continued."""
+        """Remove what the run wrote. The mark comes first, so that a half-removed run is never resumed."""
         self.update(discarded=True)
         for name in OWN_NAMES:
             remove(self.path / name)

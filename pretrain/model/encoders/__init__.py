@@ -6,7 +6,7 @@ from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from pretrain.model.encoders.bert import BERT
 from pretrain.model.encoders.distilbert import DISTILBERT
-from pretrain.model.encoders.family import Encoder, Pretraining
+from pretrain.model.encoders.family import Encoder, Pretraining, beyond_full_attention
 from pretrain.model.encoders.roberta import ROBERTA
 
 # Any architecture without a row runs padded, through Hugging Face's own forward pass.
@@ -30,7 +30,7 @@ DEFAULT_MODEL: Json = {"model_type": "bert"}
 def encoder_for(config: Json) -> Encoder:
     model_type = (DEFAULT_MODEL | config)["model_type"]
     encoder = ENCODERS.get(model_type, PADDED)
-    if encoder.packing and (key := encoder.packing.unsupported_key(config)):
+    if encoder.packing and (key := beyond_full_attention(config)):
         raise UserError(
             f"This {model_type} model has {key}={config[key]} in its config.json, which its packed layers would "
             "ignore. Choose another model, or remove that key if the model was trained without it."

@@ -14,7 +14,7 @@ def embed(model: Any, packed: Any, first_position: int = 0) -> Any:
     return model.embeddings(input_ids=packed.tokens[None], token_type_ids=segments[None], position_ids=positions[None])
 
 
-def parts(layer: Any) -> Parts:
+def _parts(layer: Any) -> Parts:
     attention, first, second = layer.attention.self, layer.attention.output, layer.output
     return Parts(
         (attention.query, attention.key, attention.value),
@@ -41,9 +41,10 @@ _HEADS = {
         multiplications=lambda config: config.hidden_size * (config.hidden_size + 2),
     ),
 }
+PACKING = Packing(embed, lambda model: model.encoder.layer, _parts)
 BERT = Encoder(
     hidden_dropouts=("hidden_dropout_prob",),
     attention_dropouts=("attention_probs_dropout_prob",),
-    packing=Packing(embed, lambda model: model.encoder.layer, parts),
+    packing=PACKING,
     pretraining=Pretraining("BertForPreTraining", _config_for_size, _HEADS),
 )

@@ -48,7 +48,6 @@ class Packing:
     embed: Callable[[Any, Packed], Tensor]  # A model and its texts, to [1, tokens, width].
     layers: Callable[[Any], Any]  # A model's ModuleList.
     parts: Callable[[Any], Parts]
-    unsupported_key: Callable[[Json], str | None] = beyond_full_attention
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,11 @@
 
 from dataclasses import replace
 
-from pretrain.model.encoders.bert import BERT, embed, parts
-from pretrain.model.encoders.family import Packing
+from pretrain.model.encoders.bert import BERT, PACKING, embed
 
 ROBERTA = replace(
     BERT,
-    packing=Packing(
-        lambda model, packed: embed(model, packed, first_position=model.config.pad_token_id + 1),
-        lambda model: model.encoder.layer,
-        parts,
-    ),
+    packing=replace(PACKING, embed=lambda model, packed: embed(model, packed, model.config.pad_token_id + 1)),
     pretraining=None,
     reserved_positions=lambda config: config.get("pad_token_id", 1) + 1,
 )
