@@ -26,18 +26,18 @@ BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 EPOCHS, BATCH, CONTEXT_TOKENS = 2, 64, 128
 
 
-def by_vectors(questions, encode_contexts, encode_candidates):
-    examples, texts = questions.examples, questions.all_candidates
-    contexts = encode_contexts([examples.strings(examples.contexts[row]) for row in questions.rows])
+def by_vectors(evaluation_set, encode_contexts, encode_candidates):
+    examples, texts = evaluation_set.examples, evaluation_set.all_candidates
+    contexts = encode_contexts([examples.strings(examples.contexts[row]) for row in evaluation_set.rows])
     vectors = encode_candidates(examples.strings(texts))
 
     def scored():
-        for place, row in enumerate(questions.rows):
-            candidates = questions.candidates(row)
-            scores = vectors[texts.searchsorted(candidates)] @ contexts[place].T
+        for position, row in enumerate(evaluation_set.rows):
+            candidates = evaluation_set.candidates(row)
+            scores = vectors[texts.searchsorted(candidates)] @ contexts[position].T
             yield row, candidates, np.ravel(scores.toarray() if hasattr(scores, "toarray") else scores)
 
-    return figures(collect(scored(), questions), questions)
+    return figures(collect(scored(), evaluation_set), evaluation_set)
 
 
 def tf_idf(keys, train, parts):

@@ -113,8 +113,8 @@ def polyenc_loop(gate, words, warm_up_pairs=None):
         gate.pipe.send(Turn(time.perf_counter() - started))
 
     def short_at_first(task, step):
-        share = load(task, step)
-        return share if step else share.select(np.arange(len(share.lengths))[:warm_up_pairs])
+        rank_batch = load(task, step)
+        return rank_batch if step else rank_batch.select(np.arange(len(rank_batch.lengths))[:warm_up_pairs])
 
     def exchange(collective, *arguments, **options):
         started = time.perf_counter()
@@ -128,7 +128,7 @@ def polyenc_loop(gate, words, warm_up_pairs=None):
     main([str(word) for word in words])
 
 
-def trainer_loop(gate, blueprint, batches, precision, compiles):
+def trainer_loop(gate, model_config, batches, precision, compiles):
     """transformers' `Trainer` with its own defaults: SDPA attention and fused AdamW. Its collator pads and masks."""
     import torch
     import transformers as hf
@@ -143,7 +143,7 @@ def trainer_loop(gate, blueprint, batches, precision, compiles):
 
     on_gpu = torch.cuda.is_available()
     arguments = hf.TrainingArguments(
-        output_dir=Path(blueprint).parent / "trainer",
+        output_dir=Path(model_config).parent / "trainer",
         per_device_train_batch_size=len(batches[0]),
         train_sampling_strategy="sequential",
         num_train_epochs=1,
@@ -162,9 +162,9 @@ def trainer_loop(gate, blueprint, batches, precision, compiles):
         disable_tqdm=True,
     )
     collator = hf.DataCollatorForLanguageModeling(
-        hf.AutoTokenizer.from_pretrained(blueprint), pad_to_multiple_of=8 if on_gpu else None
+        hf.AutoTokenizer.from_pretrained(model_config), pad_to_multiple_of=8 if on_gpu else None
     )
-    model = hf.BertForPreTraining(hf.BertConfig.from_pretrained(blueprint))
+    model = hf.BertForPreTraining(hf.BertConfig.from_pretrained(model_config))
     pairs = [pair for batch in batches for pair in batch]
     hf.Trainer(model, arguments, collator, pairs, callbacks=[Pause()]).train()
 

@@ -53,8 +53,8 @@ def interleaved(functions, items):
 
 def base_ranker(tower, arch, codes=1):
     tokenizer = TextTokenizer.open(BERT_TINY)
-    design = HeadConfig(arch, codes, "learnt", "mean", 1, True, 0.2, TextFormat(tokenizer.special_tokens, 360, 72))
-    return Ranker(StoredModel(build_model(design, [tower]).to(DEVICE).eval(), tokenizer, "base"))
+    head_config = HeadConfig(arch, codes, "learnt", "mean", 1, True, 0.2, TextFormat(tokenizer.special_tokens, 360, 72))
+    return Ranker(StoredModel(build_model(head_config, [tower]).to(DEVICE).eval(), tokenizer, "base"))
 
 
 def context_vectors(ranker, turns):

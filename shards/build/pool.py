@@ -36,9 +36,7 @@ def limit_tokenizer_threads(count: int) -> None:
     os.environ["RAYON_NUM_THREADS"] = str(count)
 
 
-def _in_processes(
-    function: Work, workspace: Workspace, items: Sequence[Any], cores: int, bar: ProgressBar
-) -> None:
+def _in_processes(function: Work, workspace: Workspace, items: Sequence[Any], cores: int, bar: ProgressBar) -> None:
     workers = min(cores, len(items))
     context = multiprocessing.get_context("spawn")  # The tokenizer's threads do not survive a fork.
     earlier = set(multiprocessing.active_children())

@@ -1,4 +1,4 @@
-"""The paper's models written plainly, on stock padded transformers and lists of token ids."""
+"""The paper's models written plainly, on Hugging Face's own padded models and lists of token ids."""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -16,16 +16,16 @@ def red(outputs, reduction, m):
     return {"first": outputs[0], "mean": outputs.mean(0), "mean-first": outputs[:m].mean(0)}[reduction]
 
 
-def reduced(outputs, design):
-    return red(outputs, design["reduction"], design["reduction_tokens"])
+def reduced(outputs, head_config):
+    return red(outputs, head_config["reduction"], head_config["reduction_tokens"])
 
 
-def context_vectors(outputs, design, codes):
-    m = design["codes"]
-    if design["code_kind"] == "learnt":
+def context_vectors(outputs, head_config, codes):
+    m = head_config["codes"]
+    if head_config["code_kind"] == "learnt":
         return torch.stack([(outputs @ code).softmax(0) @ outputs for code in codes])
     return {"first": outputs[:m], "last": outputs[-m:], "last-and-first": torch.cat([outputs[:1], outputs[1:][-m:]])}[
-        design["code_kind"]
+        head_config["code_kind"]
     ]
 
 
@@ -34,29 +34,29 @@ def second_attention(vectors, candidates):
     return (attended * candidates).sum(-1)
 
 
-def bi(context, candidates, head, design):
-    return torch.stack([reduced(context, design) @ reduced(own, design) for own in candidates])
+def bi(context, candidates, head, head_config):
+    return torch.stack([reduced(context, head_config) @ reduced(own, head_config) for own in candidates])
 
 
-def poly(context, candidates, head, design):
-    vectors = context_vectors(context, design, head.get("codes"))
-    return second_attention(vectors, torch.stack([reduced(own, design) for own in candidates]))
+def poly(context, candidates, head, head_config):
+    vectors = context_vectors(context, head_config, head.get("codes"))
+    return second_attention(vectors, torch.stack([reduced(own, head_config) for own in candidates]))
 
 
-def cross(pairs, head, design):
-    return torch.stack([reduced(own, design) for own in pairs]) @ head["weight"]
+def cross(pairs, head, head_config):
+    return torch.stack([reduced(own, head_config) for own in pairs]) @ head["weight"]
 
 
 # Every row of `HEADS` needs one.
 FORMULAS = {"bi": bi, "poly": poly, "cross": cross}
 
 
-def dual_scores(towers, head, design, contexts, candidates):
-    scale, formula = design["output_scale"], FORMULAS[design["arch"]]
+def dual_scores(towers, head, head_config, contexts, candidates):
+    scale, formula = head_config["output_scale"], FORMULAS[head_config["arch"]]
     outputs = [scale * own for own in outputs_of(towers[-1], candidates)]
-    return torch.stack([formula(scale * own, outputs, head, design) for own in outputs_of(towers[0], contexts)])
+    return torch.stack([formula(scale * own, outputs, head, head_config) for own in outputs_of(towers[0], contexts)])
 
 
-def cross_scores(tower, head, design, pairs, segments):
-    outputs = [design["output_scale"] * own for own in outputs_of(tower, pairs, segments)]
-    return FORMULAS[design["arch"]](outputs, head, design)
+def cross_scores(tower, head, head_config, pairs, segments):
+    outputs = [head_config["output_scale"] * own for own in outputs_of(tower, pairs, segments)]
+    return FORMULAS[head_config["arch"]](outputs, head, head_config)

@@ -74,12 +74,12 @@ def set_up(keys, count, dropout=0.0):
     config = FinetuneConfig.build(
         {"train": "x", "global_batch_size": count, "codes": 3, "reduction_tokens": 4, "clip_norm": 0, **keys}
     )
-    design = HeadConfig(
+    head_config = HeadConfig(
         config.arch, config.codes, config.code_kind, config.reduction, 4, config.shared_tower, 0.7, FORMAT
     )
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 20}
-    stock = BertModel(
+    original = BertModel(
         BertConfig(
             vocab_size=41,
             **sizes,
@@ -88,17 +88,17 @@ def set_up(keys, count, dropout=0.0):
             attention_probs_dropout_prob=dropout,
         )
     )
-    model = assemble(design, copy.deepcopy(stock), config.top_layers, config.freeze_embeddings)
+    model = assemble(head_config, copy.deepcopy(original), config.top_layers, config.freeze_embeddings)
     for tower in model.towers.values():
         tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
     examples = ExampleSet.of(make_examples(count))
     tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
-    return config, model, stock, Batches(examples, tokens, FORMAT, config)
+    return config, model, original, Batches(examples, tokens, FORMAT, config)
 
 
-def plain_gradient(model, stock, count):
-    design, examples = model.config.to_json(), make_examples(count)
-    towers = {name: copy.deepcopy(stock) for name in model.towers}
+def plain_gradient(model, original, count):
+    head_config, examples = model.config.to_json(), make_examples(count)
+    towers = {name: copy.deepcopy(original) for name in model.towers}
     head = {name: value.detach().clone().requires_grad_() for name, value in model.head.named_parameters()}
     contexts = [tokens_of(" 2 ".join(example.context))[-14:] for example in examples]
     losses = []
@@ -107,13 +107,13 @@ def plain_gradient(model, stock, count):
             labels = [tokens_of(text) for text in example.responses + example.negatives]
             pairs = [[1, *context, 1, 1, *label, 1] for label in labels]
             segments = [[0] * (len(context) + 2) + [1] * (len(label) + 2) for label in labels]
-            losses.append(-paper.cross_scores(towers["context"], head, design, pairs, segments).log_softmax(0)[0])
+            losses.append(-paper.cross_scores(towers["context"], head, head_config, pairs, segments).log_softmax(0)[0])
     else:
         texts = [example.responses[0] for example in examples] + [
             text for example in examples for text in example.negatives
         ]
         sequences = ([[1, *own, 1] for own in side] for side in (contexts, map(tokens_of, texts)))
-        scores = paper.dual_scores(list(towers.values()), head, design, *sequences)
+        scores = paper.dual_scores(list(towers.values()), head, head_config, *sequences)
         for row, example in enumerate(examples):
             right = {other.responses[0] for other in examples if other.context == example.context}
             kept = [row, *(column for column, text in enumerate(texts) if text not in right)]
@@ -165,8 +165,8 @@ def compare_with_plain(cases, precision="fp32", ds_config=None):
     ranks, errors = Ranks.join(find_placement(), 2), {}
     for head, stage, micro_batch_tokens, count in cases:
         keys = {**HEADS[head], "zero_stage": stage, "precision": precision, "ds_config": ds_config}
-        config, model, stock, batches = set_up(keys, count)
-        expected_loss, expected = plain_gradient(model, stock, count)
+        config, model, original, batches = set_up(keys, count)
+        expected_loss, expected = plain_gradient(model, original, count)
         loss, found, norm = engine_gradient(config, model, batches, ranks, micro_batch_tokens)
         assert set(found) == {name for name in expected if should_train(name, keys)}, head
         error, expected_norm = distance(found, expected)

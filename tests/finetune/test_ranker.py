@@ -38,9 +38,12 @@ def ranker(trained):
 
 
 def plain_scores(run):
-    """Of CONTEXTS and REPLIES, by the paper's equations on stock towers."""
+    """Of CONTEXTS and REPLIES, by the paper's equations on Hugging Face's own towers."""
     folder = run / "model"
-    design, head = json.loads((folder / "polyenc.json").read_text())["design"], load_file(folder / "head.safetensors")
+    head_config, head = (
+        json.loads((folder / "polyenc.json").read_text())["design"],
+        load_file(folder / "head.safetensors"),
+    )
     loaded = [
         AutoModel.from_pretrained(folder / name, output_loading_info=True)
         for name in ("context", "candidate")
@@ -52,17 +55,19 @@ def plain_scores(run):
     contexts = [tokenizer("\n".join(turns), add_special_tokens=False).input_ids[-24:] for turns in CONTEXTS]
     labels = [tokenizer(text, add_special_tokens=False).input_ids[:12] for text in REPLIES]
     with torch.no_grad():
-        if HEADS[design["arch"]].reads_pairs:
+        if HEADS[head_config["arch"]].reads_pairs:
             pairs = ([[s, *context, s, s, *label, s] for label in labels] for context in contexts)
             segments = ([[0] * (len(context) + 2) + [1] * (len(label) + 2) for label in labels] for context in contexts)
             return torch.stack(
-                [paper.cross_scores(towers[0], head, design, *both) for both in zip(pairs, segments, strict=True)]
+                [paper.cross_scores(towers[0], head, head_config, *both) for both in zip(pairs, segments, strict=True)]
             )
-        return paper.dual_scores(towers, head, design, *([[s, *own, s] for own in side] for side in (contexts, labels)))
+        return paper.dual_scores(
+            towers, head, head_config, *([[s, *own, s] for own in side] for side in (contexts, labels))
+        )
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_scores_are_the_papers_on_stock_towers(trained, arch):
+def test_scores_are_the_papers_on_unmodified_towers(trained, arch):
     ranker, expected = Ranker.load(trained(arch)), plain_scores(trained(arch))
     assert np.allclose(ranker.score(CONTEXTS, REPLIES), expected, atol=1e-4)
     # A score does not depend on what shares its batch.

@@ -132,12 +132,14 @@ def test_other_encoders_train_and_score_as_their_padded_selves(tmp_path, small_e
         "--set",
         "top_layers=1",
     )
-    design = json.loads((run / "model/polyenc.json").read_text())["design"]
-    assert design["reduction"] == "first"
+    head_config = json.loads((run / "model/polyenc.json").read_text())["design"]
+    assert head_config["reduction"] == "first"
     texts, s = ["we like cats", "you see many old dogs today"], tokenizer.special_tokens.prefix
     sequences = [s + own.tolist() + s for own in tokenizer.encode(texts)]
     towers = [AutoModel.from_pretrained(run / "model" / side).eval() for side in ("context", "candidate")]
-    expected = paper.dual_scores(towers, load_file(run / "model/head.safetensors"), design, sequences[:1], sequences)
+    expected = paper.dual_scores(
+        towers, load_file(run / "model/head.safetensors"), head_config, sequences[:1], sequences
+    )
     assert Ranker.load(run).score(texts[0], texts) == pytest.approx(expected[0].tolist(), abs=1e-4)
 
 

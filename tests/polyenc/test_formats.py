@@ -24,7 +24,7 @@ def expected(folder):
 
 @pytest.mark.parametrize("command", [PRETRAIN, FINETUNE])
 @pytest.mark.parametrize("stage", [0, 1, 2])
-def test_a_stored_run_goes_on_as_it_would_have(stored, command, stage):
+def test_a_stored_run_resumes_as_it_would_have(stored, command, stage):
     kind = command.split()[0]
     if stage == 2:
         shutil.rmtree(stored / kind / "checkpoints/step-2/deepspeed")  # Nothing needs DeepSpeed's own copy.

@@ -118,7 +118,7 @@ def replies(tmp_path):
     )
 
 
-def test_a_bad_line_is_reported_and_the_stream_goes_on(trained, replies):
+def test_a_bad_line_is_reported_and_the_next_is_answered(trained, replies):
     lines = b'\xef\xbb\xbfcats\r\n{"context": \n\n{"text": 1}\n\xff\xfe\n{"context": ["cats"]}'
     ended = polyenc(
         "rank", trained("poly"), "--candidates", replies, "--top", 9, "--rerank", trained("cross"), stdin=lines

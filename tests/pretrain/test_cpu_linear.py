@@ -20,8 +20,8 @@ def products(monkeypatch):
     return calls
 
 
-def quick(stock):
-    (layer := copy.deepcopy(stock)).__class__ = cpu_linear.QuickLinear
+def quick(original):
+    (layer := copy.deepcopy(original)).__class__ = cpu_linear.QuickLinear
     return layer
 
 
@@ -47,17 +47,17 @@ def test_outputs_and_gradients_are_torchs(products, widths, loss):
         torch.randn(inputs).expand(40, -1),
     ):
         for bias, trained in ((True, True), (False, True), (True, False)):
-            stock = nn.Linear(*widths, bias=bias).requires_grad_(trained)
+            original = nn.Linear(*widths, bias=bias).requires_grad_(trained)
             products.clear()
-            ours = with_gradients(quick(stock), values, loss)
+            ours = with_gradients(quick(original), values, loss)
             assert len(products) == 2 + trained
-            torch.testing.assert_close(ours, with_gradients(stock, values, loss), rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(ours, with_gradients(original, values, loss), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_other_precisions_are_left_to_torch(products, dtype):
-    stock, values = nn.Linear(32, 32, dtype=dtype), torch.randn(40, 32, dtype=dtype)
-    assert torch.equal(quick(stock)(values), stock(values))
+    original, values = nn.Linear(32, 32, dtype=dtype), torch.randn(40, 32, dtype=dtype)
+    assert torch.equal(quick(original)(values), original(values))
     assert not products
 
 

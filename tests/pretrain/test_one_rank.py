@@ -30,7 +30,7 @@ def test_the_default_stage_is_0_only_alone_and_in_fp32(alone, fastest, keys, sta
     assert (layout.stage, layout.notes) == (stage, [])
 
 
-def test_it_runs_as_planned_and_goes_on_bit_for_bit(tmp_path, command):
+def test_it_runs_as_planned_and_resumes_bit_for_bit(tmp_path, command):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     assert "1 x CPU, ZeRO-0, fp32" in polyenc(*command(unbroken, 4), "--dry-run").out
     run_all(1, [command(run, steps, dropout=0.1) for run, steps in ((unbroken, 4), (broken, 2), (broken, 4))])

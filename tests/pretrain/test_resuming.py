@@ -1,4 +1,4 @@
-"""A run goes on from its checkpoint: bit for bit on the same layout, and up to rounding on any other."""
+"""A run resumes from its checkpoint: bit for bit on the same layout, and up to rounding on any other."""
 
 import json
 import shutil
@@ -54,7 +54,7 @@ def resumed(tmp_path_factory, command):
 
 
 @pytest.mark.parametrize("case", ["-".join(case) for case in SAME_LAYOUT])
-def test_the_same_layout_goes_on_bit_for_bit_with_dropout(case, resumed):
+def test_the_same_layout_resumes_bit_for_bit_with_dropout(case, resumed):
     assert_identical(resumed / "broken" / case, resumed / "unbroken" / case, STEPS)
     assert logged(resumed / "broken" / case, "step") == [3, 5]
 

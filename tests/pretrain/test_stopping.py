@@ -38,7 +38,7 @@ def unbroken(tmp_path_factory, command):
     return run
 
 
-def test_a_run_goes_on_when_the_reader_of_its_log_has_left(tmp_path, command):
+def test_a_run_keeps_training_when_the_reader_of_its_log_has_left(tmp_path, command):
     with started(with_nobody_reading, 2, *command(tmp_path, 3)) as (child,):
         assert child.wait().value == 0
     assert describe_run(RunFolder(tmp_path), False)["state"] == "finished"

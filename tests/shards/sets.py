@@ -42,7 +42,7 @@ def manifest_of(folder):
     return json.loads((folder / "manifest.json").read_text())
 
 
-def stock_tokenizer(folder):
+def reference_tokenizer(folder):
     from tokenizers import Tokenizer
 
     return Tokenizer.from_file(str(folder / "tokenizer" / "tokenizer.json"))
@@ -69,7 +69,7 @@ def stored_pairs(folder, *splits):
 
 def text_pairs(folder, *splits):
     """Sorted (turns, label), decoded."""
-    decode = stock_tokenizer(folder).decode
+    decode = reference_tokenizer(folder).decode
     return sorted(
         (tuple(decode(turn).strip() for turn in turns), decode(label).strip())
         for turns, label in stored_pairs(folder, *splits)

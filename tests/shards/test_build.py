@@ -226,7 +226,7 @@ def _build_on_a_full_disk(folder, out, room):
 
 
 @pytest.mark.parametrize("room", [2000, 10_000, 30_000])
-def test_a_full_disk_is_named_and_the_build_goes_on_later(corpus, tmp_path, room):
+def test_a_full_disk_is_named_and_the_build_resumes_later(corpus, tmp_path, room):
     out = tmp_path / "set"
     message = apart(_build_on_a_full_disk, corpus[0], out, room).value
     assert message.startswith(f"Cannot write {tmp_path}") and "Free some space" in message

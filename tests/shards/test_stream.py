@@ -13,7 +13,7 @@ from shards.shard_set import ShardSet
 from shards.stream.batches import NOT_MASKED, PairStream
 from tests.corpora import sentence, write_lines
 from tests.processes import on_ranks
-from tests.shards.sets import build, seeded, sequences_of, small_blocks, stock_tokenizer, stored_pairs
+from tests.shards.sets import build, reference_tokenizer, seeded, sequences_of, small_blocks, stored_pairs
 
 TOKENS = 1500
 PLAIN = {"masks": False, "false_labels": False}
@@ -33,7 +33,7 @@ def whole_epoch(folder, epoch=0, **options):
 
 def laid_out(folder, split="train"):
     """Each stored pair as [S] turns [S] [S] label [S], in plain Python."""
-    tokenizer = stock_tokenizer(folder)
+    tokenizer = reference_tokenizer(folder)
     mark, line_break = map(tokenizer.token_to_id, ("[S]", "Ċ"))
     budget = ShardSet(str(folder)).max_tokens - 4
     sequences = Counter()
@@ -136,7 +136,7 @@ def test_a_late_step_reads_only_the_ranks_own_blocks(finished_set, monkeypatch):
     assert len(numbers) <= 4 < len(ShardSet(str(finished_set)).splits["train"].pairs) / 2
 
 
-def test_pairs_are_cut_and_laid_out_as_the_stock_tokenizer_would(tmp_path):
+def test_pairs_are_cut_and_laid_out_as_the_reference_tokenizer_would(tmp_path):
     rng = random.Random(0)
     talks = [
         [" ".join(sentence(rng, "tea") for _ in range(rng.choice([1, 1, 9, 250]))) for _ in range(4)] for _ in range(9)
@@ -144,7 +144,7 @@ def test_pairs_are_cut_and_laid_out_as_the_stock_tokenizer_would(tmp_path):
     out = build(
         write_lines(tmp_path / "c.jsonl", ({"turns": t} for t in talks)), tmp_path / "set", max_tokens=40, valid_share=0
     )
-    tokenizer, expected = stock_tokenizer(out), Counter()
+    tokenizer, expected = reference_tokenizer(out), Counter()
     for turns, place in itertools.product(talks, (1, 2, 3)):
         pair = tokenizer.encode("\n".join(turns[:place]), turns[place])
         context, label = ([n for n, side in enumerate(pair.sequence_ids) if side == wanted] for wanted in (0, 1))
@@ -154,7 +154,7 @@ def test_pairs_are_cut_and_laid_out_as_the_stock_tokenizer_would(tmp_path):
 
 
 def test_masks_follow_berts_rule(one_shard):
-    stream, tokenizer = stream_of(one_shard, tokens=200_000), stock_tokenizer(one_shard)
+    stream, tokenizer = stream_of(one_shard, tokens=200_000), reference_tokenizer(one_shard)
     masked, plain = stream.batch(0), stream.batch(0, masks=False)
     special = [tokenizer.token_to_id(token) for token in ("[PAD]", "[S]", "[MASK]", "Ċ")]
     chosen = masked.targets != NOT_MASKED
@@ -172,7 +172,10 @@ def test_masks_follow_berts_rule(one_shard):
 
 def labelled(folder, epochs):
     """(input, label, true label, is false) as text, for sets whose pairs are never cut."""
-    decode, stream = stock_tokenizer(folder).decode, stream_of(folder, tokens=round(epochs * epoch_steps(folder, 1)))
+    decode, stream = (
+        reference_tokenizer(folder).decode,
+        stream_of(folder, tokens=round(epochs * epoch_steps(folder, 1))),
+    )
 
     def sides(pair):
         return [decode(list(side)).strip() for side in (pair[0][: pair[1].index(1)], pair[0][pair[1].index(1) :])]
@@ -218,7 +221,7 @@ def test_sets_mix_by_weight(finished_set, tmp_path):
     rows = [{"turns": [f"zzz {n}", "zzz zzz" + " z" * (n % 3)]} for n in range(40)]
     with small_blocks():
         other = build(write_lines(tmp_path / "z.jsonl", rows), tmp_path / "set", tokenizer=str(finished_set))
-    z = stock_tokenizer(other).token_to_id("z")
+    z = reference_tokenizer(other).token_to_id("z")
     sizes = [epoch_steps(folder) for folder in (finished_set, other)]
     for weights, share in (([1, 3], 0.75), ([], sizes[1] / sum(sizes))):
         stream = stream_of(finished_set, other, weights=weights)

@@ -22,13 +22,13 @@ from shards.tokenizer import TextTokenizer
 from tests.corpora import write_lines
 from tests.needs import skip_unless
 from tests.processes import polyenc, refusal
-from tests.shards.sets import build, contents, seeded, sequences_of, small_pieces, stock_tokenizer
+from tests.shards.sets import build, contents, reference_tokenizer, seeded, sequences_of, small_pieces
 from tests.shards.writers import FORMS, KOREAN
 
 TYPED = "a [S] b [SEP] c [MASK] d [PAD] [CLS] [UNK] <s> </s> <mask>"
 
 
-def stock(folder):
+def auto_tokenizer(folder):
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(folder)
@@ -77,7 +77,7 @@ def test_a_special_token_that_is_also_an_ordinary_piece_stays_text():
 def test_the_saved_tokenizer_keeps_hugging_faces_habits(finished_set):
     from transformers import BertConfig, BertForMaskedLM, pipeline
 
-    tokenizer = stock(finished_set / "tokenizer")
+    tokenizer = auto_tokenizer(finished_set / "tokenizer")
     assert tokenizer.convert_ids_to_tokens(tokenizer("we like [MASK]")["input_ids"]) == [
         "[S]",
         "Ġwe",
@@ -96,7 +96,7 @@ def test_any_tokenizer_gives_the_pairs_that_transformers_does(tokenizer, tmp_pat
     corpus = write_lines(tmp_path / "c.jsonl", ({"turns": turns} for turns in rows))
     out = build(corpus, tmp_path / "set", tokenizer=str(tmp_path / "tokenizer"), valid_share=0)
     batch = PairStream([ShardSet(str(out))], 1000, 0).first_step_without_repeats(0, 1, masks=False, false_labels=False)
-    reference = stock(out / "tokenizer")
+    reference = auto_tokenizer(out / "tokenizer")
     expected = [reference(*turns, return_token_type_ids=True) for turns in rows]
     assert {pair[:2] for pair in sequences_of(batch)} == {
         (tuple(e["input_ids"]), tuple(e["token_type_ids"])) for e in expected
@@ -115,7 +115,7 @@ def test_tokenizing_by_words_gives_the_tokenizers_own_ids(tokenizer, monkeypatch
 
 def test_which_tokenizers_go_by_words(own, finished_set, bert_tiny):
     assert own.splits_at_spaces and TextTokenizer.open(str(bert_tiny)).splits_at_spaces
-    backend = stock_tokenizer(finished_set)
+    backend = reference_tokenizer(finished_set)
     backend.add_tokens(["new york"])
     assert not TextTokenizer({**own.files, "tokenizer.json": backend.to_str().encode()}).splits_at_spaces
 
@@ -151,7 +151,7 @@ def test_training_gives_the_same_bytes_on_any_number_of_threads(conversations, s
             "tokenizer", conversations, korean, "--out", tmp_path / threads, "--vocab-size", 380, "--cased", env=env
         )
     assert contents(tmp_path / "1") == contents(tmp_path / "5")
-    assert stock(tmp_path / "1").tokenize("We") != stock(tmp_path / "1").tokenize("we")
+    assert auto_tokenizer(tmp_path / "1").tokenize("We") != auto_tokenizer(tmp_path / "1").tokenize("we")
     assert "vocab_size: was 380" in refusal("tokenizer", conversations, korean, "--out", tmp_path / "1", "--cased")
 
 
@@ -176,7 +176,7 @@ def test_added_tokens_change_the_fingerprint_and_sets_with_the_old_one_still_wor
 ):
     plain = ShardSet(str(small_shards)).tokenizer
     for word in ("covid", "zebra"):
-        tokenizer = stock(small_shards / "tokenizer")
+        tokenizer = auto_tokenizer(small_shards / "tokenizer")
         tokenizer.add_tokens([word])
         tokenizer.save_pretrained(tmp_path / word)
     covid, zebra = (TextTokenizer.open(str(tmp_path / word)) for word in ("covid", "zebra"))

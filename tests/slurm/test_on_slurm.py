@@ -379,7 +379,7 @@ def test_the_papers_script_ends_in_a_table(cluster, paper):
     assert all(row in table for row in ("ubuntu-wikibooks-poly", "ubuntu-reddit-poly", "BM25")), table
 
 
-def test_a_run_goes_on_without_requeueing_then_on_other_nodes_until_cancelled(cluster, small_shards, tmp_path):
+def test_a_run_resumes_without_requeueing_then_on_other_nodes_until_cancelled(cluster, small_shards, tmp_path):
     run = tmp_path / "run"
     training = ("pretrain", "--data", small_shards, "--out", run, *SMALL, "--steps", 100_000)
     job = submit(cluster, "--sbatch", "no-requeue", "--", *training, "--overwrite", cwd=tmp_path)
