@@ -20,7 +20,8 @@ from unittest import mock
 
 from tests.gpu import choice
 
-TIME_LIMIT = 240
+# It only ends what hangs. A cold start or a compilation on a busy machine takes minutes.
+TIME_LIMIT = 600
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])

@@ -18,7 +18,8 @@ from pretrain.model.packing import Packed
 @cache
 def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     # Only marked sizes vary. Otherwise a process's second model would get its dropout probabilities as inputs.
-    return torch.compile(function, dynamic=False)
+    # The mix-order fusion guards on the number of tokens, so a small batch would compile a graph that is unchecked.
+    return torch.compile(function, dynamic=False, options={"triton.mix_order_reduction": False})
 
 
 class PackedLayer(nn.Module):

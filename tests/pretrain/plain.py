@@ -16,7 +16,7 @@ def padded(row, lengths, value=0):
     return torch.nn.utils.rnn.pad_sequence(list(parts), batch_first=True, padding_value=value)
 
 
-def stock_outputs(model, batch):
+def reference_outputs(model, batch):
     return model(
         input_ids=padded(batch.tokens, batch.lengths),
         token_type_ids=padded(batch.segments, batch.lengths),
@@ -24,9 +24,9 @@ def stock_outputs(model, batch):
     )
 
 
-def stock_losses(model, batch):
+def reference_losses(model, batch):
     """The mean MLM loss, which is NaN without masks, and the mean next-prediction loss."""
-    outputs, targets = stock_outputs(model, batch), padded(batch.targets, batch.lengths, NOT_MASKED)
+    outputs, targets = reference_outputs(model, batch), padded(batch.targets, batch.lengths, NOT_MASKED)
     return (
         cross_entropy(outputs.prediction_logits.flatten(0, 1), targets.flatten()),
         cross_entropy(outputs.seq_relationship_logits, torch.as_tensor(batch.is_false).long()),
@@ -57,7 +57,7 @@ def train(init, shards, steps, keys):
         mlm, next_ = {"joint": (1, 1), "mlm": (1, 0), "next": (0, 1), "alternate": (step % 2, 1 - step % 2)}[
             keys["objectives"]
         ]
-        losses = stock_losses(model, stream.batch(step - 1, masks=bool(mlm), false_labels=bool(next_)))
+        losses = reference_losses(model, stream.batch(step - 1, masks=bool(mlm), false_labels=bool(next_)))
         loss = sum(part for part, used in zip(losses, (mlm, next_), strict=True) if used)
         for parameter in named.values():
             parameter.grad = torch.zeros_like(parameter)  # Under DeepSpeed, momentum moves an unused head too.

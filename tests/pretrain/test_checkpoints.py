@@ -13,7 +13,7 @@ from pretrain.engine.saving.run_folder import RunFolder
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
 from tests.corpora import write_conversations
-from tests.pretrain.plain import stock_losses
+from tests.pretrain.plain import reference_losses
 from tests.pretrain.runs import KEYS, assert_identical, logged, state_of, steps_saved
 from tests.processes import polyenc, refusal, started, wait_for_all
 
@@ -153,7 +153,7 @@ def test_a_changed_recipe_or_data_is_refused_with_the_difference(run, command, t
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (2, "bf16"), (3, "fp32")])
-def test_an_export_is_a_stock_model_with_the_training_models_outputs(stage, precision, tmp_path, command, small_shards):
+def test_an_export_loads_in_transformers_with_the_same_outputs(stage, precision, tmp_path, command, small_shards):
     run, out = tmp_path / "run", tmp_path / "model"
     polyenc(*command(run, 3, save_steps=2, zero_stage=stage, precision=precision), ranks=2)
     polyenc("export", run, "--out", out, "--step", 2)
@@ -165,7 +165,7 @@ def test_an_export_is_a_stock_model_with_the_training_models_outputs(stage, prec
     saved = {name[7:]: value for name, value in state_of(run, 2).items() if name.startswith("weight/")}
     torch.testing.assert_close(dict(model.named_parameters()), saved, rtol=0, atol=0)
     shards = ShardSet(str(small_shards))
-    loss = sum(stock_losses(model, PairStream([shards], KEYS["global_batch_tokens"], 0).batch(2))).item()
+    loss = sum(reference_losses(model, PairStream([shards], KEYS["global_batch_tokens"], 0).batch(2))).item()
     assert loss == pytest.approx(logged(run)[2], rel=1e-5 if precision == "fp32" else 0.01)
 
     layout, (context, label) = shards.tokenizer.special_tokens, shards.tokenizer.encode(["we like cats", "old maps"])

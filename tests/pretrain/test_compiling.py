@@ -14,7 +14,7 @@ from pretrain.model.compiling import compile_problem
 from pretrain.model.encoder import encode
 from tests.needs import skip_unless
 from tests.pretrain.runs import assert_state_close, state_of
-from tests.pretrain.test_encoder import CPU, stock_model, texts, tuned, with_gradients
+from tests.pretrain.test_encoder import CPU, reference_model, texts, tuned, with_gradients
 from tests.processes import on_ranks, polyenc
 
 
@@ -70,7 +70,7 @@ def test_the_check_tells_a_wrong_graph_from_a_right_one(spoil, problem, monkeypa
     # The check runs the compiled layer first, and then the same with the compiler turned off.
     spoilers = iter([spoil, lambda output: output])
     monkeypatch.setattr(layers, "_compiled", lambda function: lambda *inputs: next(spoilers)(function(*inputs)))
-    model, before = tuned(stock_model("bert", dropout=0.1)), torch.get_rng_state()
+    model, before = tuned(reference_model("bert", dropout=0.1)), torch.get_rng_state()
     assert compile_problem(model.encoder.layer[0], CPU, torch.float32, 300) == problem
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -78,7 +78,7 @@ def test_the_check_tells_a_wrong_graph_from_a_right_one(spoil, problem, monkeypa
 @pytest.mark.parametrize("kind", ["bert", "distilbert"])
 def test_a_pass_without_gradients_draws_the_same_dropout(kind, monkeypatch):
     monkeypatch.setattr(layers, "_compiled", lambda function: function)
-    model, packed = tuned(stock_model(kind, dropout=0.2)), texts(np.array([3, 30, 8]))
+    model, packed = tuned(reference_model(kind, dropout=0.2)), texts(np.array([3, 30, 8]))
     model.embeddings.requires_grad_(False)
     for layer in model.modules():
         layer.is_compiled = True

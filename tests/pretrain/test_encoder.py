@@ -23,7 +23,7 @@ from pretrain.model.vocabulary_loss import summed_loss
 from pretrain.pretraining_model import PretrainingInputs, PretrainingModel
 from shards.shard_set import ShardSet
 from shards.stream.batches import NOT_MASKED, PairStream
-from tests.pretrain.plain import padded, stock_losses, stock_outputs
+from tests.pretrain.plain import padded, reference_losses, reference_outputs
 
 CPU = torch.device("cpu")
 LENGTHS = np.array([1, 5, 5, 5, 17, 2, 9, 9])
@@ -38,7 +38,7 @@ def texts(lengths=LENGTHS):
     return Packed.of(rng.integers(2, 50, lengths.sum()), rng.integers(0, 2, lengths.sum()), lengths, CPU)
 
 
-def stock_model(kind, dropout=0.0):
+def reference_model(kind, dropout=0.0):
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "initializer_range": 0.2}
     inner = {"hidden_dim" if kind == "distilbert" else "intermediate_size": 48}
     segments = {"type_vocab_size": 1} if "roberta" in kind else {}
@@ -64,7 +64,7 @@ def with_gradients(model, outputs):
 @pytest.mark.parametrize("positions", [None, POSITIONS], ids=["everywhere", "at some positions"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_packed_texts_give_the_padded_outputs_and_gradients(kind, positions):
-    stock, packed = stock_model(kind), texts()
+    stock, packed = reference_model(kind), texts()
     model, mask = tuned(stock), padded(np.ones(LENGTHS.sum()), LENGTHS)
     segments = (
         {"token_type_ids": padded(packed.segments, LENGTHS)} if getattr(stock.config, "type_vocab_size", 0) > 1 else {}
@@ -82,7 +82,7 @@ def test_packed_texts_give_the_padded_outputs_and_gradients(kind, positions):
 @pytest.mark.parametrize("cpu_kernels", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
 def test_dropout_follows_the_seed_alone(kind, cpu_kernels):
-    stock, packed = stock_model(kind, dropout=0.2), texts()
+    stock, packed = reference_model(kind, dropout=0.2), texts()
 
     def run(model, seed):
         torch.manual_seed(seed)
@@ -98,7 +98,7 @@ def test_dropout_follows_the_seed_alone(kind, cpu_kernels):
         assert not torch.equal(run(model, 2), first["outputs"])
     torch.testing.assert_close(with_gradients(recomputing, run(recomputing, 1)), first, rtol=0, atol=0)
     # In training mode, this holds only if the row names all of its dropouts.
-    torch.testing.assert_close(run(model.eval(), 1), encode(tuned(stock_model(kind), False, cpu_kernels), packed))
+    torch.testing.assert_close(run(model.eval(), 1), encode(tuned(reference_model(kind), False, cpu_kernels), packed))
 
 
 def test_activation_checkpointing_keeps_less():
@@ -108,7 +108,7 @@ def test_activation_checkpointing_keeps_less():
             encode(model, texts())
         return sum(sizes)
 
-    stock = stock_model("bert")
+    stock = reference_model("bert")
     assert kept_bytes(tuned(stock, activation_checkpointing=True)) < kept_bytes(tuned(stock)) / 3
 
 
@@ -198,20 +198,20 @@ def test_both_heads_equal_stock_bert_for_pretraining(toy_bert, batch):
     stock = BertForPreTraining.from_pretrained(toy_bert)
     model, inputs = PretrainingModel(copy.deepcopy(stock)), PretrainingInputs.of(batch, ["mlm", "next"], CPU)
     token_logits, next_logits = model(inputs).values()
-    expected, vocabulary = stock_outputs(stock, batch), stock.config.vocab_size
+    expected, vocabulary = reference_outputs(stock, batch), stock.config.vocab_size
     masked = padded(batch.targets, batch.lengths, NOT_MASKED) != NOT_MASKED
     assert token_logits.shape == (masked.sum(), -(-vocabulary // 64) * 64)
     torch.testing.assert_close(token_logits[:, :vocabulary], expected.prediction_logits[masked])
     torch.testing.assert_close(next_logits, expected.seq_relationship_logits)
     loss = summed_loss(token_logits, inputs.labels["mlm"])[0] / len(token_logits)
     loss += summed_loss(next_logits, inputs.labels["next"])[0] / len(next_logits)
-    torch.testing.assert_close(with_gradients(model, loss), with_gradients(stock, sum(stock_losses(stock, batch))))
+    torch.testing.assert_close(with_gradients(model, loss), with_gradients(stock, sum(reference_losses(stock, batch))))
 
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("kind", [kind for kind, encoder in ENCODERS.items() if encoder.pretraining])
 def test_the_pretraining_model_keeps_the_names_of_the_parameters(kind, tied):
-    config = stock_model(kind).config
+    config = reference_model(kind).config
     config.tie_word_embeddings = tied
     original = getattr(transformers, ENCODERS[kind].pretraining.model_class)(config)
     names = [name for name, _ in original.named_parameters()]
@@ -229,20 +229,20 @@ def counted_flops(forward):
 @pytest.mark.parametrize("positions", [None, POSITIONS], ids=["everywhere", "at some positions"])
 @pytest.mark.parametrize("kind", PACKED)
 def test_the_flops_that_mfu_counts_are_those_that_run(kind, positions):
-    model, outputs = tuned(stock_model(kind, dropout=0.1)), None if positions is None else len(positions)
+    model, outputs = tuned(reference_model(kind, dropout=0.1)), None if positions is None else len(positions)
     assert counted_flops(lambda: encode(model, texts(), positions)) == training_flops(model.config, LENGTHS, outputs)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in ENCODERS if kind not in PACKED])
 def test_the_flops_of_a_padded_encoder_are_those_of_texts_that_need_no_padding(kind):
-    model, lengths = tuned(stock_model(kind)), np.array([6, 6, 6])
+    model, lengths = tuned(reference_model(kind)), np.array([6, 6, 6])
     model.pooler = None  # No loss reads it.
     assert counted_flops(lambda: encode(model, texts(lengths))) == training_flops(model.config, lengths)
 
 
 @pytest.mark.parametrize("kind", [kind for kind, encoder in ENCODERS.items() if encoder.pretraining])
 def test_the_flops_of_each_pretraining_head_are_those_that_run(kind):
-    pretraining, config = ENCODERS[kind].pretraining, stock_model(kind).config
+    pretraining, config = ENCODERS[kind].pretraining, reference_model(kind).config
     model, outputs = getattr(transformers, pretraining.model_class)(config), torch.ones(7, 32, requires_grad=True)
     for head in pretraining.heads.values():
         assert counted_flops(partial(head.logits, model, outputs)) == 6 * 7 * head.multiplications(config)
@@ -251,7 +251,7 @@ def test_the_flops_of_each_pretraining_head_are_those_that_run(kind):
 @pytest.mark.parametrize("kind", PACKED)
 def test_a_config_that_the_packed_layer_would_ignore_is_refused(kind):
     for key, value in {"sliding_window": 4, "position_embedding_type": "relative_key", "is_decoder": True}.items():
-        stock = stock_model(kind)
+        stock = reference_model(kind)
         stock.config.update({key: value})
         with pytest.raises(UserError, match=f"{key}={value} in its config.json"):
             pack_layers(stock)

@@ -111,7 +111,7 @@ def test_a_shell_from_srun_is_told_why_nobody_comes(hosts, tmp_path, command):
     says(shell, "waiting for rank 1 of 2 to join at alpha:29500. In a shell from `srun --pty`")
 
 
-def _exchange_for_ever(seconds, first_alone=False):
+def _exchange_for_ever(seconds, first_alone=False, gradients=True):
     stopping.listen()
     heartbeat.SILENT_SECONDS = 3
     with Ranks.join(find_placement(), seconds / 60) as joined:
@@ -119,7 +119,8 @@ def _exchange_for_ever(seconds, first_alone=False):
         if first_alone:
             joined.on_first(lambda: time.sleep(TIME_LIMIT))
         while True:
-            torch.distributed.all_reduce(torch.ones(1))
+            if gradients:
+                torch.distributed.all_reduce(torch.ones(1))
             joined.gather_numbers([1])
             time.sleep(0.01)
 
@@ -138,7 +139,8 @@ def test_each_side_of_a_partition_names_the_other(hosts):
 
 
 def test_a_broken_data_network_ends_the_job_though_all_ranks_answer(hosts):
-    children = exchanging(hosts, SECONDS, env={"GLOO_SOCKET_IFNAME": "other0"})
+    # Were all ranks inside one exchange of gradients, only the backend's own, later timeout would end the job.
+    children = exchanging(hosts, SECONDS, False, False, env={"GLOO_SOCKET_IFNAME": "other0"})
     hosts.unplug("other0")
     assert_gave_up(children, "")
     assert "GLOO_SOCKET_IFNAME" in children[0].read("err")

@@ -21,7 +21,7 @@ from shards.shard_set import ShardSet
 from shards.stream.batches import NOT_MASKED, PairStream
 from tests.pretrain.plain import padded
 from tests.pretrain.runs import KEYS, assert_state_close, logged, state_of
-from tests.pretrain.test_encoder import KINDS, stock_model, texts, tuned
+from tests.pretrain.test_encoder import KINDS, reference_model, texts, tuned
 from tests.processes import on_ranks, refusal
 
 RANK_LENGTHS = [np.array([3, 3, 9]), np.array([5])]
@@ -41,7 +41,7 @@ class Summed(nn.Module):
 def _updates_of_every_encoder():
     ranks = Ranks.join(find_placement(), 2)
     for kind in KINDS:
-        original = stock_model(kind)
+        original = reference_model(kind)
         original.pooler = None
         plain = copy.deepcopy(original)
         for lengths in RANK_LENGTHS:

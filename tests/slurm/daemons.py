@@ -99,14 +99,14 @@ class Cluster:
     def state(self, job):
         return self.field(job, "JobState")
 
-    def wait_until(self, condition, seconds=240, pause=0.25):
+    def wait_until(self, condition, seconds=600, pause=0.25):
         deadline = time.monotonic() + seconds
         while not (result := condition()):
             assert time.monotonic() < deadline, f"Still waiting after {seconds} s:\n{self.run('squeue', '--long')}"
             time.sleep(pause)
         return result
 
-    def end_of(self, job, seconds=240):
+    def end_of(self, job, seconds=600):
         self.wait_until(lambda: self.state(job) in ENDED, seconds, pause=0.5)
         return self.state(job)
 

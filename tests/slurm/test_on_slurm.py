@@ -18,7 +18,7 @@ from pretrain.engine.saving.run_folder import RunFolder, read_log
 from tests.gpu import simulated_python
 from tests.processes import polyenc, refusal
 
-pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.timeout(1800)]
 
 AWKWARD = "a b 'c' \"d\" $HOME `e` %j #f;*한글"
 STEPS = 150
@@ -45,7 +45,7 @@ def log_of(cluster, job):
     return path.read_text() if path.exists() else ""
 
 
-def assert_ends(cluster, job, state, seconds=240):
+def assert_ends(cluster, job, state, seconds=600):
     assert cluster.end_of(job, seconds) == state, log_of(cluster, job)
     return log_of(cluster, job)
 
@@ -96,12 +96,14 @@ def doomed(cluster, small_shards, tmp_path_factory):
 
     jobs = {
         "hangs": job("hangs", "trap '' USR1; exec sleep 900", "--time", 1),
-        "fails": job("fails", "exit 3"),
+        "fails": job("fails", "exit 3", "--sbatch", "hold"),
         "pretends": job("pretends", "exit 0"),
         "refuses": job("refuses", "exit 2"),
         "bad set-up": job("bad-set-up", "echo the task ran", "--setup", "ls /no/such/module"),
     }
-    return {**jobs, "follows": submit(cluster, "--after", jobs["fails"], "--", "doctor")}
+    jobs["follows"] = submit(cluster, "--after", jobs["fails"], "--", "doctor")
+    cluster.run("scontrol", "release", jobs["fails"])  # Only now, since `submit` refuses to follow a failed job.
+    return jobs
 
 
 @pytest.fixture(scope="module")

@@ -83,8 +83,9 @@ class Engine:
         self.deepspeed = internals.initialize(
             module, self._optimizer, copy.deepcopy(zero.deepspeed_config), ranks.device
         )
-        for name in self.trained if zero.precision != "fp32" else ():
-            internals.set_full(self.deepspeed, self.trained[name], exact[name])
+        if zero.precision != "fp32":
+            for name, parameter in self.trained.items():
+                internals.set_full(self.deepspeed, parameter, exact[name])
         if ranks.size == 1 and (zero.stage == 0 or zero.has_flat_gradients):
             internals.skip_exchange(self.deepspeed)
         if ranks.device.type == "cuda":
