@@ -187,7 +187,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("ranks", CASES)
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_gradient_norm_and_loss_equal_the_plain_models(ranks):
     errors = on_ranks(ranks, compare_with_plain, CASES[ranks])[0]
     assert len(errors) == len(CASES[ranks])
@@ -247,6 +247,7 @@ def whole_outputs(model, sides, seeds):
     ]
 
 
+@pytest.mark.slow
 def test_caching_replays_dropout():
     errors = on_ranks(2, compare_replayed_dropout)[0]
     assert max(errors.values()) < 1e-4, errors

@@ -77,6 +77,7 @@ def test_plateau_best_model_and_early_stopping_survive_a_kill(tmp_path, small_en
     assert "--valid is not what the run began with" in refusal(*command, "--out", broken)
 
 
+@pytest.mark.slow
 def test_a_run_with_frozen_weights_moves_between_ranks_and_stages(tmp_path, small_encoder, task_files):
     command = [
         "finetune", "--train", task_files[0], "--init", small_encoder, "--codes", 4, "--global-batch-size", 8,
@@ -143,6 +144,7 @@ def test_other_encoders_train_and_score_as_their_padded_selves(tmp_path, small_e
     assert Ranker.load(run).score(texts[0], texts) == pytest.approx(expected[0].tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_real_task_from_a_hub_model(tmp_path, samples, bert_tiny):
     files = [
         "--train",

@@ -42,14 +42,21 @@ def name_of(case):
     return "-".join(map(str, [case[0], *case[1].values(), *case[2].values()]))
 
 
+def kind_of(case):
+    """Its ranks, and whether it is left to `make test-slow`: three ranks share two cores, and CPUs emulate halves."""
+    ranks, layout, _ = case
+    return ranks, ranks == 3 or (ranks == 2 and bool(layout.keys() & {"precision", "activation_checkpointing"}))
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, command):
-    """Gives a case's run. A launch takes several cases of one rank count, but few enough for its time limit."""
+    """Gives a case's run. A launch takes several cases of one kind, but few enough for its time limit."""
     folder, launched = tmp_path_factory.mktemp("gradients"), []
 
     def run_of(case):
         if case not in launched:
-            group = [other for other in CASES[CASES.index(case) :] if other[0] == case[0] and other not in launched][:6]
+            waiting = [other for other in CASES[CASES.index(case) :] if other not in launched]
+            group = [other for other in waiting if kind_of(other) == kind_of(case)][:6]
             launched.extend(group)
             words = (command(folder / name_of(c), STEPS, beta1=0.0, save_steps=1, **c[1], **c[2]) for c in group)
             run_all(case[0], words)
@@ -58,7 +65,9 @@ def runs(tmp_path_factory, command):
     return run_of
 
 
-@pytest.mark.parametrize("case", CASES, ids=name_of)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.slow if kind_of(case)[1] else ()) for case in CASES], ids=name_of
+)
 def test_gradient_norm_and_update_equal_plain_pytorch(case, runs, reference):
     _, layout, keys = case
     run, expected = runs(case), reference(STEPS, beta1=0.0, **keys)

@@ -56,6 +56,7 @@ def runs(tmp_path_factory, command):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "stage"), CASES)
 def test_an_optimizer_matches_plain_pytorch_and_resumes_with_its_state(name, stage, runs, reference):
     unbroken, resumed = (runs / part / f"{name}-{stage}" for part in ("unbroken", "resumed"))
@@ -64,6 +65,7 @@ def test_an_optimizer_matches_plain_pytorch_and_resumes_with_its_state(name, sta
     assert content_of(resumed, STEPS)["updates"] == STEPS
 
 
+@pytest.mark.slow
 def test_a_schedule_from_outside_drives_a_run(runs):
     assert logged(runs / "resumed" / "cosine", "lr") == pytest.approx([2e-3, 2e-3, 1e-3])
     assert_identical(runs / "resumed" / "cosine", runs / "unbroken" / "cosine", STEPS)

@@ -67,6 +67,7 @@ def moved(tmp_path_factory, command):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MOVES)
 def test_a_run_moves_from_2_ranks_to_1_to_3_and_between_stages(name, moved, reference):
     run, keys = moved / name, dict(MOVES[name][1])
@@ -89,7 +90,7 @@ def test_half_precision_keeps_master_weights_in_fp32_also_across_layouts(tmp_pat
         assert 0 < (state_of(tmp_path, steps)[f"weight/{name}"] - start[name]).abs().max() < 3e-6
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [1, *(pytest.param(stage, marks=pytest.mark.slow) for stage in (2, 3))])
 def test_fp16_overflows_skips_and_resumes_its_scale(stage, tmp_path, command):
     ds_config = tmp_path / "fp16.json"
     ds_config.write_text(json.dumps({"fp16": {"initial_scale_power": 19, "hysteresis": 1, "loss_scale_window": 3}}))

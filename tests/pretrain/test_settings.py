@@ -136,8 +136,9 @@ def test_init_with_another_tokenizer_is_refused_with_the_command_that_mends_it(
     words = ["pretrain", "--init", bert_tiny, "--out", tmp_path / "run", *settings(steps=1, micro_batch_tokens=400)]
     cure = refusal(*words, "--data", small_shards).splitlines()[-1].split()
     assert cure[:2] == ["polyenc", "shard"] and cure[-4:] == ["--tokenizer", str(bert_tiny), "--out", "NEW_SHARDS"]
-    polyenc(*cure[1:], "--max-tokens", 48, cwd=shutil.copytree(conversations.parent, tmp_path / "text"))
-    polyenc(*words, "--data", tmp_path / "text" / "NEW_SHARDS")
+    shutil.copy(conversations, tmp_path)
+    polyenc(*cure[1:], "--max-tokens", 48, cwd=tmp_path)
+    polyenc(*words, "--data", tmp_path / "NEW_SHARDS")
     assert logged(tmp_path / "run", "mlm_loss")[0] < 9.5  # From scratch it would be log(30,522) = 10.3.
 
 
@@ -148,7 +149,7 @@ def test_size_base_takes_a_real_step(small_shards, tmp_path):
     config = json.loads((tmp_path / "model" / "config.json").read_text())
     assert [config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")] == [12, 768, 12]
     assert logged(tmp_path, "grad_norm")[0] > 0
-    shutil.rmtree(tmp_path)  # It holds 2.4 GB.
+    shutil.rmtree(tmp_path)  # It holds over a gigabyte.
 
 
 def layout_of(content, folder, **keys):

@@ -75,6 +75,7 @@ def _die_in(name, calls, *argv):
     main([str(word) for word in argv])
 
 
+@pytest.mark.slow
 def test_sigkill_at_each_point_of_a_save_ends_bit_identical(tmp_path, command, unbroken):
     words, saving = command(tmp_path, 24, save_steps=3, keep_checkpoints=1, **KEYS), "pretrain.engine.saving"
     for name, calls, left in [
@@ -94,6 +95,7 @@ def test_sigkill_at_each_point_of_a_save_ends_bit_identical(tmp_path, command, u
     assert not list(tmp_path.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_or_to_all_saves_and_exits(tmp_path, command):
     run, words = tmp_path / "run", command(tmp_path / "run", ENDLESS, **KEYS)
     for number, targets in [

@@ -71,6 +71,7 @@ def test_the_parsers_private_tokenizer_agrees_with_its_public_tree():
     assert visible_text(markup, HIDDEN) == "".join(seen_in_tree(tree)) == expected
 
 
+@pytest.mark.slow
 def test_wikipedia_dump(samples):
     (path,) = (samples / "wikipedia").glob("*.bz2")
     name, documents, tally = read(path)
