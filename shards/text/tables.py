@@ -5,17 +5,17 @@ import datetime
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 from polyenc_core.console import warn
-from polyenc_core.errors import UserError, first_line
+from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile
-from shards.text.opening import MAX_RECORD_SIZE, open_bytes, too_large
+from shards.text.opening import MAX_RECORD_SIZE, too_large
 from shards.text.options import COLUMN_NAMES, ReadOptions, column_key
+from shards.text.parquet import parquet_columns, parquet_rows
 from shards.text.sheets import read_sheets
 from shards.text.tally import BadRecord, Tally
 
@@ -91,38 +91,9 @@ def _json(source: InputFile) -> Table:
     return Table(header, lambda tally: ((number, _keyed(row)) for number, row in source.objects(tally)))
 
 
-@contextmanager
-def _open_parquet(source: InputFile) -> Iterator[Any]:
-    import pyarrow
-    from pyarrow import parquet
-
-    try:
-        with open_bytes(source.path) as file:
-            yield parquet.ParquetFile(file)
-    except UserError:
-        raise
-    except (pyarrow.ArrowException, ValueError, OverflowError, KeyError) as error:
-        raise UserError(
-            f"{source.path} is cut short or damaged ({first_line(error)}). Download or copy it again."
-        ) from None
-
-
 def _parquet(source: InputFile) -> Table:
-    def rows(_: Tally) -> Rows:
-        numbers = itertools.count(1)
-        with _open_parquet(source) as file:
-            for index in range(file.num_row_groups):
-                group = file.metadata.row_group(index)
-                # Only a group's size is known before it is unpacked.
-                row_size = 1 + group.total_byte_size // max(1, group.num_rows)
-                if row_size > MAX_RECORD_SIZE:
-                    raise too_large(f"A row of {source.path}")
-                count = min(256, MAX_RECORD_SIZE // max(1, row_size))
-                for batch in file.iter_batches(count, row_groups=[index], use_threads=False):
-                    yield from ((next(numbers), _keyed(row)) for row in batch.to_pylist())
-
-    with _open_parquet(source) as file:
-        return Table([_key(name) for name in file.schema_arrow.names], rows)
+    header = [_key(name) for name in parquet_columns(source.path)]
+    return Table(header, lambda _: enumerate(map(_keyed, parquet_rows(source.path)), 1))
 
 
 def _below_header(source: InputFile, grid: Callable[[Tally], Iterator[tuple[int, Sequence[Any]]]]) -> Iterator[Table]:
