@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from polyenc import __version__
 from polyenc_core.console import log, say
-from polyenc_core.errors import EXIT_UNFINISHED, STARTS_OVER, UserError, suggestion
+from polyenc_core.errors import EXIT_UNFINISHED, STARTS_OVER, UserError, explained, suggestion
 from polyenc_core.urls import redact_text
 from pretrain.model.cpu_kernels import limit_onednn_cache
 
@@ -106,7 +106,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command, args = parse(argv)
         args.shell_environment = shell_environment
         return command.run(args) or 0
-    except UserError as error:
+    except Exception as raised:
+        if (error := explained(raised)) is None:
+            raise
         if "--verbose" in argv:
             import traceback
 

@@ -29,6 +29,10 @@ def write(stream: TextIO, text: str) -> bool:
         with Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
         return False
+    except OSError:
+        # A log on a full or absent disk loses the line. A result that cannot be written is an error.
+        if stream is not sys.stderr:
+            raise
     return True
 
 

@@ -2,6 +2,8 @@
 
 import difflib
 import errno
+import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,13 @@ EXIT_USER_ERROR = 2
 EXIT_UNFINISHED = 75
 # What most commands say when they are cut short. Those that can resume say how.
 STARTS_OVER = "The same command starts again from the beginning."
+
+# What a network file system or a connection reports while a server is away, restarts or is overloaded.
+_PASSING_ERRNOS = {
+    errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.ECONNRESET, errno.ECONNABORTED,
+    errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH,
+}  # fmt: skip
+_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(ValueError):
@@ -23,6 +32,50 @@ class RunFailed(UserError):
     """The input was valid, and the work still could not continue."""
 
     exit_code = EXIT_FAILED
+
+
+class TransientError(RunFailed):
+    """A fault of storage or the network that may pass. `retrying` tries again, and after that Slurm does."""
+
+    was_retried = False
+
+    def __init__(self, problem: str) -> None:
+        """`problem` has no full stop, as in "Cannot fetch URL: the server answered 503"."""
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return self.problem and f"{self.problem}. This may pass, so run the same command again."
+
+
+def status_may_pass(http_status: int) -> bool:
+    return http_status in (408, 429) or 500 <= http_status < 600
+
+
+def _errno_of(error: BaseException) -> int | None:
+    if isinstance(error, OSError) and error.errno:
+        return error.errno
+    # Libraries written in Rust, such as safetensors, give the number only in their text. Our own text may quote a user.
+    in_text = None if isinstance(error, UserError) else re.search(r"\(os error (\d+)\)", str(error))
+    return int(in_text[1]) if in_text else None
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return _errno_of(error) in _FULL_ERRNOS
+
+
+def as_transient(error: BaseException | None) -> TransientError | None:
+    """The fault that may pass behind an error, if there is one, even where a handler has reported it as another."""
+    while error is not None and not isinstance(error, TransientError):
+        if (number := _errno_of(error)) and number in _PASSING_ERRNOS:
+            return TransientError(f"Cannot use {getattr(error, 'filename', None) or 'a file'}: {os.strerror(number)}")
+        error = error.__context__
+    return error
+
+
+def explained(error: BaseException) -> UserError | None:
+    """The one message that an error ends a command with. None for a bug, which needs its traceback."""
+    return as_transient(error) or (error if isinstance(error, UserError) else None)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -47,8 +100,20 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cure = "Free some space there" if full else "Check that the folder can be written to"
-        raise WriteError(
-            f"Cannot write {error.filename or path}: {error.strerror or error}. {cure}, and run the command again."
-        ) from error
+        problem = f"Cannot write {error.filename or path}: {error.strerror or error}"
+        if _errno_of(error) in _PASSING_ERRNOS:
+            raise TransientError(problem) from error
+        cure = "Free some space there" if is_disk_full(error) else "Check that the folder can be written to"
+        raise WriteError(f"{problem}. {cure}, and run the command again.") from error
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Explain a failure to read at or below `path`."""
+    try:
+        yield
+    except OSError as error:
+        problem = f"Cannot read {error.filename or path}: {error.strerror or error}"
+        if _errno_of(error) in _PASSING_ERRNOS:
+            raise TransientError(problem) from error
+        raise UserError(f"{problem}. Check its permissions.") from None

@@ -7,6 +7,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ import psutil
 
 from polyenc_core.console import log
 from polyenc_core.errors import RunFailed, UserError, writing
+from polyenc_core.retries import retrying
 
 HEARTBEAT_SECONDS = 5.0
 EXPIRY_SECONDS = 90.0
@@ -49,9 +51,20 @@ def _read(path: Path) -> dict[str, Any]:
     return {"heartbeat": heartbeat}
 
 
-def _known_alive(holder: dict[str, Any]) -> bool | None:
-    """Whether the holder lives, where that can be known without waiting."""
-    if not holder:
+def _identity(folder: Path) -> list[object]:
+    return [str(folder.resolve()), folder.stat().st_ino]
+
+
+def _was_copied(holder: dict[str, Any], folder: Path) -> bool:
+    """A folder keeps its inode when it is moved or mounted elsewhere, and its path where inodes differ by host."""
+    return "folder" in holder and all(
+        then != now for then, now in zip(holder["folder"], _identity(folder), strict=True)
+    )
+
+
+def _known_alive(holder: dict[str, Any], folder: Path) -> bool | None:
+    """Whether the holder lives and writes this folder, where that can be known without waiting."""
+    if not holder or _was_copied(holder, folder):
         return False
     if holder.get("space") == _process_space():
         try:
@@ -77,7 +90,7 @@ def live_holder(folder: Path) -> str | None:
     """Who seems to be writing the folder now. For reports: it trusts that clocks agree."""
     generations = _generations(folder)
     holder = _read(folder / f"{_PREFIX}{generations[-1]}") if generations else {}
-    alive = _known_alive(holder)
+    alive = _known_alive(holder, folder)
     if alive is None:
         alive = time.time() - holder["heartbeat"] < EXPIRY_SECONDS
     return _describe(holder) if alive else None
@@ -93,21 +106,32 @@ class Lease:
         self._folder, self._guards = folder, guards or folder
         self._token = uuid.uuid4().hex
         self._released = threading.Event()
+        self._checked_at = time.monotonic()
 
     def __enter__(self) -> Self:
         with writing(self._folder):
-            while not self._try_to_take():
+            while not retrying(self._try_to_take):
                 pass
         threading.Thread(target=self._beat, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        if self.is_held():
-            self._path.unlink(missing_ok=True)
+        with suppress(OSError):  # A lease that is left behind expires.
+            if _read(self._path).get("token") == self._token:
+                self._path.unlink()
 
     def is_held(self) -> bool:
-        return _read(self._path).get("token") == self._token
+        return retrying(partial(_read, self._path)).get("token") == self._token
+
+    def seems_lost(self) -> bool:
+        """Cheap enough for every step: it reads the file once a heartbeat, and never waits for the storage."""
+        if time.monotonic() - self._checked_at < HEARTBEAT_SECONDS:
+            return False
+        self._checked_at = time.monotonic()
+        with suppress(OSError):
+            return _read(self._path).get("token") != self._token
+        return False
 
     def confirm(self) -> None:
         """Call before a write that matters: a process that was frozen for long may have been replaced."""
@@ -121,6 +145,7 @@ class Lease:
         self._path = self._folder / f"{_PREFIX}{earlier[-1] + 1 if earlier else 0}"
         holder = {
             "token": self._token,
+            "folder": _identity(self._folder),
             "host": socket.gethostname(),
             "space": _process_space(),
             "pid": os.getpid(),
@@ -146,8 +171,8 @@ class Lease:
         started, announced = time.monotonic(), False
         # An empty file is from a process killed while creating it, or from one that is about to fill it.
         while (waited := time.monotonic() - started) < (EXPIRY_SECONDS if "pid" in holder else HEARTBEAT_SECONDS):
-            alive = _known_alive(holder)
-            if alive is False:
+            alive = _known_alive(holder, self._folder)
+            if alive is False or holder.get("token") == self._token:  # Its own is from an attempt that failed midway.
                 return
             if alive or holder["heartbeat"] != first["heartbeat"]:
                 raise UserError(

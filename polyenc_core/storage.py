@@ -5,13 +5,14 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from polyenc_core.errors import UserError, writing
+from polyenc_core.errors import TransientError, UserError, reading, writing
 from polyenc_core.lease import Lease
+from polyenc_core.retries import retrying
 
 Json = dict[str, Any]
 _JOURNAL = ".polyenc-replacing"
@@ -56,7 +57,7 @@ def replacing(path: Path) -> Iterator[Path]:
             flush_to_disk(aside)
             aside.replace(path)
     finally:
-        if aside.exists():
+        with suppress(OSError):
             aside.unlink()
 
 
@@ -77,8 +78,11 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as aside:
-        aside.write_text(text, encoding="utf-8")
+    def attempt() -> None:
+        with replacing(path) as aside:
+            aside.write_text(text, encoding="utf-8")
+
+    retrying(attempt)
 
 
 def write_json(path: Path, value: object, indent: int | None = 1) -> None:
@@ -116,24 +120,27 @@ class FolderKind:
             )
         return dict(description)
 
-    def _content(self, folder: Path) -> bytes:
-        if not (folder / self.marker).is_file():  # A pipe or a device would never end.
-            raise FileNotFoundError
-        return (folder / self.marker).read_bytes()
+    def _content(self, folder: Path) -> bytes | None:
+        def attempt() -> bytes | None:
+            with reading(folder / self.marker), suppress(FileNotFoundError):
+                if (folder / self.marker).is_file():  # A pipe or a device would never end.
+                    return (folder / self.marker).read_bytes()
+            return None
+
+        return retrying(attempt)
 
     def read(self, folder: Path) -> Json:
-        try:
-            return self.parse(self._content(folder), folder)
-        except (FileNotFoundError, NotADirectoryError):
+        if (content := self._content(folder)) is None:
             cause = f"is not a finished {self.noun}: it has no {self.marker}" if folder.exists() else "does not exist"
-            raise UserError(f"{folder} {cause}. Check the path, or finish the command that writes it.") from None
-        except OSError as error:
-            raise UserError(f"Cannot read {folder / self.marker}: {error.strerror}. Check its permissions.") from None
+            raise UserError(f"{folder} {cause}. Check the path, or finish the command that writes it.")
+        return self.parse(content, folder)
 
     def is_at(self, folder: Path) -> bool:
         try:
-            return bool(json.loads(self._content(folder))["format"] == self.name)
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            return bool(json.loads(self._content(folder) or b"")["format"] == self.name)
+        except TransientError:  # A folder that cannot be reached just now is neither absent nor damaged.
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError):
             return False
 
     def write(self, folder: Path, description: Json, indent: int | None = 1) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from polyenc_core.errors import UserError
+from polyenc_core.errors import explained
 from polyenc_core.processes import die_with_parent
 from pretrain.engine.cluster import stopping
 
@@ -23,7 +23,9 @@ class _Steps(Dataset[Any]):
     def __getitem__(self, step: int) -> Any:
         try:
             return self._load(step)
-        except UserError as error:
+        except Exception as raised:
+            if (error := explained(raised)) is None:
+                raise
             return error  # As a value, it keeps its message and lets the loop save before it stops.
 
 

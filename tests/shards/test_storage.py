@@ -1,12 +1,20 @@
-"""Folders that appear whole, and the lease on them."""
+"""Folders that appear whole, the lease on them, and faults that may pass."""
 
+import errno
 import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from polyenc_core import lease
-from polyenc_core.errors import RunFailed, UserError
+from polyenc.cli import main
+from polyenc_core import lease, retries
+from polyenc_core.errors import RunFailed, TransientError, UserError, as_transient, status_may_pass
 from polyenc_core.lease import Lease, live_holder
+from polyenc_core.retries import retrying
 from polyenc_core.storage import staged
 from shards.formats import TOKENIZER
 from tests.shards.sets import contents
@@ -52,3 +60,51 @@ def test_a_silent_holder_on_another_machine_is_outwaited_and_then_stops(tmp_path
             with pytest.raises(RunFailed, match="taken over"):
                 frozen.confirm()
     assert live_holder(tmp_path) is None
+
+
+def test_a_copy_of_a_held_folder_is_free_and_a_moved_one_is_not(tmp_path):
+    (tmp_path / "run").mkdir()
+    with Lease(tmp_path / "run"):
+        copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
+        assert live_holder(copy) is None
+        with Lease(copy):
+            assert live_holder(copy) and live_holder(tmp_path / "run")
+        assert live_holder((tmp_path / "run").rename(tmp_path / "moved"))
+
+
+def fault(number):
+    return OSError(number, os.strerror(number), "a/file")
+
+
+def test_only_a_fault_that_may_pass_is_retried_and_by_one_caller_only(monkeypatch):
+    monkeypatch.setattr(retries, "PAUSES", (0, 0))
+    assert retrying(mock.Mock(side_effect=[fault(errno.ESTALE), TransientError("503"), "done"])) == "done"
+    with pytest.raises(PermissionError):
+        retrying(mock.Mock(side_effect=[fault(errno.EACCES), "done"]))
+    lasting = mock.Mock(side_effect=fault(errno.EIO))
+    with pytest.raises(TransientError, match=r"a/file: Input/output error\. This may pass") as raised:
+        retrying(lambda: retrying(lasting))
+    assert (lasting.call_count, raised.value.exit_code) == (3, 1)
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+    assert as_transient(Exception(f"I/O error: Stale file handle (os error {errno.ESTALE})"))
+    assert list(filter(status_may_pass, (200, 403, 404, 429, 500, 503))) == [429, 500, 503]
+
+
+def test_a_folder_out_of_reach_is_not_taken_for_absent(tmp_path, monkeypatch):
+    write(tmp_path / "out", "a")
+    monkeypatch.setattr(retries, "PAUSES", (0,))
+    with mock.patch.object(Path, "read_bytes", side_effect=fault(errno.ESTALE)), pytest.raises(TransientError):
+        TOKENIZER.is_at(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("number", "code"), [(errno.ESTALE, 1), (errno.EACCES, 2)])
+def test_a_command_exits_1_after_a_fault_that_may_pass_whoever_reported_it(number, code, tmp_path, capsys):
+    def blames_the_user(_):
+        try:
+            raise fault(number)
+        except OSError:
+            raise UserError("The file is damaged.") from None
+
+    with mock.patch("polyenc.cli.parse", blames_the_user):
+        assert main(["inspect", str(tmp_path)]) == code
+    assert ("This may pass" in capsys.readouterr().err) == (code == 1)

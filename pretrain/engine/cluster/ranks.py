@@ -16,7 +16,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
-from polyenc_core.errors import STARTS_OVER, RunFailed, UserError, first_line
+from polyenc_core.errors import STARTS_OVER, RunFailed, UserError, explained, first_line
 from polyenc_core.processes import usable_cores
 from pretrain.devices import default_device
 from pretrain.engine.cluster.heartbeat import Heartbeat
@@ -157,7 +157,9 @@ class Ranks:
         outcome: T | UserError
         try:
             outcome = action()
-        except UserError as error:
+        except Exception as raised:
+            if (error := explained(raised)) is None:
+                raise
             outcome = error
         outcomes = self.gather(outcome)
         for rank, other in enumerate(outcomes):

@@ -1,0 +1,34 @@
+"""Trying again after a fault of storage or the network that may pass."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from polyenc_core.console import warn
+from polyenc_core.errors import as_transient
+
+T = TypeVar("T")
+# About a minute in all. A longer outage is for the scheduler, which can give the nodes to another job meanwhile.
+PAUSES: Sequence[float] = (0.1, 0.5, 2, 5, 15, 30)
+_QUIET_BELOW_SECONDS = 2
+
+
+def retrying(action: Callable[[], T], pauses: Sequence[float] | None = None) -> T:
+    """Call `action` until it ends well, or fails in a way that will not pass. It must be safe to repeat.
+
+    After the last pause the fault is raised as a `TransientError`, which no enclosing call tries again.
+    """
+    remaining = list(PAUSES if pauses is None else pauses)
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            if (fault := as_transient(error)) is None:
+                raise
+            if fault.was_retried or not remaining:
+                fault.was_retried = True
+                raise fault from None
+        pause = remaining.pop(0)
+        if pause >= _QUIET_BELOW_SECONDS:
+            warn(f"{fault.problem}; trying again in {pause:g} s.")
+        time.sleep(pause)
