@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import json
 import re
 import sys
@@ -13,7 +14,7 @@ from finetune.ranking.ranker import Result, context_turns
 from polyenc_core.console import log, say, warn
 from polyenc_core.errors import UserError
 from shards.readers.rows import speaker_and_text
-from shards.text.opening import MAX_RECORD_SIZE, too_large
+from shards.text.opening import MARK_UNDECODABLE, MAX_RECORD_SIZE, too_large
 from shards.text.tally import BadRecord
 
 Rank = Callable[[list[str]], list[Result]]
@@ -21,12 +22,17 @@ Clean = Callable[[str], str]
 _JSON_OPENING = re.compile(r"""\{\s*("|'|\}|$)|\[\s*["{]""")
 
 
-def _lines() -> Iterator[bytes]:
-    """Each line as soon as it has come. Of one past the limit, the rest is read and dropped."""
-    while line := sys.stdin.buffer.readline(MAX_RECORD_SIZE + 1):
+def _lines(encoding: str | None) -> Iterator[bytes]:
+    """Each line in UTF-8, as soon as it has come. Of one past the limit, the rest is read and dropped."""
+    text = io.TextIOWrapper(sys.stdin.buffer, encoding, MARK_UNDECODABLE, "\n") if encoding else None
+
+    def readline(size: int) -> bytes:
+        return text.readline(size).encode(errors="surrogatepass") if text else sys.stdin.buffer.readline(size)
+
+    while line := readline(MAX_RECORD_SIZE + 1):
         rest = line
         while len(rest) > MAX_RECORD_SIZE and not rest.endswith(b"\n"):
-            rest = sys.stdin.buffer.readline(MAX_RECORD_SIZE + 1)
+            rest = readline(MAX_RECORD_SIZE + 1)
         yield line
 
 
@@ -38,7 +44,7 @@ def _context_of(line: bytes) -> list[str]:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise UserError("It is not UTF-8 text. Convert the input, for example with iconv.")
+        raise UserError("It is not UTF-8 text. Convert the input, or give --encoding with --index.")
     if not _JSON_OPENING.match(text):
         return context_turns(text)
     try:
@@ -53,9 +59,9 @@ def _context_of(line: bytes) -> list[str]:
         raise UserError('It needs a "context" that is a text or a list of turns.') from None
 
 
-def answer_lines(rank: Rank, clean: Clean) -> None:
+def answer_lines(rank: Rank, clean: Clean, encoding: str | None = None) -> None:
     """One line out for each line in, so that a caller can match answers to lines."""
-    for number, line in enumerate(_lines(), 1):
+    for number, line in enumerate(_lines(encoding), 1):
         try:
             turns = context_turns(list(map(clean, _context_of(line))))
         except UserError as error:

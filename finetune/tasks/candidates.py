@@ -119,7 +119,7 @@ def read_pool(options: TaskOptions) -> Iterable[str]:
     """The pool has a format of its own, so the task file's --format and --columns do not apply."""
     if not options.candidates:
         return ()
-    own = RowOptions(redact=options.redact, skip_bad_rows=options.skip_bad_rows)
+    own = RowOptions(redact=options.redact, encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
     return map(options.clean, read_candidates(options.candidates, own).values())
 
 

@@ -15,7 +15,7 @@ from shards.text.tally import Tally
 
 
 def _as_corpus(source: InputFile) -> tuple[InputFile, CorpusOptions]:
-    shared = {key: getattr(source.options, key) for key in ("columns", "reply_role", "redact")}
+    shared = {key: getattr(source.options, key) for key in ("columns", "reply_role", "redact", "encoding")}
     options = CorpusOptions.build({**shared, "max_bad_share": 1, "drop_duplicates": False})
     return InputFile(source.path, options), options
 

@@ -20,9 +20,9 @@ def _table(source: InputFile) -> Table | None:
     return open_table(source, lambda header: "messages_so_far" in header) if is_json else None
 
 
-def _read_answers(path: Path) -> Answers:
+def _read_answers(path: Path, encoding: str | None) -> Answers:
     answers: Answers = {}
-    for line, content in read_lines(path):
+    for line, content in read_lines(path, encoding=encoding):
         if content.strip():
             example, *fields = content.rstrip("\n").split("\t", 2)
             if not fields:
@@ -62,7 +62,7 @@ def _responses(row: Row, name: str, listed: dict[str, str], answers: Answers | N
 def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
     if (table := _table(source)) is None:
         raise UserError(f"{source.path} is no JSON array of objects with messages-so-far. Check --format.")
-    answers = _read_answers(Path(options.answers)) if options.answers else None
+    answers = _read_answers(Path(options.answers), options.encoding) if options.answers else None
     for item, row in table.rows(tally):
         try:
             name, listed = cell_text(row.get("example_id"), "example-id"), _utterances(row, "options_for_next")

@@ -96,7 +96,10 @@ def _run_rank(args: argparse.Namespace) -> None:
         if (value := getattr(args, name)) is not None
     }
     rank = partial(ranker.rank, candidates=index, rerank=second, **given)
-    (chat if sys.stdin.isatty() and sys.stdout.isatty() else answer_lines)(rank, options.clean)
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        chat(rank, options.clean)
+    else:  # With --candidates, --encoding is that file's.
+        answer_lines(rank, options.clean, None if args.candidates else options.encoding)
 
 
 INDEX = Command(_define_index, _run_index, "The same command resumes, and reuses the vectors encoded so far.")

@@ -9,10 +9,10 @@ from polyenc_core.errors import UserError, first_line
 from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
 from shards.readers.rows import assemble_row, record_of
-from shards.text.encodings import legacy_encoding, looks_like_utf8, wide_encoding
+from shards.text.encodings import UTF8, announce_guess, guess_encoding
 from shards.text.inputs import InputFile
 from shards.text.json_values import parse_json
-from shards.text.opening import MAX_RECORD_SIZE, Bounded, open_bytes, too_large
+from shards.text.opening import MAX_RECORD_SIZE, Bounded, open_bytes, too_large, undecodable
 from shards.text.options import column_key
 from shards.text.tables import find_roles
 from shards.text.tally import BadRecord, Tally
@@ -79,13 +79,13 @@ def _documents(sample: Iterator[Member], tally: Tally) -> Iterator[tuple[str, by
 
 
 def _record(source: InputFile, extension: str, content: bytes, options: CorpusOptions) -> dict[str, Any]:
+    encoding = options.encoding or guess_encoding(content) or UTF8
+    if not options.encoding:
+        announce_guess(source.path, encoding)
     try:
-        text = content.decode(
-            wide_encoding(content)
-            or ("utf-8-sig" if looks_like_utf8(content) else legacy_encoding(content, source.path))
-        )
-    except ValueError:
-        raise BadRecord("this sample is not text") from None
+        text = content.decode(encoding).lstrip("\ufeff")
+    except UnicodeError:
+        raise BadRecord(f"this sample is {undecodable(encoding)}") from None
     if extension == "txt":
         return {"text": text}
     value = parse_json(text)

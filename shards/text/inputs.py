@@ -13,9 +13,9 @@ from typing import Any, Literal
 
 from polyenc_core.errors import UserError, suggestion
 from shards.formats import SHARDS, TOKENIZER
-from shards.text.encodings import looks_like_utf8, wide_encoding
+from shards.text.encodings import UTF8, guess_encoding
 from shards.text.json_values import array_items, parse_json
-from shards.text.opening import HEAD_BYTES, open_bytes, read_head, read_lines
+from shards.text.opening import HEAD_BYTES, detect_encoding, open_bytes, read_head, read_lines
 from shards.text.options import ReadOptions
 from shards.text.tally import BadRecord, Tally
 
@@ -88,6 +88,10 @@ class InputFile:
         return read_head(self.path)
 
     @cached_property
+    def encoding(self) -> str:
+        return self.options.encoding or detect_encoding(self.path)
+
+    @cached_property
     def container(self) -> Container:
         head = self.head
         if head.startswith(b"PAR1"):
@@ -96,8 +100,8 @@ class InputFile:
             return "sheet"
         if head[257:262] == b"ustar":
             return "tar"
-        controls = len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head))
-        if wide_encoding(head) is None and controls > len(head) / (8 if looks_like_utf8(head) else 50):
+        text = head.decode(guess_encoding(head) or UTF8, "replace")
+        if len(re.findall("[\x00-\x08\x0e-\x1a\ufffd]", text)) > len(text) / 8:
             return "binary"
         return "text"
 
@@ -111,7 +115,7 @@ class InputFile:
             return [start.decode(errors="ignore")]  # A JSON array on one line may be of any size.
         lines: list[str] = []
         size = 0
-        for _, line in read_lines(self.path, lambda *_: None):
+        for _, line in read_lines(self.path, lambda *_: None, self.encoding):
             lines.append(line.rstrip("\n"))
             size += len(line)
             if len(lines) >= _HEAD_LINES or size > HEAD_BYTES:
@@ -175,7 +179,7 @@ class InputFile:
         return [item for _, item in items if isinstance(item, dict)]
 
     def _items(self) -> Iterator[tuple[int, Any]]:
-        if wide_encoding(self.head) or not looks_like_utf8(self.head):
+        if self.encoding not in (UTF8, "utf-8-sig"):
             yield from array_items(self.utf8(), self.path)
             return
         with open_bytes(self.path) as file:  # Not by lines, since one may hold the whole array.
@@ -185,7 +189,7 @@ class InputFile:
     def lines(self, tally: Tally) -> Iterator[tuple[int, str]]:
         if self.container != "text":
             raise UserError(f"{self.path} is not a text file. Check the path and --format.")
-        return read_lines(self.path, tally.bad)
+        return read_lines(self.path, tally.bad, self.encoding)
 
     def _line_values(self, tally: Tally) -> Iterator[tuple[int, Any]]:
         for number, line in self.lines(tally):

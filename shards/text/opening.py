@@ -1,8 +1,10 @@
 """A file's bytes and lines, whatever its compression, encoding and line ends."""
 
 import bz2
+import codecs
 import gzip
 import io
+import itertools
 import lzma
 import sys
 import zlib
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from polyenc_core.errors import UserError, first_line
-from shards.text.encodings import decode_line, legacy_encoding, looks_like_utf8, wide_encoding
+from shards.text.encodings import UTF8, announce_guess, guess_encoding
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -21,18 +23,27 @@ else:
 
 __all__ = [
     "HEAD_BYTES",
+    "MARK_UNDECODABLE",
     "MAX_RECORD_SIZE",
     "Bounded",
+    "detect_encoding",
     "is_compressed",
     "open_bytes",
     "read_head",
     "read_lines",
     "too_large",
+    "undecodable",
     "zstd",
 ]
 
 MAX_RECORD_SIZE = 32 * 2**20
 HEAD_BYTES = 2**18
+# How far into a file a byte that is not ASCII is looked for.
+_ENCODING_SEARCH_BYTES = 8 * 2**20
+# Stands for bytes that cannot be decoded. No valid text holds a lone surrogate.
+_UNDECODABLE = "\udcff"
+MARK_UNDECODABLE = "polyenc-mark"
+codecs.register_error(MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 
@@ -105,6 +116,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             if decompress and not stream.read(1) and file.read(1):
                 raise EOFError("it continues after the last stream that can be read")
         except (*_DAMAGE, MemoryError) as error:
+            if isinstance(error, MemoryError) and decompress is not _open_zstd:
+                raise
             if isinstance(error, MemoryError) or "not enough memory" in str(error):
                 raise UserError(
                     f"There is not enough memory to read {path}. Allow more: a .zst file can need 2 GiB."
@@ -119,52 +132,43 @@ def read_head(path: Path) -> bytes:
         return file.read(HEAD_BYTES)
 
 
-class _Replayed(io.RawIOBase):
-    """A stream whose first bytes were already read, made whole again without decompressing them twice."""
+def detect_encoding(path: Path) -> str:
+    """Guessed from the text that begins at the first line that is not ASCII, which any encoding would fit."""
+    with open_bytes(path) as file:
+        sample = file.read(HEAD_BYTES)
+        if b"\0" not in sample:  # UTF-16 and UTF-32 cannot be split at a byte.
+            while sample.isascii() and file.tell() < _ENCODING_SEARCH_BYTES and (more := file.read(HEAD_BYTES)):
+                sample = more
+            sample = b"".join(itertools.dropwhile(bytes.isascii, sample.splitlines(keepends=True)))
+    encoding = guess_encoding(sample) or UTF8
+    announce_guess(path, encoding)
+    return encoding
 
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
 
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+def undecodable(encoding: str) -> str:
+    return f"not valid {'UTF-8' if encoding == UTF8 else encoding}; if the file has another encoding, give --encoding"
 
 
 def _refuse(path: Path, number: int, reason: str) -> None:
     raise UserError(f"{path}, line {number}: {reason}. Fix the line, or save the file as UTF-8.")
 
 
-def read_lines(path: Path, on_bad: Callable[[Path, int, str], None] = _refuse) -> Iterator[tuple[int, str]]:
+def read_lines(
+    path: Path, on_bad: Callable[[Path, int, str], None] = _refuse, encoding: str | None = None
+) -> Iterator[tuple[int, str]]:
     """Each line's number and text, with "\\n" as its end. A line that cannot be decoded goes to `on_bad`."""
+    encoding = encoding or detect_encoding(path)
     with open_bytes(path) as file:
-        head = file.read(HEAD_BYTES)
-        wide = wide_encoding(head)
-        # The head may be plain ASCII, and then the first line that is not decides.
-        undecided = wide is None and head.isascii()
-        legacy = None if wide or undecided or looks_like_utf8(head) else legacy_encoding(head, path)
-        stream = io.BufferedReader(_Replayed(head, file), HEAD_BYTES)
-        text = io.TextIOWrapper(stream, wide or ("latin-1" if legacy else "utf-8"), errors="surrogateescape")
-        number = 0
+        text, number = io.TextIOWrapper(file, encoding, errors=MARK_UNDECODABLE), 0
         try:
             while line := text.readline(MAX_RECORD_SIZE + 1):
                 number += 1
                 if len(line) > MAX_RECORD_SIZE:
                     raise too_large(f"{path}, line {number},")
-                if not line.isascii():
-                    raw = line.encode(text.encoding if legacy else "utf-8", "surrogateescape")
-                    if undecided and not looks_like_utf8(raw):
-                        legacy = legacy_encoding(raw, path)
-                    undecided = False
-                    try:
-                        # Files joined with `cat` have a byte order mark in the middle too.
-                        line = decode_line(raw, legacy).lstrip("\ufeff")
-                    except UnicodeDecodeError:
-                        on_bad(path, number, f"not valid {legacy or wide or 'UTF-8'}")
-                        continue
-                yield number, line
-        except UnicodeError:
-            raise UserError(f"{path} is not valid {wide} after line {number}. Save it again as UTF-8.") from None
+                if _UNDECODABLE in line:
+                    on_bad(path, number, undecodable(encoding))
+                else:
+                    # Files joined with `cat` have a byte order mark in the middle too.
+                    yield number, line.lstrip("\ufeff")
+        except UnicodeError as error:
+            raise UserError(f"{path} cannot be read as {encoding} ({error}). Give another --encoding.") from None

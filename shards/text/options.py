@@ -1,7 +1,9 @@
 """The settings of every command that reads text, and the cleaning that all text gets."""
 
+import codecs
 import re
 import unicodedata
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +11,7 @@ from pydantic import field_validator
 
 from polyenc_core.errors import suggestion
 from polyenc_core.settings import Settings, setting
-from polyenc_core.storage import fingerprint
+from shards.text.redaction import check_pattern, patterns_in, remover, stored_form
 
 COLUMN_NAMES: dict[str, tuple[str, ...]] = {
     "context": ("context", "question", "q", "query", "prompt", "anchor", "input", "질문"),
@@ -57,21 +59,32 @@ def clean_text(text: str) -> str:
 
 class ReadOptions(Settings):
     format: str | None = setting(None, "The input's format, where it cannot be detected from the content.", flag="NAME")
+    encoding: str | None = setting(None, "Of the text files, such as cp1250, where the guess is wrong.", flag="NAME")
     columns: str | None = setting(
         None, "Which column or JSON key holds what, as in context=Question,response=Answer.", flag="ROLE=NAME,..."
     )
     reply_role: str | None = setting(None, "In conversations, only this speaker's turns are responses.", flag="ROLE")
     redact: list[str] = setting([], "Remove whatever this pattern matches. May be repeated.", flag="REGEX")
 
+    @classmethod
+    def from_text(cls, key: str, text: str) -> object:
+        return patterns_in(text) if key == "redact" else super().from_text(key, text)
+
+    @field_validator("encoding")
+    @classmethod
+    def _encoding_exists(cls, encoding: str | None) -> str | None:
+        if encoding is None:
+            return None
+        try:
+            "a".encode(encoding)  # Unlike `lookup`, this refuses codecs that are not for text.
+        except (LookupError, ValueError):
+            raise ValueError("there is no such encoding. Name one such as utf-8, cp1252 or shift_jis") from None
+        return codecs.lookup(encoding).name
+
     @field_validator("redact")
     @classmethod
     def _patterns_compile(cls, patterns: list[str]) -> list[str]:
-        for pattern in patterns:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"it is no regular expression ({error})") from None
-        return patterns
+        return list(map(check_pattern, patterns))
 
     @field_validator("columns")
     @classmethod
@@ -92,12 +105,12 @@ class ReadOptions(Settings):
         return {role.strip(): column_key(name) for role, _, name in items}
 
     @cached_property
-    def _redactions(self) -> list[re.Pattern[str]]:
-        return [re.compile(unicodedata.normalize("NFC", pattern)) for pattern in self.redact]
+    def _removers(self) -> list[Callable[[str], str]]:
+        return [remover(unicodedata.normalize("NFC", pattern)) for pattern in self.redact]
 
     def redacted(self, text: str) -> str:
-        for pattern in self._redactions:
-            text = pattern.sub("", text if text.isascii() else unicodedata.normalize("NFC", text))
+        for remove in self._removers:
+            text = remove(text if text.isascii() else unicodedata.normalize("NFC", text))
         return text
 
     def clean(self, text: str) -> str:
@@ -107,5 +120,7 @@ class ReadOptions(Settings):
         return clean_text(self.redacted(clean_text(self.redacted(text))))
 
     def defining(self) -> dict[str, Any]:
-        # A pattern may spell out the very name that it hides.
-        return {**super().defining(), "redact": [f"sha256:{fingerprint(pattern)[:12]}" for pattern in self.redact]}
+        keys = {**super().defining(), "redact": list(map(stored_form, self.redact))}
+        if self.encoding is None:  # What was stored before this key existed must still match its command.
+            del keys["encoding"]
+        return keys

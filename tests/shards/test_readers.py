@@ -157,7 +157,7 @@ def test_one_bad_byte_costs_a_book_one_line(saved):
     lines = [f"“Line {n}” is here.".encode() for n in range(40)]
     _, (document,), tally = read(saved(b"\n".join([*lines[:20], b"Bro\xffken.", *lines[20:]]), "book.txt"))
     assert len(document.texts) == 40
-    assert tally.bad_lines[0].endswith("book.txt, line 21: not valid UTF-8")
+    assert "book.txt, line 21: not valid UTF-8" in tally.bad_lines[0]
 
 
 def test_mediawiki_keeps_the_running_text_of_articles(saved):

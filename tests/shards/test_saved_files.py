@@ -96,15 +96,37 @@ def test_the_first_accent_may_come_late(saved, line, encoding):
     assert list(read_lines(path))[-1] == (2, line)
 
 
-def test_a_stray_byte_does_not_garble_the_utf8_after_it(saved):
-    path = saved(b"x" * HEAD_BYTES + b"\ncaf\xe9\n" + "안녕".encode())
-    assert [line for _, line in read_lines(path)][1:] == ["café\n", "안녕"]
+def test_a_stray_byte_does_not_garble_the_utf8_around_it(saved):
+    bad = []
+    lines = read_lines(saved(b"caf\xe9\n" + "안녕".encode()), lambda *problem: bad.append(problem))
+    assert list(lines) == [(2, "안녕")]
+    assert bad[0][1] == 1 and "--encoding" in bad[0][2]
 
 
-def test_a_guessed_encoding_is_announced(saved, capsys):
-    lines = ["Сегодня хорошая погода, и мы пойдём гулять в парк.", "Потом будем пить чай с вареньем."] * 3
-    assert texts_of(saved("\n".join(lines).encode("cp1251"), "ru.txt")) == [lines]
-    assert "ru.txt is not UTF-8, and is read as" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("encoding", "turns"),
+    [
+        ("cp1251", ["Сегодня хорошая погода, пойдём гулять?", "Потом будем пить чай с вареньем."]),
+        ("cp1250", ["Czy mogę zapłacić kartą?", "Tak, przyjmujemy też gotówkę i przelewy bieżące."]),
+        ("cp1254", ["Mağaza kaçta açılıyor?", "Şubemiz sabah açılır, akşam kapanır."]),
+        ("cp1252", ["What’s the price?", "It costs £5 – that’s all."]),
+    ],
+)
+def test_a_guessed_encoding_is_right_and_named_once(saved, capsys, encoding, turns):
+    plain = [["Is it open?", "It is."]] * 15_000  # Longer than the head.
+    assert texts_of(saved(delimited([["q", "a"], *plain, turns]).encode(encoding), "faq.csv"))[-1] == turns
+    assert capsys.readouterr().err.count(f"faq.csv is not UTF-8, and is read as {encoding}") == 1
+
+
+@pytest.mark.parametrize("form", ["chat-csv", "array", "turns"])
+def test_a_named_encoding_is_used(saved, capsys, form):
+    documents = [["é", "ü"]]
+    path = saved(FORMS[form].write(documents).encode("mac-roman"))
+    assert [document.texts for document in read(path, encoding="MacRoman")[1]] == documents
+    assert "guess" not in capsys.readouterr().err
+    for name in ("klingon", "hex"):
+        with pytest.raises(UserError, match="no such encoding"):
+            read(path, encoding=name)
 
 
 def test_a_json_array_on_one_long_line(saved):
