@@ -16,7 +16,7 @@ from finetune.tasks import read_examples
 from finetune.tasks.candidates import read_pool
 from finetune.tasks.evaluation_set import DEFAULT_CANDIDATE_COUNT, EvaluationSet
 from finetune.tasks.example_set import ExampleSet, digest
-from finetune.tasks.examples import Example
+from finetune.tasks.examples import MAX_TURNS, Example
 from finetune.tasks.pairs import write_native
 from polyenc_core.arrays import Ints
 from polyenc_core.console import log, warn
@@ -32,15 +32,21 @@ _HOLD_OUT_SEED, _SHUFFLE_SEED, _WINDOW_SEED = 4, 5, 6
 
 
 def _with_earlier_turns(examples: Iterable[Example], is_added: "array[int]") -> Iterator[Example]:
+    def key(turns: list[str]) -> bytes:
+        # The contexts of a long conversation have lost their first turns, so a turn is known by those just before it.
+        return digest("\n".join(turns[-MAX_TURNS // 2 :]))
+
     seen: set[bytes] = set()
     for example in examples:
         turns = example.context
-        for end in range(1, len(turns)):
-            if (key := digest("\n".join(turns[: end + 1]))) not in seen:
-                seen.add(key)
-                is_added.append(True)
-                yield Example(turns[:end], [turns[end]], [], example.line, example.dialogue)
-        seen.update(digest("\n".join([*turns, response])) for response in example.responses)
+        first_new = len(turns)
+        while first_new > 1 and key(turns[:first_new]) not in seen:
+            first_new -= 1
+        for end in range(first_new, len(turns)):
+            seen.add(key(turns[: end + 1]))
+            is_added.append(True)
+            yield Example(turns[:end], [turns[end]], [], example.line, example.dialogue)
+        seen.update(key([*turns, response]) for response in example.responses)
         is_added.append(False)
         yield example
 
