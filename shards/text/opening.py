@@ -43,7 +43,7 @@ _ENCODING_SEARCH_BYTES = 8 * 2**20
 # Stands for bytes that cannot be decoded. No valid text holds a lone surrogate.
 _UNDECODABLE = "\udcff"
 MARK_UNDECODABLE = "polyenc-mark"
-codecs.register_error(MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_UNDECODABLE, lambda error: (_UNDECODABLE, error.end))
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 
@@ -139,7 +139,7 @@ def detect_encoding(path: Path) -> str:
         if b"\0" not in sample:  # UTF-16 and UTF-32 cannot be split at a byte.
             while sample.isascii() and file.tell() < _ENCODING_SEARCH_BYTES and (more := file.read(HEAD_BYTES)):
                 sample = more
-            sample = b"".join(itertools.dropwhile(bytes.isascii, sample.splitlines(keepends=True)))
+            sample = b"".join(itertools.dropwhile(lambda line: line.isascii(), sample.splitlines(keepends=True)))
     encoding = guess_encoding(sample) or UTF8
     announce_guess(path, encoding)
     return encoding
