@@ -139,7 +139,8 @@ def detect_encoding(path: Path) -> str:
         if b"\0" not in sample:  # UTF-16 and UTF-32 cannot be split at a byte.
             while sample.isascii() and file.tell() < _ENCODING_SEARCH_BYTES and (more := file.read(HEAD_BYTES)):
                 sample = more
-            sample = b"".join(itertools.dropwhile(lambda line: line.isascii(), sample.splitlines(keepends=True)))
+            telling = list(itertools.dropwhile(bytes.isascii, sample.splitlines(keepends=True)))
+            sample = b"".join(telling)
     encoding = guess_encoding(sample) or UTF8
     announce_guess(path, encoding)
     return encoding

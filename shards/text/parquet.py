@@ -1,41 +1,35 @@
 """The columns and rows of a Parquet file."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import importlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from polyenc_core.errors import UserError, first_line
-from shards.text.opening import MAX_RECORD_SIZE, open_bytes, too_large
+from shards.text.capped import read_capped
+from shards.text.opening import open_bytes
+
+_BATCH_ROWS = 64
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    import pyarrow
-    from pyarrow import parquet
+def _read(path: Path, parts: Callable[[Any], Iterator[list[Any]]]) -> Iterator[Any]:
+    parquet = importlib.import_module("pyarrow.parquet")  # Before the fork, so that it is loaded only once.
 
-    try:
+    def read(path: Path) -> Iterator[list[Any]]:
+        import pyarrow
+
+        pyarrow.set_memory_pool(pyarrow.system_memory_pool())  # Arrow's own reserves more addresses than the cap.
         with open_bytes(path) as file:
-            yield parquet.ParquetFile(file)
-    except UserError:
-        raise
-    except (pyarrow.ArrowException, ValueError, OverflowError, KeyError) as error:
-        raise UserError(f"{path} is cut short or damaged ({first_line(error)}). Download or copy it again.") from None
+            # With a buffer, a row group of any size is read page by page.
+            yield from parts(parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False))
+
+    if_unreadable = "It may be cut short or damaged: download or copy it again."
+    if_too_large = "Leave out its longest texts, or save it as JSON Lines."
+    return (item for part in read_capped(read, path, if_unreadable, if_too_large) for item in part)
 
 
 def parquet_columns(path: Path) -> list[str]:
-    with _open(path) as file:
-        return list(file.schema_arrow.names)
+    return list(_read(path, lambda file: iter([file.schema_arrow.names])))
 
 
 def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
-    with _open(path) as file:
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
-            # Only a group's size is known before it is unpacked.
-            row_size = 1 + group.total_byte_size // max(1, group.num_rows)
-            if row_size > MAX_RECORD_SIZE:
-                raise too_large(f"A row of {path}")
-            count = min(256, MAX_RECORD_SIZE // max(1, row_size))
-            for batch in file.iter_batches(count, row_groups=[index], use_threads=False):
-                yield from batch.to_pylist()
+    return _read(path, lambda file: (batch.to_pylist() for batch in file.iter_batches(_BATCH_ROWS, use_threads=False)))

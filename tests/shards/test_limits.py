@@ -37,15 +37,25 @@ def sheet_with(old, new):
         zipfile.ZipFile(rewritten, "w") as out,
     ):
         for name in book.namelist():
-            out.writestr(name, book.read(name).replace(old, new))
+            out.writestr(name, book.read(name).replace(old, new), zipfile.ZIP_DEFLATED)
     return rewritten.getvalue()
 
 
-def sheet_that_unpacks_to(size):
-    content = bytearray(sheet_with(b"", b""))
-    entry = content.rindex(b"PK\x01\x02")
-    content[entry + 24 : entry + 28] = size.to_bytes(4, "little")
-    return bytes(content)
+def sheet_with_one_text_in_every_row():
+    """Each cell only points at the text."""
+    rows = b'<row><c t="s"><v>0</v></c></row>' * 40_000
+    rewritten = io.BytesIO(sheet_with(b"</sheetData>", rows + b"</sheetData>"))
+    with zipfile.ZipFile(rewritten, "a", zipfile.ZIP_DEFLATED) as book:
+        book.writestr("xl/sharedStrings.xml", f"<sst><si><t>{'x' * 32_000}</t></si></sst>")
+    return rewritten.getvalue()
+
+
+def parquet_with_one_text_in_every_row():
+    import pyarrow.parquet
+
+    column, file = pyarrow.DictionaryArray.from_arrays([0] * 1000, ["x" * 2**24]), io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"text": column}), file, compression="zstd", store_schema=False)
+    return file.getvalue()
 
 
 LINE = b"x" * 999 + b"\n"
@@ -61,17 +71,15 @@ CASES = {
     "doc block": (lambda: endless(b'<doc id="1" title="T">\n', LINE), "longer than the limit"),
     "tar member": (lambda: endless(tar_header(tarfile.REGTYPE)), "longer than the limit"),
     "tar header": (lambda: endless(tar_header(tarfile.GNUTYPE_LONGNAME)), "longer than the limit"),
-    "Parquet row": (
-        lambda: parquet([{"text": "x" * (MAX_RECORD_SIZE + 1)}], compression="zstd"),
-        "longer than the limit",
-    ),
+    "Parquet row": (lambda: parquet([{"text": "x" * (MAX_RECORD_SIZE + 1)}], compression="zstd"), "than 32 MiB"),
+    "Parquet dictionary": (parquet_with_one_text_in_every_row, "needs more memory"),
     "nested line": (
         lambda: b'{"text": ' + b"[" * 10**6 + b"]" * 10**6 + b"}\n",
         "nested deeper than the limit of 1024",
     ),
     "nested array": (lambda: b'[{"text": ' + b"[" * 10**6, "nested deeper than the limit of 1024"),
-    "far cell": (lambda: sheet_with(b'r="B2"', b'r="XFD1048576"'), "limit of 50,000,000 cells"),
-    "large workbook": (lambda: sheet_that_unpacks_to(2**31), "limit of 1 GiB"),
+    "far cell": (lambda: sheet_with(b'r="B2"', b'r="XFD1048576"'), "Delete any stray cells"),
+    "shared text": (sheet_with_one_text_in_every_row, "needs more memory"),
     "entities": (lambda: f'<!DOCTYPE m [<!ENTITY e0 "ha">{ENTITIES}]>\n{dump([page("&e12;", "")])}', "declares a DTD"),
     "outside entity": (
         lambda: f'<!DOCTYPE m [<!ENTITY e SYSTEM "other.txt">]>\n{dump([page("&e;", "")])}',
@@ -105,3 +113,13 @@ def test_refused_under_a_cap(saved, case):
 def test_what_is_within_the_limits_is_read(saved):
     row = {"turns": ["a", "b"], "padding": "x" * (MAX_RECORD_SIZE - 5000), "nested": json.loads("[" * 500 + "]" * 500)}
     assert texts_of(saved(json.dumps(row))) == [["a", "b"]]
+
+
+def test_a_workbook_is_capped_in_a_process_without_limits(saved):
+    with pytest.raises(UserError, match=r"the limit of 537\.\d MB"):
+        read(saved(sheet_with(b'r="B2"', b'r="AZ1048576"')))
+
+
+def test_an_empty_formatted_cell_is_no_part_of_the_table(saved):
+    far = b'<row r="1048576"><c r="AZ1048576" s="0"/></row></sheetData>'
+    assert texts_of(saved(sheet_with(b"</sheetData>", far))) == [["x", "y"]]
