@@ -71,7 +71,7 @@ def read_capped(
             if item is None:
                 return
             if isinstance(item, _Unreadable):
-                raise UserError(f"{path} cannot be read ({item}). {if_unreadable}")
+                raise UserError(f"{path} is cut short, damaged or too large ({item}). {if_unreadable}")
             if isinstance(item, Exception):
                 raise item
             yield item

@@ -22,7 +22,7 @@ def _read(path: Path, parts: Callable[[Any], Iterator[list[Any]]]) -> Iterator[A
             # With a buffer, a row group of any size is read page by page.
             yield from parts(parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False))
 
-    if_unreadable = "It may be cut short or damaged: download or copy it again."
+    if_unreadable = "Download or copy it again."
     if_too_large = "Leave out its longest texts, or save it as JSON Lines."
     return (item for part in read_capped(read, path, if_unreadable, if_too_large) for item in part)
 

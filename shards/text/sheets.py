@@ -102,7 +102,7 @@ def _read(path: Path, *version: int) -> list[_Sheet]:
     """Each reader looks at a file before one reads it."""
     import openpyxl  # noqa: F401  (Before the fork, so that it is loaded only once.)
 
-    cure = "Delete any stray cells far from the table, or save the sheet as CSV."
+    cure = "Delete any stray cells far from the table, or save the sheet again as CSV."
     sheets = list(read_capped(_sheets_in, path, cure, cure))
     for sheet in sheets:
         if cells := sheet.unformatted:
