@@ -28,7 +28,9 @@ class Facts:
     width: int
     # The encoder's positions, less the special tokens that the head adds.
     text_tokens: int
-    pools_first_output: bool
+    # The pooling that the encoder was trained with, and that of its head if it is a reranker.
+    own_reduction: Reduction
+    reranker_reduction: Reduction | None
     # Counted after `ENCODER_RULES` are applied, since reading the data needs their keys.
     examples: int = 0
 
@@ -69,9 +71,13 @@ def _warmup_steps(config: "FinetuneConfig", facts: Facts) -> int:
 ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
     "max_candidate_tokens": Rule("72, or what the encoder has room for", _candidate_tokens),
     "max_context_tokens": Rule("360, or what the encoder has room for", _context_tokens),
+    "keep_head": Rule(
+        "true for a cross-encoder whose --init is a reranker",
+        lambda config, facts: config.head.reads_pairs and facts.reranker_reduction is not None,
+    ),
     "reduction": Rule(
-        "first if --init is a sentence-transformers model that pools so, or else mean",
-        lambda _, facts: "first" if facts.pools_first_output else "mean",
+        "the pooling that --init was trained with, or else mean",
+        lambda config, facts: (config.keep_head and facts.reranker_reduction) or facts.own_reduction,
     ),
     "lr": Rule(
         "by width: 5e-4 up to 128, 9.6e-5 at 384, 3.4e-5 at 768",
@@ -127,8 +133,9 @@ class FinetuneConfig(TaskOptions, TrainingConfig):
     code_kind: CodeKind = setting("learnt", "learnt codes; or the first, last or last-and-first M outputs.")
     # At 8, each code picks out a word or two, which a candidate can match.
     code_range: float = setting(8.0, "Learnt codes start uniform on [0, this). Larger ones attend more sharply.", gt=0)
-    reduction: Reduction = setting("mean", "A text's vector: the first output, the mean, or mean-first.")
+    reduction: Reduction = setting("mean", "A text's vector: the first output, the mean, mean-first, or the max.")
     reduction_tokens: int = setting(16, "mean-first takes this many outputs.", ge=1, le=4096)
+    keep_head: bool = setting(False, "A cross-encoder continues the head of the reranker that --init names.")
     shared_tower: bool = setting(False, "One tower for contexts and candidates, instead of two.")
     freeze_embeddings: bool = setting(False, "Keep the embeddings as they are.")
     top_layers: int | None = setting(None, "Train only this many of the top layers.", ge=1)

@@ -11,6 +11,7 @@ import numpy as np
 
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
+from finetune.ranking.cuts import warn_of_cuts
 from finetune.ranking.texts import TextFormat
 from finetune.tasks import read_examples
 from finetune.tasks.candidates import read_pool
@@ -149,6 +150,9 @@ class TaskData:
                 examples.save(aside / name)
                 tokens = text_format.tokenize(tokenizer, examples.all_texts())
                 tokens.save(aside / name, "tokens")
+                if name == "train":
+                    candidates = examples.responses.values, examples.negatives.values
+                    warn_of_cuts("the training set", text_format, tokens, examples.contexts, *candidates)
                 if (
                     tokenizer.unknown_id is not None
                     and name == "train"

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +14,14 @@ from finetune.formats import RANKER
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.heads import HEADS
 from finetune.ranking.texts import TextFormat
-from polyenc_core.console import log
+from finetune.ranking.trained_parts import own_reduction, reranker_head, reranker_reduction, unused_parts
+from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
+from pretrain.model.model_files import check_vocabulary, model_fingerprint, read_model_config, usable_positions
 from shards.locating import locate_model
 from shards.text.inputs import content_fingerprint, expand_inputs
 from shards.text.opening import read_head
@@ -77,18 +76,13 @@ def _encoder_folder(init: str) -> tuple[Path, Json]:
     return folder, model
 
 
-def _pools_first_output(folder: Path) -> bool:
-    """A sentence-transformers folder says how its vectors were trained."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        pooling = json.loads((folder / "1_Pooling" / "config.json").read_bytes())
-        return bool(pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls")
-    return False
-
-
-def _head_config(config: FinetuneConfig, tokenizer: TextTokenizer) -> HeadConfig:
+def _head_config(config: FinetuneConfig, tokenizer: TextTokenizer, model: Json) -> HeadConfig:
+    classifier = reranker_head(model) if config.keep_head and config.head.reads_pairs else None
+    if config.keep_head and classifier is None:
+        raise UserError("keep_head needs --arch cross, and an --init that is a reranker with one output. Leave it out.")
     text_format = TextFormat(tokenizer.special_tokens, config.max_context_tokens, config.max_candidate_tokens)
     options = (config.arch, config.codes, config.code_kind, config.reduction, config.reduction_tokens)
-    return HeadConfig(*options, config.shared_tower, config.output_scale or 1.0, text_format)
+    return HeadConfig(*options, config.shared_tower, config.output_scale or 1.0, text_format, classifier=classifier)
 
 
 def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
@@ -101,14 +95,17 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
     folder, model = _encoder_folder(str(given.init))
     inputs, tokenizer = {**files, "--init": model_fingerprint(folder)}, TextTokenizer.open(str(folder))
     stored, special = run.inherited(FinetuneJob.kind, FinetuneConfig), tokenizer.special_tokens
+    if not stored:
+        check_vocabulary(model, tokenizer.size, str(given.init))
     positions, reads_pairs = usable_positions(model), given.head.reads_pairs
     facts = Facts(
         width=model.get("hidden_size") or model.get("dim") or 768,
         text_tokens=positions - (special.pair_specials if reads_pairs else special.single_specials),
-        pools_first_output=_pools_first_output(folder),
+        own_reduction=own_reduction(folder, model) or "mean",
+        reranker_reduction=reranker_reduction(model) if reranker_head(model) else None,
     )
     config, _ = resolve(FinetuneConfig, values, stored, ENCODER_RULES, facts)
-    head_config = _head_config(config, tokenizer)
+    head_config = _head_config(config, tokenizer, model)
     if head_config.longest_text > positions:
         raise UserError(
             f"--max-context-tokens {config.max_context_tokens} and "
@@ -198,6 +195,9 @@ class FinetuneJob(Job):
                 data.write_held_out(run.held_out)
             data.save(run.cache, head_config.text_format, tokenizer)
         if not run.model_config.exists():
+            model = read_model_config(folder, str(config.init))
+            if unused := unused_parts(folder, model, config.reduction, config.keep_head):
+                warn(f"Of {config.init}, this run does not use {'; '.join(unused)}.")
             tower = tower_config(folder, config)
             scale = config.output_scale or calibrated_scale(
                 head_config,

@@ -7,6 +7,7 @@ from typing import Any
 
 from polyenc_core.errors import UserError
 from polyenc_core.settings import Settings
+from polyenc_core.urls import local_path
 
 # Several values follow these flags. Other list flags are repeated, so that they cannot swallow an input.
 _SEVERAL_VALUES = ("data", "weights")
@@ -54,8 +55,15 @@ def given_settings(args: argparse.Namespace, settings: type[Settings]) -> dict[s
     return values
 
 
+def path(text: str) -> Path:
+    try:
+        return local_path(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+
 def add_output(parser: argparse.ArgumentParser, name: str, text: str) -> None:
-    parser.add_argument("--out", type=Path, required=True, metavar=name, help=text)
+    parser.add_argument("--out", type=path, required=True, metavar=name, help=text)
     parser.add_argument("--overwrite", action="store_true", help="Replace what polyenc wrote there before.")
 
 

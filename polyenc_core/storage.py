@@ -4,17 +4,20 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from polyenc_core.errors import TransientError, UserError, reading, writing
 from polyenc_core.lease import Lease
 from polyenc_core.retries import retrying
 
 Json = dict[str, Any]
+T = TypeVar("T")
+_PUBLISH_SECONDS = 10
 _JOURNAL = ".polyenc-replacing"
 
 
@@ -216,6 +219,31 @@ def publish(prepared: Path, target: Path, kind: FolderKind) -> None:
         (target / _JOURNAL).unlink()
         prepared.rmdir()
         flush_to_disk(target)
+
+
+def read_whole(folder: Path, kind: FolderKind, read: Callable[[], T]) -> T:
+    """`read()` of the old folder or the new one, even while `publish` replaces it file by file."""
+
+    def version() -> tuple[int, int] | None:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            marker = (folder / kind.marker).stat()
+            return marker.st_ino, marker.st_mtime_ns
+        return None
+
+    deadline = time.monotonic() + _PUBLISH_SECONDS
+    while True:
+        before = version()
+        try:
+            result = read()
+        except Exception:
+            # A journal that stays is from a writer that was killed.
+            is_replacing = before is None and os.path.exists(folder / _JOURNAL) and time.monotonic() < deadline  # noqa: PTH110
+            if not is_replacing and version() == before:
+                raise
+        else:
+            if version() == before is not None:
+                return result
+        time.sleep(0.01)
 
 
 @contextmanager

@@ -1,8 +1,12 @@
 """Telling URLs from paths, and keeping their secrets out of all that is printed or stored."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from polyenc_core.errors import UserError
 
 HIDDEN = "***"
 # `Path` turns the two slashes into one. What ends a sentence is no part of the URL.
@@ -11,6 +15,22 @@ _URL_IN_TEXT = re.compile(r"""\b[a-z][a-z0-9]+:/\S*[^\s.,:;'")]""")
 
 def is_url(location: str) -> bool:
     return bool(re.match(r"pipe:|[a-z][a-z0-9]+://", location))
+
+
+def local_path(location: str | Path) -> Path:
+    """`Path` alone would make a folder named `file:` or `s3:` of a URL.
+
+    >>> local_path("file:///data/my%20run").as_posix()
+    '/data/my run'
+    """
+    if not isinstance(location, str | os.PathLike):
+        raise UserError(f"A path must be a string or a Path, and this is a {type(location).__name__}.")
+    if not isinstance(location, str) or not re.match(r"file:/|[a-z][a-z0-9]+://", location):
+        return Path(location)
+    url = urlsplit(location)
+    if url.scheme != "file" or url.netloc not in ("", "localhost"):
+        raise UserError(f"{redact(location)} is a URL, and a path on a file system is needed here. Give one.")
+    return Path(unquote(url.path))
 
 
 def redact(argument: str) -> str:

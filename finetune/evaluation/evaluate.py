@@ -11,6 +11,7 @@ from typing import IO
 from finetune.data import cached_counts, open_cached
 from finetune.evaluation.report import baseline_figures, model_figures, write_ranking
 from finetune.evaluation.scoring import Scored, model_scores
+from finetune.ranking.cuts import warn_of_cuts
 from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.stored import load_model, locate_ranker
 from finetune.tasks import read_examples
@@ -91,7 +92,12 @@ def evaluate(
             )
         for name in models:
             stored = load_model(name, ranks.device, precision)
-            scored = model_scores(stored.model, stored.tokenize(task.examples.all_texts()), task)
+            examples, tokens = task.examples, stored.tokenize(task.examples.all_texts())
+            if ranks.is_first:
+                candidates = examples.responses.values, examples.negatives.values, examples.pool
+                where = f"the evaluation of {name}"
+                warn_of_cuts(where, stored.model.text_format, tokens, examples.contexts, *candidates)
+            scored = model_scores(stored.model, tokens, task)
             results.append(model_figures(name, _reported(scored, name, task, own_lines), task))
         if rankings and own_lines:
             own_lines.flush()

@@ -42,7 +42,11 @@ class HeadConfig(HeadOptions):
         return f"{self.arch}-encoder{codes}"
 
     def to_json(self) -> Json:
-        return dict(TypeAdapter(HeadConfig).dump_python(self, by_alias=True))
+        return dict(
+            TypeAdapter(HeadConfig).dump_python(
+                self, by_alias=True, exclude=None if self.classifier else {"classifier"}
+            )
+        )
 
     @classmethod
     def from_json(cls, stored: object) -> Self:

@@ -18,7 +18,8 @@ from finetune.ranking.heads.head import ContextVectors, Dual
 from finetune.ranking.search import Best, exact_search
 from finetune.ranking.texts import Id
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import is_plain_name, sha256_of, staged
+from polyenc_core.storage import is_plain_name, read_whole, sha256_of, staged
+from polyenc_core.urls import local_path
 
 VECTORS_FILE = "vectors.npy"
 
@@ -70,8 +71,12 @@ class Index:
 
     @classmethod
     def open(cls, folder: str | Path) -> Self:
-        """Map a stored index into memory."""
-        folder = Path(folder)
+        """Map a stored index into memory. During an update, this gives the old one or the new."""
+        path = local_path(folder)
+        return read_whole(path, INDEX, lambda: cls._open(path))
+
+    @classmethod
+    def _open(cls, folder: Path) -> Self:
         check_files(folder, thorough=False)
         description = INDEX.read(folder)
         try:
@@ -85,7 +90,7 @@ class Index:
 
     def save(self, folder: str | Path) -> None:
         """Store it, instead of any index that is there."""
-        with staged(Path(folder), INDEX) as aside:
+        with staged(local_path(folder), INDEX) as aside:
             np.save(aside / VECTORS_FILE, np.zeros((len(self), 0), "<f4") if self.vectors is None else self.vectors)
             self.seal(aside)
 

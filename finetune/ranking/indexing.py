@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from finetune.formats import INDEX
 from finetune.ragged import slices
+from finetune.ranking.cuts import warn_of_cut_candidates
 from finetune.ranking.index import VECTORS_FILE, Index, check_files
 from finetune.ranking.model import DualEncoder
 from finetune.ranking.stored import StoredModel
@@ -86,6 +87,10 @@ def write_index(
     known = {text: row for row, text in enumerate(earlier.texts())} if earlier else {}
     texts, kept = list(candidates.values()), work_folder(out, "encoded")
     sources = np.array([known.get(text, -1) for text in texts])
+    new = (clean_text(texts[row]) for row in np.flatnonzero(sources < 0))
+    warn_of_cut_candidates(
+        f"this update of {out}" if earlier else out, stored.model.text_format, stored.tokenize(new).lengths
+    )
     if isinstance(stored.model, DualEncoder):
         with staged(out, INDEX) as folder:
             kept.mkdir(exist_ok=True)

@@ -29,6 +29,10 @@ class Outputs:
         if reduction == "first":
             return self.rows.index_select(0, self.starts)
         rows, counts, positions = self.rows, self.lengths, self.packed.positions
+        if reduction == "max":
+            text_of_token = ((positions == 0).cumsum(0) - 1)[:, None].expand_as(rows)
+            lowest = rows.new_full((len(counts), rows.shape[1]), -torch.inf)
+            return lowest.scatter_reduce(0, text_of_token, rows, "amax")
         if reduction == "mean-first":
             rows, counts = rows * (positions < first_m)[:, None], counts.clamp(max=first_m)
         if rows.is_cuda:  # There `index_add` adds atomically, in an order that changes the last bits from run to run.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -51,12 +52,20 @@ def _as_batch(context: object) -> tuple[list[list[str]], bool]:
     return [context_turns(context)], False
 
 
-def _checked_texts(candidates: Iterable[str]) -> list[str]:
+def _check_type(name: str, value: object, kinds: Any, what: str) -> None:
+    if not isinstance(value, kinds) or isinstance(value, bool):
+        raise UserError(f"{name} must be {what}, and is a {type(value).__name__}.")
+
+
+def _checked_texts(candidates: Candidates) -> list[str]:
     if isinstance(candidates, str | bytes | Path | Index):
         raise UserError(
             "The candidates must be a list of strings. For a stored index, give `rank` an Index.open(folder)."
         )
-    texts = list(candidates)
+    if hasattr(candidates, "columns") or hasattr(candidates, "column_names"):
+        raise UserError('The candidates are a table. Give the column that holds them, as in frame["answer"].')
+    _check_type("candidates", candidates, Iterable, "a list or a dict of strings")
+    texts = list(candidates.values() if isinstance(candidates, Mapping) else candidates)
     for position, text in enumerate(texts):
         if not isinstance(text, str) or not text.strip():
             raise UserError(
@@ -86,10 +95,12 @@ class Ranker:
 
         On a GPU the towers run in fp16, unless `precision` is "fp32".
         """
+        _check_type("model", model, str | Path, "a folder, a run or a Hub id")
+        _check_type("device", device, str | int | torch.device | None, "a name such as cpu or cuda:0")
         return cls(load_model(model, device, precision))
 
-    def score(self, context: Context | Sequence[Context], candidates: Iterable[str]) -> list[Any]:
-        """A score for each candidate, in their order. Higher is better."""
+    def score(self, context: Context | Sequence[Context], candidates: Candidates) -> list[Any]:
+        """A score for each candidate, in their order; of a dict, for each value. Higher is better."""
         contexts, is_batch = _as_batch(context)
         scores = self._scores(contexts, _checked_texts(candidates)).tolist()
         return scores if is_batch else list(scores[0])
@@ -99,7 +110,7 @@ class Ranker:
 
         With a dict, its keys are the ids. With a list, the id is the index. If a text appears twice, the first is kept.
         """
-        texts = _checked_texts(candidates.values() if isinstance(candidates, Mapping) else candidates)
+        texts = _checked_texts(candidates)
         if not texts:
             raise UserError("There are no candidates. Give at least one.")
         if approximate:
@@ -132,7 +143,10 @@ class Ranker:
         `rerank` scores the best `rerank_top` again, and then gives the scores. In an approximate index, each
         context vector looks through `search_share` of the clusters; 1 makes the search exact.
         """
-        if not isinstance(top, int | np.integer) or top < 1 or rerank_top < 1:
+        _check_type("search_share", search_share, Real, "a number")
+        _check_type("min_score", min_score, Real | None, "a number")
+        _check_type("rerank", rerank, Ranker | None, "a Ranker, as Ranker.load gives it")
+        if not all(isinstance(count, int | np.integer) and count >= 1 for count in (top, rerank_top)):
             raise UserError("top and rerank_top must be whole numbers of 1 or more.")
         if not 0 < search_share <= 1 or (min_score is not None and math.isnan(min_score)):
             raise UserError("search_share must be above 0 and at most 1, and min_score a number.")

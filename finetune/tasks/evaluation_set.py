@@ -8,6 +8,7 @@ import numpy as np
 
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.arrays import Ints
+from polyenc_core.console import warn
 from polyenc_core.draws import below, derive, key_of, permutation
 from polyenc_core.errors import UserError
 
@@ -75,4 +76,11 @@ class EvaluationSet:
             raise UserError(
                 f"{name} has only one distinct response, so there is nothing to rank it against. Add examples, "
                 "or give --candidates."
+            )
+        right = examples.responses.take(self.rows).values
+        if len(examples.pool) and len(absent := right[~np.isin(right, examples.pool)]):
+            warn(
+                f"{len(absent):,} of the {len(right):,} right answers of {name} are not among --candidates, such as "
+                f"'{examples.text(absent[0])[:60]}'. Each is added for its own example, so the figures are better "
+                "than `rank` could reach with these candidates."
             )

@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, BertConfig
 
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.heads import bi
 from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
+from finetune.ranking.trained_parts import reranker_weights
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.draws import key_of, permutation
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import new_folder, write_json
 from pretrain.engine.job import ModelShape
 from pretrain.model.encoder import load_pretrained, set_dropout
-from pretrain.model.model_files import usable_positions
+from pretrain.model.model_files import read_model_config, usable_positions
 from shards.locating import locate_model
 from shards.tokenizer import TextTokenizer
 
@@ -31,6 +32,8 @@ HEAD_CONFIG_FILE = "design.json"
 # At the start, the score of a context with a candidate that points the same way.
 SCORE_RANGE = 20.0
 _CALIBRATION_EXAMPLES, _CALIBRATION_SEED = 32, 7
+_DPR_KEYS = ("model_type", "architectures", "projection_dim")
+_DPR_NAMES = {r"^.*encoder\.bert_model\.": ""}
 
 
 def tower_config(folder: Path, config: FinetuneConfig) -> Any:
@@ -40,12 +43,16 @@ def tower_config(folder: Path, config: FinetuneConfig) -> Any:
         raise UserError(
             f"--init {config.init} is no model that transformers knows ({first_line(error)[:150]}). Choose another."
         ) from None
+    if tower.model_type == "dpr":  # A DPR encoder is a BERT under other names.
+        tower = BertConfig(**{key: value for key, value in tower.to_dict().items() if key not in _DPR_KEYS})
     set_dropout(tower, *config.dropouts)
     return tower
 
 
 def starting_tower(init: str, tower: Any) -> Any:
-    model, missing = load_pretrained(AutoModel, locate_model(init), config=tower)
+    folder = locate_model(init)
+    is_dpr = read_model_config(folder, init).get("model_type") == "dpr"
+    model, missing = load_pretrained(AutoModel, folder, config=tower, key_mapping=_DPR_NAMES if is_dpr else None)
     if lost := sorted(name for name in missing if not name.startswith("pooler.")):
         raise UserError(f"--init {init} lacks weights of the encoder, such as {lost[0]}. Choose a whole encoder.")
     return model
@@ -78,6 +85,11 @@ def assemble(
     shared = {} if words.weight.requires_grad else {id(words): words}
     copies = [copy.deepcopy(tower, shared) for _ in head_config.tower_names[1:]]
     return build_model(head_config, [tower, *copies], code_range)
+
+
+def load_reranker_head(model: DualEncoder | CrossEncoder, init: str) -> None:
+    if model.config.classifier:
+        model.head.load_state_dict(reranker_weights(locate_model(init)))
 
 
 def calibrated_scale(head_config: HeadConfig, tower: Any, examples: ExampleSet, tokens: Ragged) -> float:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from polyenc.cli import Command
+from polyenc.flags import path
 from polyenc_core.console import say
 from polyenc_core.errors import EXIT_UNFINISHED, RunFailed, UserError, writing
 from polyenc_core.processes import die_with_parent, own_command
@@ -126,7 +127,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _define(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=Path("polyenc-demo"), metavar="DIR", help="Default: polyenc-demo.")
+    parser.add_argument("--out", type=path, default=Path("polyenc-demo"), metavar="DIR", help="Default: polyenc-demo.")
     parser.add_argument("--overwrite", action="store_true", help="Do every step again.")
 
 

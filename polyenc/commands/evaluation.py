@@ -11,7 +11,7 @@ from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from finetune.tasks.pairs import write_native
 from polyenc.cli import Command
-from polyenc.flags import add_output, add_precision, add_settings, given_settings, not_negative, positive
+from polyenc.flags import add_output, add_precision, add_settings, given_settings, not_negative, path, positive
 from polyenc_core.console import log, say
 from polyenc_core.errors import UserError, writing
 from polyenc_core.storage import check_writable, replacing
@@ -38,7 +38,7 @@ def _define_evaluate(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, TaskOptions)
     parser.add_argument("--json", action="store_true", help="Print a JSON line for each model.")
     parser.add_argument(
-        "--rankings", type=Path, metavar="FILE", help="Write each example's ranking here, as JSON Lines."
+        "--rankings", type=path, metavar="FILE", help="Write each example's ranking here, as JSON Lines."
     )
     parser.add_argument("--overwrite", action="store_true", help="Replace an existing --rankings file.")
     parser.add_argument("--nproc", type=positive, default=1, metavar="N", help="Ranks to start on this machine.")

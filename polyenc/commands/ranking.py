@@ -4,13 +4,12 @@ import argparse
 import math
 import sys
 from functools import partial
-from pathlib import Path
 
 from finetune.formats import INDEX as INDEX_FOLDER
 from finetune.tasks.candidates import read_candidates
 from finetune.tasks.examples import RowOptions
 from polyenc.cli import Command
-from polyenc.flags import add_output, add_precision, add_settings, given_settings, positive
+from polyenc.flags import add_output, add_precision, add_settings, given_settings, path, positive
 from polyenc_core.errors import UserError
 from polyenc_core.storage import check_target
 
@@ -55,7 +54,7 @@ def _number(text: str) -> float:
 def _define_rank(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="A fine-tuned model: a run, a folder or a Hub id.")
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--index", type=Path, metavar="INDEX", help="What `polyenc index` wrote.")
+    source.add_argument("--index", type=path, metavar="INDEX", help="What `polyenc index` wrote.")
     source.add_argument("--candidates", metavar="FILE", help=_CANDIDATES)
     parser.add_argument("--top", type=positive, metavar="K", help="The most results for a context. Default: 5.")
     parser.add_argument(

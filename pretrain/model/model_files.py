@@ -24,6 +24,14 @@ def read_model_config(folder: Path, name: str) -> Json:
     return config
 
 
+def check_vocabulary(config: Json, tokens: int, name: str) -> None:
+    if tokens > config.get("vocab_size", tokens):
+        raise UserError(
+            f"The tokenizer of {name} has {tokens:,} tokens, and its model only {config['vocab_size']:,} embeddings. "
+            "If you added tokens, call model.resize_token_embeddings(len(tokenizer)), and save the model again."
+        )
+
+
 def model_fingerprint(folder: Path) -> str:
     return fingerprint([content_fingerprint(path) for path in sorted(folder.glob("*.safetensors"))])
 

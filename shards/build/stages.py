@@ -13,6 +13,7 @@ from polyenc_core.lease import Lease
 from polyenc_core.processes import usable_cores
 from polyenc_core.settings import differences, refuse_changes
 from polyenc_core.storage import check_target, fingerprint, new_folder, publish, remove, work_folder, write_json
+from polyenc_core.urls import local_path
 from shards.build.bucket import build_bucket
 from shards.build.merge import merge
 from shards.build.plan import Plan, changes_between, survey
@@ -41,7 +42,7 @@ class Build:
         # A folder of its own, so that nothing else in --tmp-dir is ever removed.
         self._own_name = f"polyenc-shard-{fingerprint(str(out.resolve()))[:12]}"
         # Where the intermediate files go.
-        self.scratch = Path(config.tmp_dir).absolute() / self._own_name if config.tmp_dir else self._home
+        self.scratch = local_path(config.tmp_dir).absolute() / self._own_name if config.tmp_dir else self._home
         self._tokenizer: TextTokenizer | None = None
 
     def check(self) -> None:

@@ -13,7 +13,13 @@ def outputs_of(tower, sequences, segments=None):
 
 
 def red(outputs, reduction, m):
-    return {"first": outputs[0], "mean": outputs.mean(0), "mean-first": outputs[:m].mean(0)}[reduction]
+    reductions = {
+        "first": outputs[0],
+        "mean": outputs.mean(0),
+        "mean-first": outputs[:m].mean(0),
+        "max": outputs.amax(0),
+    }
+    return reductions[reduction]
 
 
 def reduced(outputs, head_config):

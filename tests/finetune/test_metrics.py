@@ -81,3 +81,11 @@ def test_drawn_candidates_and_pools():
     pool = ["a0", *(f"p{number}" for number in range(99))]
     assert [len(set(own)) for own in candidates(pool)[:2]] == [100, 101]
     assert {len(own) for own in candidates(pool, 10)} == {10}
+
+
+def test_an_answer_that_the_pool_lacks_is_named(capsys):
+    examples = [Example(["open?"], ["at seven"]), Example(["dogs?"], ["on a lead"])]
+    EvaluationSet(ExampleSet.of(examples, ["at seven", "on a lead", "no"])).check("test.csv")
+    assert not capsys.readouterr().err
+    EvaluationSet(ExampleSet.of(examples, ["at seven", "no"])).check("test.csv")
+    assert "1 of the 2 right answers of test.csv are not among --candidates, such as 'on a" in capsys.readouterr().err

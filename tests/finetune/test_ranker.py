@@ -247,3 +247,49 @@ def test_ranking_imports_neither_the_engine_nor_deepspeed(trained):
     )
     assert "torch" in ended.stdout.split()
     assert not {"deepspeed", "pretrain.engine"} & set(ended.stdout.split())
+
+
+def test_a_dict_is_scored_by_its_values(ranker):
+    assert ranker.score("hi", dict(zip("ab", REPLIES, strict=False))) == ranker.score("hi", REPLIES[:2])
+
+
+class Frame(list):
+    """A DataFrame gives its columns' names when iterated."""
+
+    columns = ("question", "answer")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        ({"candidates": Frame(Frame.columns)}, "Give the column"),
+        ({"candidates": None}, "candidates must be a list"),
+        ({"rerank_top": "5"}, "whole numbers"),
+        ({"min_score": "0"}, "min_score must be a number"),
+        ({"search_share": None}, "search_share must be a number"),
+        ({"rerank": "my-cross-encoder"}, "rerank must be a Ranker"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(ranker, wrong, cause):
+    with pytest.raises(UserError, match=cause):
+        ranker.rank("hi", **{"candidates": REPLIES, **wrong})
+
+
+def test_a_url_is_never_a_folders_name(ranker, tmp_path):
+    ranker.index(REPLIES).save((tmp_path / "my index").as_uri())
+    assert Index.open(tmp_path / "my index").texts() == REPLIES
+    with pytest.raises(UserError, match="A path must be a string"):
+        Index.open(None)
+    assert "is a URL" in refusal("index", "model", "replies.txt", "--out", "gs://bucket/index", cwd=tmp_path)
+
+
+def test_an_index_that_is_being_replaced_opens_whole(tmp_path):
+    versions = [Index.of({0: str(n)}, np.full((1, 4), n, np.float32), "model", False) for n in range(2)]
+    versions[0].save(tmp_path)
+    with ThreadPoolExecutor(1) as pool:
+        saving, seen = pool.submit(lambda: [versions[n % 2].save(tmp_path) for n in range(1, 40)]), set()
+        while not saving.done():
+            index = Index.open(tmp_path)
+            seen.add((index.texts()[0], float(index.vectors[0, 0])))
+        saving.result()
+    assert seen and seen <= {("0", 0.0), ("1", 1.0)}

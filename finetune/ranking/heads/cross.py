@@ -15,12 +15,27 @@ if TYPE_CHECKING:
 def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict[str, Tensor]:
     import torch
 
-    return {"weight": 0.02 * torch.randn(width)}  # A bias would add the same to every candidate's score.
+    weights = {"weight": 0.02 * torch.randn(width)}  # A bias would add the same to every candidate's score.
+    if options.classifier:  # These only hold the place of the reranker's own.
+        weights |= {"dense_weight": torch.eye(width), "dense_bias": torch.zeros(width), "bias": torch.zeros(1)}
+        if options.classifier.norm_eps is not None:
+            weights |= {"norm_weight": torch.ones(width), "norm_bias": torch.zeros(width)}
+    return weights
 
 
 def pair_scores(outputs: Outputs, options: HeadOptions, weights: Weights) -> Tensor:
-    """s = red(T(ctxt, cand)) W"""
-    return outputs.reduce(options.reduction, options.reduction_tokens) @ weights("weight")
+    """s = red(T(ctxt, cand)) W, or the logit of a reranker's own head."""
+    from torch.nn import functional
+
+    vectors, classifier = outputs.reduce(options.reduction, options.reduction_tokens), options.classifier
+    if classifier is None:
+        return vectors @ weights("weight")
+    hidden = functional.linear(vectors, weights("dense_weight"), weights("dense_bias"))
+    hidden = getattr(functional, classifier.activation)(hidden)
+    if classifier.norm_eps is not None:
+        norm = weights("norm_weight"), weights("norm_bias"), classifier.norm_eps
+        hidden = functional.layer_norm(hidden, hidden.shape[-1:], *norm)
+    return hidden @ weights("weight") + weights("bias")
 
 
 HEAD = Head(

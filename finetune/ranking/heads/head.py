@@ -11,11 +11,20 @@ if TYPE_CHECKING:
 
     from finetune.ranking.outputs import Outputs
 
-Reduction = Literal["first", "mean", "mean-first"]
+Reduction = Literal["first", "mean", "mean-first", "max"]
 CodeKind = Literal["learnt", "first", "last", "last-and-first"]
 # Gives one of a head's own parameters by its name, in fp32.
 Weights = Callable[[str], "Tensor"]
 _USUAL_DEFAULTS = {"global_batch_size": 64, "hard_negatives": 4, "valid_examples": 5000}
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """The hidden layer that a Hugging Face reranker has before its score."""
+
+    activation: Literal["tanh", "relu", "gelu"]
+    # Of a layer norm after the activation, if there is one.
+    norm_eps: float | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class HeadOptions:
     code_kind: CodeKind
     reduction: Reduction
     reduction_tokens: int
+    classifier: Classifier | None = field(default=None, kw_only=True)
 
 
 class ContextVectors(NamedTuple):
