@@ -64,8 +64,7 @@ def _epochs(config: "FinetuneConfig", facts: Facts) -> int:
 
 
 def _warmup_steps(config: "FinetuneConfig", facts: Facts) -> int:
-    """It does not follow --steps or --epochs, which may be raised later."""
-    return min(1000, round(0.05 * _epochs(config, facts) * _steps_per_epoch(config, facts)))
+    return min(1000, round(0.05 * (config.steps or (config.epochs or 1) * _steps_per_epoch(config, facts))))
 
 
 ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
@@ -94,7 +93,7 @@ DATA_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
         lambda config, facts: min(config.head.defaults["global_batch_size"], facts.examples),
     ),
     "epochs": Rule("4, or up to 20 if that is needed for 60 steps", _epochs),
-    "warmup_steps": Rule("5% of the default epochs, at most 1,000", _warmup_steps),
+    "warmup_steps": Rule("5% of the run, at most 1,000 steps", _warmup_steps),
     "valid_epochs": Rule(
         "0.5, or as many whole epochs as fit in 10 steps",
         lambda config, facts: max(0.5, math.floor(10 / _steps_per_epoch(config, facts))),

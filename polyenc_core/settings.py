@@ -39,8 +39,8 @@ def setting(
 def one_of(table: Collection[str], default: str, text: str, **options: Any) -> Any:
     """Declare a `str` key that names a row of `table`. Rows added later count too, and the help lists them all."""
 
-    def check(name: str) -> str:
-        if name not in table:
+    def check(name: str | None) -> str | None:
+        if name is not None and name not in table:
             raise ValueError(f"Choose one of {', '.join(table)}")
         return name
 

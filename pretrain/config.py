@@ -9,12 +9,13 @@ from pydantic import model_validator
 from polyenc_core.settings import Rule, one_of, setting
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.schedules import SCHEDULES
+from pretrain.model.encoders import NEW_CONFIGS
 from pretrain.objectives import MIXTURES, OBJECTIVES
 from shards.remote import DEFAULT_CACHE_GB, ShardCache
 from shards.shard_set import ShardSet
 
 Size = Literal["tiny", "mini", "small", "base", "large"]
-# Layers and width.
+# Layers and width. An encoder's row may have other layers for a size.
 SIZES: dict[Size, tuple[int, int]] = {
     "tiny": (2, 128),
     "mini": (4, 256),
@@ -34,11 +35,17 @@ class Facts:
     tokens: int
     longest_pair: int
     width: int
+    predicts_next: bool  # Whether the encoder has a head for that.
 
 
 def _usual_steps(config: "PretrainConfig", facts: Facts) -> int:
-    """Rules use this and not --steps or --epochs, which may be raised later."""
     return _EPOCHS * facts.tokens // config.global_batch_tokens
+
+
+def _warmup_steps(config: "PretrainConfig", facts: Facts) -> int:
+    """A run that is made longer later keeps the warm-up that it began with."""
+    steps = config.steps or int((config.epochs or 1) * facts.tokens / config.global_batch_tokens)
+    return min(4000, max(20, steps // 50), steps // 10)
 
 
 def _learning_rate(config: "PretrainConfig", facts: Facts) -> float:
@@ -48,6 +55,11 @@ def _learning_rate(config: "PretrainConfig", facts: Facts) -> float:
 
 # The paper's recipe, scaled down where the corpus or the model is small.
 RULES: dict[str, Rule["PretrainConfig", Facts]] = {
+    "encoder": Rule("bert, or that of --init", lambda config, _: None if config.init else "bert"),
+    "objectives": Rule(
+        "alternate, or mlm if the encoder has no head for next prediction",
+        lambda _, facts: "alternate" if facts.predicts_next else "mlm",
+    ),
     "size": Rule("base, or that of --init", lambda config, _: None if config.init else "base"),
     "lr": Rule("by width, from 2e-3 for tiny to 1e-4 for large; a quarter of that with --init", _learning_rate),
     "global_batch_tokens": Rule(
@@ -62,10 +74,7 @@ RULES: dict[str, Rule["PretrainConfig", Facts]] = {
         f"set by --epochs, or {_MOST_STEPS:,} if {_EPOCHS} epochs are more",
         lambda config, facts: None if _usual_steps(config, facts) < _MOST_STEPS else _MOST_STEPS,
     ),
-    "warmup_steps": Rule(
-        f"2% of {_EPOCHS} epochs, from 20 to 4,000",
-        lambda config, facts: min(4000, max(20, _usual_steps(config, facts) // 50)),
-    ),
+    "warmup_steps": Rule("2% of the run, from 20 to 4,000 steps, but at most a tenth of it", _warmup_steps),
     "valid_steps": Rule(
         f"5% of {_EPOCHS} epochs, from 100 to 1,000",
         lambda config, facts: min(1000, max(100, _usual_steps(config, facts) // 20)),
@@ -79,10 +88,17 @@ class PretrainConfig(TrainingConfig):
     # Inputs may move, since their content is what a run remembers.
     data: list[str] = setting([], "Shard sets: folders or URLs.", flag="SHARDS", runtime=True)
     init: str | None = setting(
-        None, "Start from this BERT or earlier run, instead of from scratch.", flag="MODEL", runtime=True
+        None, "Start from this encoder or earlier run, instead of from scratch.", flag="MODEL", runtime=True
     )
     weights: list[float] = setting([], "Each set's weight in a batch's tokens.", auto="its size", flag="W")
+    encoder: str | None = one_of(NEW_CONFIGS, "bert", "The architecture of a model from scratch.", flag="NAME")
     size: Size | None = setting(None, "tiny, mini, small, base or large.", flag="NAME")
+    layers: int | None = setting(None, "The number of layers.", auto="that of --size", flag="N", ge=1)
+    width: int | None = setting(None, "The hidden size.", auto="that of --size", flag="N", ge=8)
+    heads: int | None = setting(None, "The number of attention heads.", auto="the width over 64", flag="N", ge=1)
+    positions: int | None = setting(
+        None, "The most tokens in a text.", auto="512, or the shards' longest pair if that is more", flag="N", ge=1
+    )
     global_batch_tokens: int = setting(32_000, "Tokens in a step, over all ranks, on average.", flag="N", ge=1)
     objectives: str = one_of(
         ChainMap[str, Any](OBJECTIVES, MIXTURES),

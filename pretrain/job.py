@@ -11,11 +11,12 @@ from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from polyenc_core.urls import redact
-from pretrain.config import RULES, SIZES, Facts, PretrainConfig, open_sets
+from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, new_model_config
+from pretrain.config import RULES, Facts, PretrainConfig, open_sets
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.model.encoders import DEFAULT_MODEL, pretraining_for
+from pretrain.model.encoders import pretraining_for
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
 from pretrain.objectives import in_every_pass
 from shards.locating import locate_model
@@ -33,7 +34,7 @@ def given_values(recipe: str | None, flags: Values) -> Values:
     for key in values:
         PretrainConfig.check_key(key, str(recipe))
     if flags.get("init"):
-        values.pop("size", None)  # The recipe's size is for a model from scratch.
+        values = {key: value for key, value in values.items() if key not in ARCHITECTURE_KEYS}
     return overlay(values, flags)
 
 
@@ -57,8 +58,7 @@ def _other_tokenizer(shard_set: ShardSet, wanted: str) -> UserError:
 def _check_init(init: str, folder: Path, sets: list[ShardSet], config: PretrainConfig) -> Json:
     model = read_model_config(folder, init)
     pretraining_for(model)  # Refuses a model that cannot be continued.
-    if config.size and SIZES[config.size] != (model.get("num_hidden_layers"), model.get("hidden_size")):
-        raise UserError(f"--init {init} is not of --size {config.size}. Leave out --size.")
+    check_architecture(config, model)
     if (longest := max(shard_set.max_tokens for shard_set in sets)) > (positions := usable_positions(model)):
         raise UserError(
             f"The shards hold pairs of {longest} tokens, and {init} has {positions} positions. "
@@ -73,18 +73,19 @@ def plan_pretraining(values: Values, run: RunFolder) -> PretrainJob:
     for shard_set in sets:
         shard_set.check_present()
     inputs = {f"--data set {number}": shard_set.fingerprint for number, shard_set in enumerate(sets, 1)}
-    model = DEFAULT_MODEL
     if given.init:
         folder = locate_model(given.init)
         model = _check_init(given.init, folder, sets, given)
         inputs["--init"] = model_fingerprint(folder)
+    else:
+        model = new_model_config(given, sets)
     if run.earlier() is None:  # A run's inputs cannot change, and were compared when it began.
         _check_tokenizers(sets, given.init)
-    width = model.get("hidden_size", SIZES[given.size or "base"][1])
     tokens = [shard_set.manifest["train"]["tokens"] for shard_set in sets]
     longest = max(shard_set.max_tokens for shard_set in sets)
     stored = run.inherited(PretrainJob.kind, PretrainConfig)
-    config, sources = resolve(PretrainConfig, values, stored, RULES, Facts(sum(tokens), longest, width))
+    facts = Facts(sum(tokens), longest, model.get("hidden_size", 768), "next" in pretraining_for(model).heads)
+    config, sources = resolve(PretrainConfig, values, stored, RULES, facts)
     in_every_pass(config.objectives, pretraining_for(model).heads)  # Refuses an objective without its head.
     if config.global_batch_tokens < longest:
         raise UserError(

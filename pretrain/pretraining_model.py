@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, new_folder
-from pretrain.config import SIZES, PretrainConfig
+from pretrain.architecture import new_model_config
+from pretrain.config import PretrainConfig
 from pretrain.engine.job import ModelShape
 from pretrain.model.encoder import encode, load_pretrained, pack_layers, set_dropout
-from pretrain.model.encoders import DEFAULT_MODEL, pretraining_for
+from pretrain.model.encoders import pretraining_for
+from pretrain.model.model_files import usable_positions
 from pretrain.model.packing import Packed, to_device
 from pretrain.model.vocabulary_loss import AlignedDecoder
 from pretrain.objectives import OBJECTIVES
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairBatch
-
-MIN_POSITIONS = 512
 
 
 def _model_class(model_config: Json) -> Any:
@@ -39,12 +39,8 @@ def model_config_of(config: PretrainConfig, sets: list[ShardSet]) -> Any:
     if config.init:
         model_config = _stored_config(locate_model(config.init))
     else:
-        model_config = _model_class(DEFAULT_MODEL).config_class(
-            vocab_size=sets[0].tokenizer.size,
-            pad_token_id=sets[0].tokenizer.pad_id,
-            max_position_embeddings=max(MIN_POSITIONS, *(shard_set.max_tokens for shard_set in sets)),
-            **pretraining_for(DEFAULT_MODEL).config_for_size(*SIZES[config.size or "base"]),
-        )
+        values = new_model_config(config, sets)
+        model_config = _model_class(values).config_class.from_dict(values)
     set_dropout(model_config, *config.dropouts)
     return model_config
 
@@ -60,7 +56,8 @@ def write_model_config(folder: Path, config: PretrainConfig, sets: list[ShardSet
     model_config = model_config_of(config, sets)
     with new_folder(folder) as aside:
         model_config.save_pretrained(aside)
-        sets[0].tokenizer.save(aside, model_config.max_position_embeddings)
+        values = model_config.to_dict()
+        sets[0].tokenizer.save(aside, usable_positions(values), with_segments="type_vocab_size" in values)
 
 
 def starting_model(config_folder: Path, init: str | None = None, announce: bool = False) -> Any:

@@ -136,12 +136,15 @@ class TextTokenizer:
         }
         return cls._of(backend.to_str().encode(), config, "The new tokenizer")
 
-    def save(self, folder: Path, max_length: int | None = None) -> None:
+    def save(self, folder: Path, max_length: int | None = None, with_segments: bool = True) -> None:
+        """The last two describe the model that it is saved with."""
         folder.mkdir(exist_ok=True)
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
         if max_length is not None:
             config = {**self._config, "model_max_length": max_length}
+            if not with_segments:
+                config["model_input_names"] = ["input_ids", "attention_mask"]
             (folder / FILES[1]).write_text(json.dumps(config, indent=1, sort_keys=True))
 
     @cached_property

@@ -31,6 +31,9 @@ class TrainingConfig(Settings):
     clip_norm: float = setting(5.0, "The largest gradient norm; 0 turns clipping off.", ge=0)
     warmup_steps: int = setting(4000, "The learning rate rises linearly for this many steps.", ge=0)
     schedule: str = one_of(SCHEDULES, "inverse_sqrt", "How the learning rate changes after the warm-up.")
+    decay_share: float = setting(
+        0.3, "wsd lowers the learning rate to zero over this last part of the run.", gt=0, le=1
+    )
     plateau_factor: float = setting(
         0.4, "plateau multiplies the learning rate by this when validation loss stalls.", gt=0, le=1
     )

@@ -35,12 +35,14 @@ def choose_fast_paths(
             warn(f"The layers are not compiled, since {reason}.")
         return {FLASH: reason, COMPILED: reason}
     device, dtype = ranks.device, DTYPES[zero.precision]
-    flash = trained[0].flash_problem(device, dtype)
+    variants = {layer.variant: layer for layer in trained}.values()
+    flash = next(filter(None, [layer.flash_problem(device, dtype) for layer in variants]), None)
     if not (compiled := _why_not_compile(config, zero, ranks)):
         if ranks.is_first:
             log("Compiling the layers, which can take a minute. --set compile=false skips that.")
+        problems = (compile_problem(layer, device, dtype, tokens) for layer in variants)
         # All ranks or none, since compiled layers yield their gradients in another order.
-        compiled = next(filter(None, ranks.gather(compile_problem(trained[0], device, dtype, tokens))), None)
+        compiled = next(filter(None, ranks.gather(next(filter(None, problems), None))), None)
         if compiled and ranks.is_first:
             warn(f"The compiled layers are not used ({compiled}). Training is right, but slower.")
     for layer in trained:

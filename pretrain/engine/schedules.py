@@ -11,14 +11,29 @@ class Schedule:
     after_warmup: Callable[[float, int, int, int], float]
     # Whether the peak is multiplied by `plateau_factor` each time that the validation loss stalls.
     decays_on_plateau: bool = False
+    # Whether it also falls in a straight line to zero over the last `decay_share` of the steps.
+    has_final_decay: bool = False
 
-    def learning_rate(self, peak: float, step: int, warmup: int, total: int) -> float:
-        return peak * step / warmup if step <= warmup else self.after_warmup(peak, step, warmup, total)
+    def learning_rate(self, peak: float, step: int, warmup: int, total: int, decay_share: float) -> float:
+        if step <= warmup:
+            return peak * step / warmup
+        decay_steps = min(decay_share * total, total - warmup) if self.has_final_decay else 0
+        steps_left = total - step + 1
+        return self.after_warmup(peak, step, warmup, total) * (
+            steps_left / decay_steps if steps_left < decay_steps else 1
+        )
+
+
+def _cosine(peak: float, step: int, warmup: int, total: int) -> float:
+    return peak * (1 + math.cos(math.pi * (step - warmup - 1) / (total - warmup))) / 2
 
 
 SCHEDULES = {
     "inverse_sqrt": Schedule(lambda peak, step, warmup, total: peak * math.sqrt(max(warmup, 1) / step)),
     "linear": Schedule(lambda peak, step, warmup, total: peak * (total - step + 1) / (total - warmup)),
     "constant": Schedule(lambda peak, step, warmup, total: peak),
+    "cosine": Schedule(_cosine),
+    # Warm-up, stable, decay: as good as cosine, and the length is open until the decay starts (arXiv 2405.18392).
+    "wsd": Schedule(lambda peak, step, warmup, total: peak, has_final_decay=True),
     "plateau": Schedule(lambda peak, step, warmup, total: peak, decays_on_plateau=True),
 }

@@ -23,7 +23,8 @@ class TrainingState:
 
     def learning_rate(self, total_steps: int, config: TrainingConfig) -> float:
         peak = config.lr * self.plateau_scale
-        return SCHEDULES[config.schedule].learning_rate(peak, self.step, config.warmup_steps, total_steps)
+        schedule = SCHEDULES[config.schedule]
+        return schedule.learning_rate(peak, self.step, config.warmup_steps, total_steps, config.decay_share)
 
     def note_loss(self, loss: float, config: TrainingConfig) -> None:
         if self.lowest_loss is None or loss < self.lowest_loss:

@@ -1,25 +1,50 @@
 """Attention within each text of a packed row: a portable way, and one CUDA kernel that is checked against it."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from polyenc_core.console import warn
 from polyenc_core.errors import first_line
 from pretrain.model.packing import Packed
 
+# So narrow that a kernel whose window is off by one fails the check.
+_CHECKED_WINDOW = 3
+_QUERY_BLOCK = 256
+
+
+def within_window(queries: range, keys: range, window: int, device: torch.device) -> Tensor:
+    """[queries, keys]: whether the two positions are at most `window` apart."""
+    rows, columns = (torch.arange(span.start, span.stop, device=device) for span in (queries, keys))
+    return (rows[:, None] - columns).abs() <= window
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float, window: int | None) -> Tensor:
+    """All are [texts, heads, length, width]."""
+    attention, length = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale), query.shape[2]
+    if window is None or length <= window + 1:
+        return attention(query, key, value)
+    outputs = []
+    # Each block of queries reads only the keys near it, so time and memory grow linearly with the length.
+    for start in range(0, length, _QUERY_BLOCK):
+        queries = range(start, min(length, start + _QUERY_BLOCK))
+        keys = range(max(0, start - window), min(length, queries.stop + window))
+        parts = ((query, queries), (key, keys), (value, keys))
+        mask = within_window(queries, keys, window, query.device)
+        outputs.append(attention(*(part.narrow(2, span.start, len(span)) for part, span in parts), attn_mask=mask))
+    return torch.cat(outputs, 2)
+
 
 def portable_attention(
-    query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float
+    query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float, window: int | None = None
 ) -> Tensor:
     """All are [tokens, heads, width]. Texts of one length go through torch's own kernel together."""
     outputs = [
-        nn.functional.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), dropout_p=dropout, scale=scale
-        )
+        _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), dropout, scale, window)
         .transpose(1, 2)
         .flatten(0, 1)
         for q, k, v in zip(packed.by_run(query), packed.by_run(key), packed.by_run(value), strict=True)
@@ -28,20 +53,32 @@ def portable_attention(
 
 
 def flash_kernel(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, dropout: float, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: Tensor,
+    longest: int,
+    dropout: float,
+    scale: float,
+    window: int | None,
 ) -> Tensor:
     """One CUDA kernel for all lengths. `torch.nn.attention.varlen` wraps this operator, but without its dropout."""
+    options = {"scale": scale, "window_size_left": window, "window_size_right": window}
     output: Tensor = torch.ops.aten._flash_attention_forward(
-        query, key, value, bounds, bounds, longest, longest, dropout, False, False, scale=scale
+        query, key, value, bounds, bounds, longest, longest, dropout, False, False, **options
     )[0]
     return output
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float) -> Tensor:
-    return flash_kernel(query, key, value, packed.bounds, packed.longest, dropout, scale)
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float, window: int | None = None
+) -> Tensor:
+    return flash_kernel(query, key, value, packed.bounds, packed.longest, dropout, scale, window)
 
 
-def disagreement(kernel: Any, device: torch.device, dtype: torch.dtype, width: int) -> str | None:
+def disagreement(
+    kernel: Any, device: torch.device, dtype: torch.dtype, width: int, has_window: bool = False
+) -> str | None:
     """Why `kernel` cannot stand in for the portable attention, if it cannot."""
     lengths = np.array([1, 7, 7, 70, 130])
     packed = Packed.of(np.zeros(lengths.sum()), np.zeros(lengths.sum()), lengths, device)
@@ -50,7 +87,7 @@ def disagreement(kernel: Any, device: torch.device, dtype: torch.dtype, width: i
     def run(attention: Any, precision: torch.dtype, dropout: float) -> list[Tensor]:
         # As in a layer, they are slices of one product.
         inputs = noise[:3].transpose(0, 1).contiguous().to(precision).requires_grad_().unbind(1)
-        output = attention(*inputs, packed, dropout, width**-0.5)
+        output = attention(*inputs, packed, dropout, width**-0.5, _CHECKED_WINDOW if has_window else None)
         return [
             part.float() for part in (output.detach(), *torch.autograd.grad(output, inputs, noise[3].to(precision)))
         ]
@@ -71,13 +108,13 @@ def disagreement(kernel: Any, device: torch.device, dtype: torch.dtype, width: i
 
 
 @cache
-def flash_problem(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
+def flash_problem(device: torch.device, dtype: torch.dtype, width: int, has_window: bool) -> str | None:
     """Why heads of this width cannot use flash attention here, if they cannot."""
     if device.type != "cuda" or dtype == torch.float32:
         return "it needs a GPU and half precision"
     # The check must leave the dropout of the pass that it interrupts as it was.
     with torch.random.fork_rng([device]), torch.inference_mode(False), torch.enable_grad():
-        problem = disagreement(flash_attention, device, dtype, width)
+        problem = disagreement(flash_attention, device, dtype, width, has_window)
     if problem:
         warn(f"The fast attention kernel is not used ({problem}). Results are right, but slower.")
     return problem

@@ -1,16 +1,24 @@
 """Dropout for compiled code."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+# A random int32 for each row, and one for each column.
+DropoutKeys = tuple[Tensor, Tensor]
 
 
-def draw_keys(masks: int, rows: int, columns: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    """For each mask of `keyed_dropout`, a random int32 for each row and for each column."""
-
+def draw_keys(rows: int, columns: int, device: torch.device) -> DropoutKeys:
     def draw(count: int) -> Tensor:
         return torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32, device=device)
 
-    return [(draw(rows), draw(columns)) for _ in range(masks)]
+    return draw(rows), draw(columns)
+
+
+def apply_dropout(module: nn.Module | None, values: Tensor, keys: DropoutKeys | None) -> Tensor:
+    """Compiled code gives `keys`. A layer that lacks this dropout has None or an identity in its place."""
+    if not isinstance(module, nn.Dropout):
+        return values
+    return keyed_dropout(values, module.p, *keys) if keys else module(values)
 
 
 def keyed_dropout(values: Tensor, probability: float, row_keys: Tensor, column_keys: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def pack_layers(model: Any) -> None:
     if packing := _encoder(model.config).packing:
         layers = packing.layers(model.base_model)
         for number, layer in enumerate(layers):
-            layers[number] = PackedLayer(layer, packing.parts, model.config.num_attention_heads)
+            layers[number] = packing.layer(layer, model.config)
 
 
 def use_cpu_kernels(model: nn.Module) -> None:
@@ -90,7 +90,7 @@ def encode(model: Any, packed: Packed, positions: Tensor | None = None) -> Tenso
     *layers, last = packing.layers(model)
     for layer in layers:
         hidden = layer(hidden, packed)
-    return torch.as_tensor(last(hidden, packed, positions))
+    return packing.finish(model, last(hidden, packed, positions))
 
 
 def _encode_padded(model: Any, packed: Packed) -> Tensor:

@@ -26,7 +26,7 @@ class AlignedDecoder(nn.Module):
 
     def forward(self, outputs: Tensor) -> Tensor:
         weight: Tensor = self.weight
-        bias: Tensor = self.bias
+        bias: Tensor = weight.new_zeros(len(weight)) if self.bias is None else self.bias
         if extra := -len(bias) % ALIGNMENT:
             weight = nn.functional.pad(weight, (0, 0, 0, extra))
             bias = nn.functional.pad(bias, (0, extra), value=-math.inf)

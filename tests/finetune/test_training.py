@@ -20,6 +20,7 @@ from pretrain.engine.saving.run_folder import RunFolder, read_log
 from shards.tokenizer import TextTokenizer
 from tests.corpora import topic_pairs, write_conversations, write_lines
 from tests.finetune import paper
+from tests.pretrain.test_encoder import OWN_KEYS
 from tests.processes import polyenc, refusal, start_polyenc
 
 
@@ -101,7 +102,7 @@ def test_a_run_with_frozen_weights_moves_between_ranks_and_stages(tmp_path, smal
     assert len((moved / "valid.jsonl").read_text().splitlines()) == 60
 
 
-@pytest.mark.parametrize("kind", ["roberta", "distilbert", "mpnet"])
+@pytest.mark.parametrize("kind", ["modernbert", "roberta", "distilbert", "mpnet"])
 def test_other_encoders_train_and_score_as_their_padded_selves(tmp_path, small_encoder, task_files, kind):
     tokenizer = TextTokenizer.read(small_encoder)
     sizes = {
@@ -109,10 +110,10 @@ def test_other_encoders_train_and_score_as_their_padded_selves(tmp_path, small_e
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
         "hidden_dim" if kind == "distilbert" else "intermediate_size": 32,
+        **OWN_KEYS.get(kind, {}),
+        "pad_token_id": tokenizer.pad_id,
     }
-    config = AutoConfig.for_model(
-        kind, vocab_size=tokenizer.size, pad_token_id=tokenizer.pad_id, max_position_embeddings=40, **sizes
-    )
+    config = AutoConfig.for_model(kind, vocab_size=tokenizer.size, max_position_embeddings=40, **sizes)
     AutoModel.from_config(config).save_pretrained(tmp_path / "init")
     tokenizer.save(tmp_path / "init")
     (tmp_path / "init/1_Pooling").mkdir()

@@ -26,11 +26,19 @@ def _check(query, key, value, bounds, key_bounds, longest, is_causal):
             raise RuntimeError(f"FlashAttention needs {need}")
 
 
-def _texts(query, key, bounds, dropout, scale, seed):
+def _outside_window(length, left, right):
+    """Query i sees the keys from i - left to i + right, both included. None or a negative size is no limit."""
+    offsets = torch.arange(length) - torch.arange(length)[:, None]
+    left, right = (length if size is None or size < 0 else size for size in (left, right))
+    return (offsets < -left) | (offsets > right)
+
+
+def _texts(query, key, bounds, dropout, scale, seed, window):
     """Each text's rows, its attention weights [heads, queries, keys], and the factors by which dropout scales them."""
     generator = torch.Generator().manual_seed(seed)
     for rows in itertools.starmap(slice, itertools.pairwise(bounds.tolist())):
-        weights = (query[:, rows] @ key[:, rows].mT * scale).softmax(-1)
+        scores = query[:, rows] @ key[:, rows].mT * scale
+        weights = scores.masked_fill(_outside_window(scores.shape[-1], *window), -torch.inf).softmax(-1)
         kept = (torch.rand(weights.shape, generator=generator) >= dropout) / (1 - dropout) if dropout else 1
         yield rows, weights, kept
 
@@ -39,11 +47,15 @@ def _by_head(*tensors):
     return (tensor.transpose(0, 1).float() for tensor in tensors)
 
 
-def _forward(query, key, value, bounds, key_bounds, longest, longest_key, dropout, is_causal, debug, *, scale=None):
+def _forward(
+    query, key, value, bounds, key_bounds, longest, longest_key, dropout, is_causal, debug,
+    *, scale=None, window_size_left=None, window_size_right=None,
+):  # fmt: skip
     _check(query, key, value, bounds, key_bounds, min(longest, longest_key), is_causal)
     seed, output = int(torch.randint(2**31, ())) if dropout else 0, torch.empty_like(query)
     q, k, v = _by_head(query, key, value)
-    for rows, weights, kept in _texts(q, k, bounds, dropout, scale or q.shape[-1] ** -0.5, seed):
+    window = window_size_left, window_size_right
+    for rows, weights, kept in _texts(q, k, bounds, dropout, scale or q.shape[-1] ** -0.5, seed, window):
         output[rows] = ((weights * kept).to(query.dtype).float() @ v[:, rows]).transpose(0, 1)
     # The backward pass below needs no log-sum-exp, so only its shape is right.
     log_sum_exp, random_state = torch.zeros(q.shape[:2]), torch.tensor([seed, 0]).to(torch.uint64)
@@ -52,13 +64,13 @@ def _forward(query, key, value, bounds, key_bounds, longest, longest_key, dropou
 
 def _backward(
     gradient, query, key, value, output, log_sum_exp, bounds, key_bounds, longest, longest_key, dropout, is_causal,
-    random_state, unused, *, scale=None,
+    random_state, unused, *, scale=None, window_size_left=None, window_size_right=None,
 ):  # fmt: skip
     _check(query, key, value, bounds, key_bounds, min(longest, longest_key), is_causal)
     by_query, by_key, by_value = map(torch.empty_like, (query, key, value))
     g, q, k, v = _by_head(gradient, query, key, value)
-    scale = scale or q.shape[-1] ** -0.5
-    for rows, weights, kept in _texts(q, k, bounds, dropout, scale, int(random_state.long()[0])):
+    scale, window = scale or q.shape[-1] ** -0.5, (window_size_left, window_size_right)
+    for rows, weights, kept in _texts(q, k, bounds, dropout, scale, int(random_state.long()[0]), window):
         by_weights = g[:, rows] @ v[:, rows].mT * kept
         by_logits = weights * (by_weights - (by_weights * weights).sum(-1, keepdim=True)) * scale
         by_query[rows] = (by_logits @ k[:, rows]).transpose(0, 1)

@@ -1,5 +1,6 @@
 """Pre-training on GPUs, against plain PyTorch on the CPU."""
 
+import itertools
 import json
 
 import pytest
@@ -53,7 +54,8 @@ def test_training_and_resuming_equal_plain_pytorch(ranks, precision, layouts, tm
 
 def flash_problems():
     dtypes = (torch.bfloat16, torch.float16)
-    return {disagreement(flash_attention, torch.device("cuda"), dtype, width) for dtype in dtypes for width in (32, 64)}
+    cases = itertools.product(dtypes, (32, 64), (False, True))
+    return {disagreement(flash_attention, torch.device("cuda"), *case) for case in cases}
 
 
 def test_flash_attention_equals_the_portable_one():

@@ -1,6 +1,5 @@
 """Optimizers and a schedule that join the tables from outside the source, while a test or a rank asks for them."""
 
-import math
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -20,12 +19,12 @@ def adagrad(groups, lr, betas, eps):
     return torch.optim.Adagrad(groups, lr, lr_decay=0.1, eps=eps)
 
 
-def cosine(peak, step, warmup, total):
-    return peak * (1 + math.cos(math.pi * (step - warmup - 1) / (total - warmup))) / 2
+def halving(peak, step, warmup, total):
+    return peak / 2 ** (4 * (step - warmup - 1) // (total - warmup))
 
 
 OUTSIDE_OPTIMIZERS = {"sgd": Optimizer(sgd, ("momentum_buffer",)), "adagrad": Optimizer(adagrad, ("sum",))}
-OUTSIDE_SCHEDULES = {"cosine": Schedule(cosine)}
+OUTSIDE_SCHEDULES = {"halving": Schedule(halving)}
 OPTIMIZER_NAMES, SCHEDULE_NAMES = [*OPTIMIZERS, *OUTSIDE_OPTIMIZERS], [*SCHEDULES, *OUTSIDE_SCHEDULES]
 
 

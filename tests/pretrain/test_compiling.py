@@ -75,7 +75,7 @@ def test_the_check_tells_a_wrong_graph_from_a_right_one(spoil, problem, monkeypa
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("kind", ["bert", "distilbert"])
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "modernbert"])
 def test_a_pass_without_gradients_draws_the_same_dropout(kind, monkeypatch):
     monkeypatch.setattr(layers, "_compiled", lambda function: function)
     model, packed = tuned(reference_model(kind, dropout=0.2)), texts(np.array([3, 30, 8]))
@@ -84,7 +84,7 @@ def test_a_pass_without_gradients_draws_the_same_dropout(kind, monkeypatch):
         layer.is_compiled = True
     torch.manual_seed(1)
     first = with_gradients(model, encode(model, packed))
-    assert {name for name, value in model.named_parameters() if "layer." in name} <= first.keys()
+    assert {name for name, value in model.named_parameters() if ".layer" in f".{name}"} <= first.keys()
     with torch.no_grad():
         torch.manual_seed(1)
         replayed = encode(model, packed)

@@ -31,6 +31,10 @@ LENGTHS = np.array([1, 5, 5, 5, 17, 2, 9, 9])
 KINDS = [*ENCODERS, "electra"]
 PACKED = [kind for kind, encoder in ENCODERS.items() if encoder.packing]
 POSITIONS = torch.tensor([52, 0, 3, 16, 17, 40])
+# A token sees two on each side, so most texts are longer than the window. The third layer is global again.
+MODERNBERT_KEYS = {"local_attention": 4, "num_hidden_layers": 3, "global_attn_every_n_layers": 2}
+MODERNBERT_KEYS |= {f"{name}_token_id": 0 for name in ("pad", "cls", "sep", "bos", "eos")}
+OWN_KEYS = {"modernbert": MODERNBERT_KEYS}
 
 
 def texts(lengths=LENGTHS):
@@ -38,11 +42,11 @@ def texts(lengths=LENGTHS):
     return Packed.of(rng.integers(2, 50, lengths.sum()), rng.integers(0, 2, lengths.sum()), lengths, CPU)
 
 
-def reference_model(kind, dropout=0.0):
+def reference_model(kind, dropout=0.0, **keys):
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "initializer_range": 0.2}
     inner = {"hidden_dim" if kind == "distilbert" else "intermediate_size": 48}
     segments = {"type_vocab_size": 1} if "roberta" in kind else {}
-    config = AutoConfig.for_model(kind, vocab_size=50, **sizes, **inner, **segments)
+    config = AutoConfig.for_model(kind, vocab_size=50, **(sizes | inner | segments | OWN_KEYS.get(kind, {}) | keys))
     set_dropout(config, dropout, dropout)
     torch.manual_seed(0)
     return AutoModel.from_config(config, attn_implementation="eager").train()
@@ -124,7 +128,7 @@ def test_dropout_has_its_exact_probability(probability):
 @pytest.mark.parametrize("probability", [0.001, 0.1, 0.5])
 def test_keyed_dropout_has_its_probability_and_no_pattern(probability):
     torch.manual_seed(0)
-    outputs = keyed_dropout(torch.ones(4000, 768), probability, *draw_keys(1, 4000, 768, CPU)[0])
+    outputs = keyed_dropout(torch.ones(4000, 768), probability, *draw_keys(4000, 768, CPU))
     assert outputs.unique().tolist() == [0, pytest.approx(1 / (1 - probability))]
     noise = ((outputs == 0).double() - probability) / (probability * (1 - probability)) ** 0.5
     # A sum of two keys would show in the four corners of a rectangle.
@@ -144,16 +148,18 @@ def test_dropout_scales_what_it_keeps_in_both_passes():
     torch.testing.assert_close(outputs, values * values.grad)
 
 
-def test_attention_with_dropout_equals_the_formula_under_the_same_mask():
+@pytest.mark.parametrize("window", [None, 3])
+def test_attention_with_dropout_equals_the_formula_under_the_same_mask(window):
     packed, heads = texts(), 3
     inputs = [torch.randn(LENGTHS.sum(), heads, 8, requires_grad=True) for _ in range(3)]
     torch.manual_seed(5)
-    fast = cpu_attention(*inputs, packed, 0.3, 0.4)
+    fast = cpu_attention(*inputs, packed, 0.3, 0.4, window)
     torch.manual_seed(5)
     masks = draw_kept(heads * int((LENGTHS**2).sum()), 0.3).split((heads * LENGTHS**2).tolist())
     outputs = []
     for query, key, value, mask in zip(*(part.split(LENGTHS.tolist()) for part in inputs), masks, strict=True):
-        weights = (0.4 * torch.einsum("ihw,jhw->hij", query, key)).softmax(-1)
+        seen = torch.ones(len(query), len(query)).tril(window or 99).triu(-(window or 99))
+        weights = (0.4 * torch.einsum("ihw,jhw->hij", query, key) + seen.log()).softmax(-1)
         outputs.append(torch.einsum("hij,jhw->ihw", weights * mask.view_as(weights) / 0.7, value))
     plain, direction = torch.cat(outputs), torch.randn_like(fast)
     torch.testing.assert_close(fast, plain)
@@ -161,10 +167,10 @@ def test_attention_with_dropout_equals_the_formula_under_the_same_mask():
 
 
 def test_the_check_of_a_fast_kernel_tells_right_from_wrong():
-    def across_texts(query, key, value, packed, dropout, scale):
+    def across_texts(query, key, value, packed, dropout, scale, window):
         return portable_attention(query, key, value, texts(np.array([len(query)])), dropout, scale)
 
-    def without_dropout(query, key, value, packed, dropout, scale):
+    def without_dropout(query, key, value, packed, dropout, scale, window):
         return portable_attention(query, key, value, packed, 0.0, scale)
 
     def missing(*_):
@@ -175,6 +181,13 @@ def test_the_check_of_a_fast_kernel_tells_right_from_wrong():
     assert [disagreement(kernel, CPU, torch.bfloat16, 64) for kernel in kernels] == [
         None, None, "its output or gradient differs", "its dropout is wrong", "no kernel",
     ]  # fmt: skip
+
+    def changing(window):
+        return lambda *inputs: portable_attention(*inputs[:-1], window(inputs[-1]))
+
+    kernels = (cpu_attention, changing(lambda _: None), changing(lambda w: w + 1), changing(lambda w: w - 1))
+    problems = [disagreement(kernel, CPU, torch.bfloat16, 64, has_window=True) for kernel in kernels]
+    assert problems == [None, *["its output or gradient differs"] * 3]
 
 
 @pytest.mark.parametrize("rows", [0, 1, 30])
@@ -229,7 +242,8 @@ def counted_flops(forward):
 @pytest.mark.parametrize("positions", [None, POSITIONS], ids=["everywhere", "at some positions"])
 @pytest.mark.parametrize("kind", PACKED)
 def test_the_flops_that_mfu_counts_are_those_that_run(kind, positions):
-    model, outputs = tuned(reference_model(kind, dropout=0.1)), None if positions is None else len(positions)
+    keys = {"local_attention": 128} if kind == "modernbert" else {}  # The CPU's kernel masks whole squares.
+    model, outputs = tuned(reference_model(kind, dropout=0.1, **keys)), None if positions is None else len(positions)
     assert counted_flops(lambda: encode(model, texts(), positions)) == training_flops(model.config, LENGTHS, outputs)
 
 
@@ -248,7 +262,7 @@ def test_the_flops_of_each_pretraining_head_are_those_that_run(kind):
         assert counted_flops(partial(head.logits, model, outputs)) == 6 * 7 * head.multiplications(config)
 
 
-@pytest.mark.parametrize("kind", PACKED)
+@pytest.mark.parametrize("kind", [kind for kind in PACKED if kind != "modernbert"])
 def test_a_config_that_the_packed_layer_would_ignore_is_refused(kind):
     for key, value in {"sliding_window": 4, "position_embedding_type": "relative_key", "is_decoder": True}.items():
         stock = reference_model(kind)

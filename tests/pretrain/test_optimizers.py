@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import get_cosine_schedule_with_warmup, get_linear_schedule_with_warmup, get_wsd_schedule
 
 from polyenc_core.errors import UserError
 from pretrain.config import PretrainConfig
@@ -29,6 +30,8 @@ LEARNING_RATES = {
     "constant": [0.25, 1, 1, 1],
     "plateau": [0.25, 1, 1, 1],
     "cosine": [0.25, 1, 0.5, math.sin(math.pi / 24) ** 2],
+    "wsd": [0.25, 1, 1, 1 / 4.8],
+    "halving": [0.25, 1, 0.25, 0.125],
 }
 
 
@@ -47,7 +50,7 @@ def runs(tmp_path_factory, command):
             command(folder / part / f"{name}-{stage}", STEPS, optimizer=name, zero_stage=stage, save_steps=1)
             for name, stage in CASES
         ]
-        commands.append(command(folder / part / "cosine", STEPS, schedule="cosine", warmup_steps=1, save_steps=1))
+        commands.append(command(folder / part / "halving", STEPS, schedule="halving", warmup_steps=1, save_steps=1))
         on_ranks(2, _run_with_outside_rows, commands)
 
     train("unbroken")
@@ -67,8 +70,8 @@ def test_an_optimizer_matches_plain_pytorch_and_resumes_with_its_state(name, sta
 
 @pytest.mark.slow
 def test_a_schedule_from_outside_drives_a_run(runs):
-    assert logged(runs / "resumed" / "cosine", "lr") == pytest.approx([2e-3, 2e-3, 1e-3])
-    assert_identical(runs / "resumed" / "cosine", runs / "unbroken" / "cosine", STEPS)
+    assert logged(runs / "resumed" / "halving", "lr") == pytest.approx([2e-3, 2e-3, 5e-4])
+    assert_identical(runs / "resumed" / "halving", runs / "unbroken" / "halving", STEPS)
 
 
 @pytest.mark.parametrize("name", SCHEDULE_NAMES)
@@ -82,10 +85,26 @@ def test_a_schedule_gives_its_learning_rates_and_only_plateau_follows_the_loss(n
         assert stalled.learning_rate(16, config) == found[2] * (0.4 if name == "plateau" else 1)
 
 
+@pytest.mark.parametrize(
+    ("keys", "reference"),
+    [
+        ({"schedule": "cosine"}, partial(get_cosine_schedule_with_warmup, num_training_steps=90)),
+        ({"schedule": "wsd"}, partial(get_wsd_schedule, num_decay_steps=30, num_stable_steps=60, decay_type="linear")),
+        # The decay cannot begin before the warm-up has ended.
+        ({"schedule": "wsd", "decay_share": 1}, partial(get_linear_schedule_with_warmup, num_training_steps=90)),
+    ],
+)
+def test_after_the_warm_up_a_schedule_equals_hugging_faces(keys, reference):
+    config = TrainingConfig(lr=1, warmup_steps=10, **keys)
+    factor = reference(torch.optim.SGD([torch.zeros(1)]), num_warmup_steps=0).lr_lambdas[0]
+    found = [TrainingState(step).learning_rate(100, config) for step in range(11, 101)]
+    assert found == pytest.approx([factor(done) for done in range(90)])
+
+
 def test_names_that_are_unknown_or_unsupported_are_refused():
     for keys, message in [
         ({"optimizer": "sgd"}, f"Choose one of {', '.join(OPTIMIZERS)}"),
-        ({"schedule": "cosine"}, f"Choose one of {', '.join(SCHEDULES)}"),
+        ({"schedule": "halving"}, f"Choose one of {', '.join(SCHEDULES)}"),
         ({"schedule": "plateau"}, "is for fine-tuning"),
     ]:
         with pytest.raises(UserError, match=f"(?i){message}"):

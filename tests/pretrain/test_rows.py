@@ -75,17 +75,17 @@ def _with_example(heading, *commands):
     return [main(list(map(str, words))) for words in commands]
 
 
-def assert_first_step_is(run, model, logits_of, batch, tokens, targets):
+def assert_first_step_is(run, model, logits_of, batch, tokens, targets, tolerance=1e-4):
     """Against Hugging Face's own model, on padded texts."""
     rows = {"input_ids": tokens, "token_type_ids": batch.segments, "attention_mask": np.ones(len(tokens))}
     logits = logits_of(model(**{name: padded(row, batch.lengths) for name, row in rows.items()}))
     loss = nn.functional.cross_entropy(logits.flatten(0, 1), padded(targets, batch.lengths, NOT_MASKED).flatten())
     loss.backward()
-    assert logged(run)[0] == pytest.approx(loss.item(), rel=1e-5)
+    assert logged(run)[0] == pytest.approx(loss.item(), rel=tolerance / 10)
     gradients = {
         f"exp_avg/{name}": torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()
     }
-    assert_state_close({k: v for k, v in state_of(run, 1).items() if k.startswith("exp_avg/")}, gradients, 1e-4)
+    assert_state_close({k: v for k, v in state_of(run, 1).items() if k.startswith("exp_avg/")}, gradients, tolerance)
 
 
 def test_the_manuals_objective_trains(tmp_path, command, toy_bert, small_shards):

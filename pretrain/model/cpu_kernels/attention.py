@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pretrain.model.attention import within_window
 from pretrain.model.cpu_kernels.dropout import draw_kept
 from pretrain.model.packing import Packed
 
@@ -35,7 +36,14 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float
+        context: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        packed: Packed,
+        dropout: float,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
         shape, heads = query.shape, query.shape[1]
         runs = tuple((texts * heads, length) for texts, length in packed.runs)
@@ -49,7 +57,11 @@ class _Attention(torch.autograd.Function):
         weights, output = torch.empty(len(kept)), torch.empty_like(query)
         rows = (_matrices(part, runs) for part in (query, key, value, output))
         for q, k, v, out, weight, keep in zip(*rows, _squares(weights, runs), _squares(kept, runs), strict=True):
-            torch.softmax(torch.bmm(q, k.mT), -1, out=weight)
+            scores, text = torch.bmm(q, k.mT), range(q.shape[1])
+            if window is not None and len(text) > window + 1:
+                # These weights become zero, so the backward pass needs no mask.
+                scores.masked_fill_(~within_window(text, text, window, q.device), -torch.inf)
+            torch.softmax(scores, -1, out=weight)
             torch.bmm(keep.float().mul_(weight), v, out=out)
         context.save_for_backward(query, key, value, weights, kept, indices, order)
         context.settings = runs, dropout, scale
@@ -75,10 +87,12 @@ class _Attention(torch.autograd.Function):
         d_query *= scale
         d_value /= 1 - dropout
         parts = (part.index_select(0, indices).view(gradient.shape) for part in (d_query, d_key, d_value))
-        return *parts, None, None, None
+        return *parts, None, None, None, None
 
 
-def cpu_attention(query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float) -> Tensor:
+def cpu_attention(
+    query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float, window: int | None = None
+) -> Tensor:
     """All are [tokens, heads, width]. It computes in fp32."""
-    output: Tensor = _Attention.apply(query, key, value, packed, dropout, scale)  # type: ignore[no-untyped-call]
+    output: Tensor = _Attention.apply(query, key, value, packed, dropout, scale, window)  # type: ignore[no-untyped-call]
     return output.to(query.dtype)

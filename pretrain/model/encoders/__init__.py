@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
-from pretrain.model.encoders.bert import BERT
+from pretrain.model.encoders.bert import BERT, new_bert_config
 from pretrain.model.encoders.distilbert import DISTILBERT
-from pretrain.model.encoders.family import Encoder, Pretraining, beyond_full_attention
-from pretrain.model.encoders.roberta import ROBERTA
+from pretrain.model.encoders.family import Encoder, Pretraining
+from pretrain.model.encoders.modernbert import MODERNBERT, new_modernbert_config
+from pretrain.model.encoders.roberta import ROBERTA, XLM_ROBERTA
 
 # Any architecture without a row runs padded, through Hugging Face's own forward pass.
 PADDED = Encoder(
@@ -17,20 +18,23 @@ PADDED = Encoder(
 # By the model_type in config.json.
 ENCODERS = {
     "bert": BERT,
+    "modernbert": MODERNBERT,
     "roberta": ROBERTA,
-    "xlm-roberta": ROBERTA,
+    "xlm-roberta": XLM_ROBERTA,
     "distilbert": DISTILBERT,
-    "camembert": replace(ROBERTA, packing=None),
-    "mpnet": replace(ROBERTA, packing=None),
+    "camembert": replace(ROBERTA, packing=None, pretraining=None),
+    "mpnet": replace(ROBERTA, packing=None, pretraining=None),
 }
-# The model config of a run from scratch. The oldest BERTs name no model_type either.
+# Those that --encoder starts from scratch: the family's own keys of config.json, from layers, width and tokenizer.
+NEW_CONFIGS = {"bert": new_bert_config, "modernbert": new_modernbert_config}
+# The oldest BERTs name no model_type.
 DEFAULT_MODEL: Json = {"model_type": "bert"}
 
 
 def encoder_for(config: Json) -> Encoder:
     model_type = (DEFAULT_MODEL | config)["model_type"]
     encoder = ENCODERS.get(model_type, PADDED)
-    if encoder.packing and (key := beyond_full_attention(config)):
+    if encoder.packing and (key := encoder.packing.ignored_key(config)):
         raise UserError(
             f"This {model_type} model has {key}={config[key]} in its config.json, which its packed layers would "
             "ignore. Choose another model, or remove that key if the model was trained without it."

@@ -1,11 +1,11 @@
 """BERT."""
 
+from collections.abc import Callable
 from typing import Any
 
 from polyenc_core.storage import Json
-from pretrain.model.encoders.family import Encoder, Packing, Parts, Pretraining, PretrainingHead
-
-HEAD_WIDTH = 64
+from pretrain.model.encoders.family import Encoder, Packing, Parts, Pretraining, PretrainingHead, mlm_multiplications
+from shards.tokenizer import TextTokenizer
 
 
 def embed(model: Any, packed: Any, first_position: int = 0) -> Any:
@@ -26,25 +26,30 @@ def _parts(layer: Any) -> Parts:
     )
 
 
-def _config_for_size(layers: int, width: int) -> Json:
-    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width}
-    return {**sizes, "num_attention_heads": width // HEAD_WIDTH}
+def packed_layer(original: Any, config: Any, parts: Callable[[Any], Parts] = _parts) -> Any:
+    from pretrain.model.bert_layer import BertLayer
+
+    return BertLayer(original, config, parts)
+
+
+def new_bert_config(layers: int, width: int, tokenizer: TextTokenizer) -> Json:
+    return {"intermediate_size": 4 * width}
 
 
 _HEADS = {
     "mlm": PretrainingHead(
         logits=lambda model, outputs: model.cls.predictions(outputs),
-        multiplications=lambda config: config.hidden_size * (config.hidden_size + config.vocab_size),
+        multiplications=mlm_multiplications,
     ),
     "next": PretrainingHead(
         logits=lambda model, outputs: model.cls.seq_relationship(model.bert.pooler(outputs[:, None])),
         multiplications=lambda config: config.hidden_size * (config.hidden_size + 2),
     ),
 }
-PACKING = Packing(embed, lambda model: model.encoder.layer, _parts)
+PACKING = Packing(embed, lambda model: model.encoder.layer, packed_layer)
 BERT = Encoder(
     hidden_dropouts=("hidden_dropout_prob",),
     attention_dropouts=("attention_probs_dropout_prob",),
     packing=PACKING,
-    pretraining=Pretraining("BertForPreTraining", _config_for_size, _HEADS),
+    pretraining=Pretraining("BertForPreTraining", _HEADS),
 )

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from pretrain.model.encoders.bert import packed_layer
 from pretrain.model.encoders.family import Encoder, Packing, Parts, layer_flops
 
 
@@ -25,6 +26,6 @@ def _parts(layer: Any) -> Parts:
 DISTILBERT = Encoder(
     hidden_dropouts=("dropout",),
     attention_dropouts=("attention_dropout",),
-    packing=Packing(_embed, lambda model: model.transformer.layer, _parts),
+    packing=Packing(_embed, lambda model: model.transformer.layer, partial(packed_layer, parts=_parts)),
     flops=partial(layer_flops, inner_key="hidden_dim"),
 )

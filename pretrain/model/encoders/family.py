@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from polyenc_core.arrays import Ints
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Parts(NamedTuple):
-    """The modules of a layer that `PackedLayer` runs and compiles."""
+    """The modules of a layer like BERT's, which each family names in its own way."""
 
     query_key_value: tuple[nn.Linear, nn.Linear, nn.Linear]
     attention_dropout: nn.Dropout
@@ -28,7 +28,7 @@ class Parts(NamedTuple):
 
 
 def beyond_full_attention(config: Json) -> str | None:
-    """A key that asks for more than `PackedLayer` does, in which each token attends to all of its text alike."""
+    """A key that asks for more than BERT's layer does, in which each token attends to all of its text alike."""
     if config.get("position_embedding_type") not in (None, "absolute"):
         return "position_embedding_type"
     keys = ("sliding_window", "local_attention", "rope_parameters", "is_decoder", "is_causal", "add_cross_attention")
@@ -47,7 +47,14 @@ def layer_flops(config: Any, lengths: Ints, outputs: int, inner_key: str = "inte
 class Packing:
     embed: Callable[[Any, Packed], Tensor]  # A model and its texts, to [1, tokens, width].
     layers: Callable[[Any], Any]  # A model's ModuleList.
-    parts: Callable[[Any], Parts]
+    layer: Callable[[Any, Any], Any]  # From one of those layers and the config, to its `PackedLayer`.
+    finish: Callable[[Any, Tensor], Tensor] = lambda model, hidden: hidden  # What follows the last layer.
+    ignored_key: Callable[[Json], str | None] = beyond_full_attention  # A config that has one is refused.
+
+
+def mlm_multiplications(config: Any) -> int:
+    """Of a dense layer and then the decoder."""
+    return int(config.hidden_size * (config.hidden_size + config.vocab_size))
 
 
 @dataclass(frozen=True)
@@ -59,8 +66,8 @@ class PretrainingHead:
 @dataclass(frozen=True)
 class Pretraining:
     model_class: str  # Its name in transformers.
-    config_for_size: Callable[[int, int], Json]  # From layers and width.
     heads: dict[str, PretrainingHead]  # Each is named after the objective that it was made for.
+    layers_by_size: Mapping[str, int] = field(default_factory=dict)  # Where a --size has other layers than BERT's.
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,16 @@
 from dataclasses import replace
 
 from pretrain.model.encoders.bert import BERT, PACKING, embed
+from pretrain.model.encoders.family import Pretraining, PretrainingHead, mlm_multiplications
 
+_MLM = PretrainingHead(
+    logits=lambda model, outputs: model.lm_head(outputs),
+    multiplications=mlm_multiplications,
+)
 ROBERTA = replace(
     BERT,
     packing=replace(PACKING, embed=lambda model, packed: embed(model, packed, model.config.pad_token_id + 1)),
-    pretraining=None,
+    pretraining=Pretraining("RobertaForMaskedLM", {"mlm": _MLM}),
     reserved_positions=lambda config: config.get("pad_token_id", 1) + 1,
 )
+XLM_ROBERTA = replace(ROBERTA, pretraining=Pretraining("XLMRobertaForMaskedLM", {"mlm": _MLM}))
