@@ -133,6 +133,8 @@ def trainer_loop(gate, model_config, batches, precision, compiles):
     import torch
     import transformers as hf
 
+    from pretrain.pretraining_model import starting_model
+
     class Pause(hf.TrainerCallback):
         def on_train_begin(self, *_, **__):
             gate.between_steps()
@@ -164,7 +166,7 @@ def trainer_loop(gate, model_config, batches, precision, compiles):
     collator = hf.DataCollatorForLanguageModeling(
         hf.AutoTokenizer.from_pretrained(model_config), pad_to_multiple_of=8 if on_gpu else None
     )
-    model = hf.BertForPreTraining(hf.BertConfig.from_pretrained(model_config))
+    model = starting_model(Path(model_config))  # Hugging Face's own class, untouched.
     pairs = [pair for batch in batches for pair in batch]
     hf.Trainer(model, arguments, collator, pairs, callbacks=[Pause()]).train()
 

@@ -1,7 +1,7 @@
 """Pre-training speed and memory against transformers' Trainer, and two ranks against one.
 
-All contenders train the same model on pairs of the same set, with joint objectives, dropout, and equal precision and
-threads.
+All contenders train the same model on pairs of the same set, with equal precision and threads. BERT has joint
+objectives and dropout. ModernBERT has MLM alone and no dropout, as it was released.
 """
 
 import json
@@ -24,6 +24,7 @@ from shards.stream.batches import PairStream
 OURS, PADDED, GROUPED = "polyenc", "Trainer, padded", "Trainer, grouped by length"
 COMPILED = "Trainer, grouped and compiled"
 PRODUCT_SECONDS = 3
+RECIPES = {"bert": {"objectives": "joint"}, "modernbert": {"objectives": "mlm", "dropout": 0}}
 # An operator counts under the first pattern that its name matches.
 KINDS_OF_WORK = {
     "Matrix products of the linear layers": r"aten::(add)?mm$|_linear_pointwise",
@@ -34,22 +35,25 @@ KINDS_OF_WORK = {
 
 
 def pretrain_words(args, out, batch_tokens, **keys):
-    keys = {"objectives": "joint", "valid_tokens": 1, "valid_steps": 10**9, "save_minutes": 10**9, **keys}
+    uninterrupted = {"valid_tokens": 1, "valid_steps": 10**9, "save_minutes": 10**9}
+    keys = {"encoder": args.encoder, **RECIPES[args.encoder], **uninterrupted, **keys}
     words = ["pretrain", "--data", args.data, "--out", out, "--size", args.size or "base", "--steps", 10**6]
     return [*words, "--global-batch-tokens", batch_tokens, *(f"--set={key}={value}" for key, value in keys.items())]
 
 
-def peer_batches(shards, batch_tokens, pairs, count, warm_up):
+def peer_batches(shards, batch_tokens, pairs, count, warm_up, predicts_next):
     """Batches in the stream's order, and in that of Trainer's own sampler for grouping by length."""
     import torch
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
     stream, examples, groups = PairStream([shards], batch_tokens, seed=0), [], max(200, count + warm_up + 1)
     for step in range(2 * groups):
-        batch = stream.batch(step, masks=False)
+        batch = stream.batch(step, masks=False, false_labels=predicts_next)
         rows = (np.split(row, batch.lengths.cumsum()[:-1]) for row in (batch.tokens, batch.segments))
         examples += [
             {"input_ids": ids.tolist(), "token_type_ids": segments.tolist(), "next_sentence_label": int(is_false)}
+            if predicts_next
+            else {"input_ids": ids.tolist()}
             for ids, segments, is_false in zip(*rows, batch.is_false, strict=False)
         ]
     lengths = [len(example["input_ids"]) for example in examples[: groups * pairs]]
@@ -116,11 +120,12 @@ def speed(args, device, folder):
     from pretrain.engine.zero.engine import DTYPES, zero_config_on
     from pretrain.pretraining_model import write_model_config
 
-    shards, config = ShardSet(args.data), PretrainConfig(data=[args.data], size=args.size or "base")
+    shards = ShardSet(args.data)
+    config = PretrainConfig(data=[args.data], encoder=args.encoder, size=args.size or "base", **RECIPES[args.encoder])
     on_gpu, precision = device.type == "cuda", zero_config_on(device, config).precision
     pairs, steps = args.pairs or (200 if on_gpu else 16), args.steps or (20 if on_gpu else 1)
     batch_tokens = round(pairs * shards.manifest["train"]["tokens"] / shards.manifest["train"]["pairs"])
-    batches = peer_batches(shards, batch_tokens, pairs, args.rounds * steps, steps)
+    batches = peer_batches(shards, batch_tokens, pairs, args.rounds * steps, steps, config.objectives == "joint")
     write_model_config(folder / "blueprint", config, [shards])
     variants = {OURS: {}}
     if on_gpu:
@@ -143,7 +148,7 @@ def speed(args, device, folder):
                 turns[each] += taken
         profiled = contenders[OURS].take_turn(3 * steps, profiled=True)
         save_seconds = contenders[OURS].take_turn(0).seconds
-    say(f"\nBERT-{config.size}, {precision}; {pairs} pairs or {batch_tokens:,} tokens a step.")
+    say(f"\n{config.encoder}-{config.size}, {precision}; {pairs} pairs or {batch_tokens:,} tokens a step.")
     padding = {name: padding_share(own[steps:-1]) for name, own in batches.items()}
     show_table(
         [

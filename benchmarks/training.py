@@ -16,6 +16,7 @@ from benchmarks.pretraining import scaling, speed
 from polyenc_core.console import say, show_table
 from polyenc_core.processes import usable_cores
 from pretrain.config import SIZES
+from pretrain.model.encoders import NEW_CONFIGS
 
 # Each prints its details, and returns its rows of the summary.
 PARTS = {part.__name__: part for part in (speed, scaling, finetuning, communication)}
@@ -27,6 +28,7 @@ def main():
     parser.add_argument("--train", metavar="FILE", help="The task file for fine-tuning.")
     parser.add_argument("--part", choices=PARTS, action="append", help="May be repeated. Default: all.")
     parser.add_argument("--size", choices=SIZES, help="Default: base; for fine-tuning on a CPU, small.")
+    parser.add_argument("--encoder", choices=NEW_CONFIGS, default="bert", help="For the parts speed and scaling.")
     parser.add_argument("--zero-stage", type=int, help="For the race with Trainer. Default: polyenc's own.")
     parser.add_argument("--rounds", type=int, default=5, help="Turns of each contender. Default: 5.")
     parser.add_argument("--scaling-rounds", type=int, default=2, help="The same for two ranks against one. Default: 2.")

@@ -106,6 +106,10 @@ class PretrainConfig(TrainingConfig):
         "alternate MLM and next-prediction steps (the paper), joint on one batch (BERT), or one objective alone.",
     )
     mask_share: float = setting(0.15, "The fraction of tokens that MLM predicts.", gt=0, le=1)
+    final_mask_share: float | None = setting(
+        None, "Let mask_share fall in a straight line, to reach this at the last step.", gt=0, le=1
+    )
+    mask_whole_words: bool = setting(False, "Mask all the tokens of a word together.")
     data_kind: Literal["prose", "conversation"] | None = setting(
         None, "Warn if the shards are of the other kind.", runtime=True
     )
@@ -122,6 +126,8 @@ class PretrainConfig(TrainingConfig):
             raise ValueError("--data is missing. Give the folder that `polyenc shard` wrote")
         if self.weights and (len(self.weights) != len(self.data) or min(self.weights) <= 0):
             raise ValueError(f"--weights needs a number above 0 for each of the {len(self.data)} --data sets")
+        if self.final_mask_share and self.final_mask_share > self.mask_share:
+            raise ValueError(f"final_mask_share is above mask_share, {self.mask_share}, where it starts. Lower it")
         if SCHEDULES[self.schedule].decays_on_plateau:
             others = ", ".join(name for name, row in SCHEDULES.items() if not row.decays_on_plateau)
             raise ValueError(f"The {self.schedule} schedule is for fine-tuning. Choose one of {others}")

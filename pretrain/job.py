@@ -21,6 +21,7 @@ from pretrain.model.model_files import model_fingerprint, read_model_config, usa
 from pretrain.objectives import in_every_pass
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
+from shards.stream.word_boundaries import word_boundaries
 from shards.tokenizer import TextTokenizer
 
 if TYPE_CHECKING:
@@ -87,6 +88,8 @@ def plan_pretraining(values: Values, run: RunFolder) -> PretrainJob:
     facts = Facts(sum(tokens), longest, model.get("hidden_size", 768), "next" in pretraining_for(model).heads)
     config, sources = resolve(PretrainConfig, values, stored, RULES, facts)
     in_every_pass(config.objectives, pretraining_for(model).heads)  # Refuses an objective without its head.
+    if config.mask_whole_words:
+        word_boundaries(sets[0].tokenizer)  # Refuses a tokenizer that does not mark its words.
     if config.global_batch_tokens < longest:
         raise UserError(
             f"--global-batch-tokens {config.global_batch_tokens} is less than one pair, which may have {longest}. "
@@ -157,7 +160,7 @@ class PretrainJob(Job):
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from pretrain.task import PretrainTask
 
-        return PretrainTask(self.config, run, ranks)
+        return PretrainTask(self.config, run, ranks, self.total_steps)
 
     @staticmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None:

@@ -18,6 +18,7 @@ from pretrain.model.packing import chunks_needed, split_by_length
 from pretrain.objectives import OBJECTIVES, cycle_of, in_every_pass, trained_by
 from pretrain.pretraining_model import PretrainingInputs, PretrainingModel, shape_of, starting_model
 from shards.stream.batches import NOT_MASKED, PairBatch, PairStream
+from shards.stream.masking import Masking
 
 _SHOWN_PAIRS = 4
 
@@ -37,7 +38,7 @@ def _sums(logits: dict[str, Tensor], inputs: PretrainingInputs) -> dict[str, dic
 
 
 class PretrainTask(Task):
-    def __init__(self, config: PretrainConfig, run: RunFolder, ranks: Ranks) -> None:
+    def __init__(self, config: PretrainConfig, run: RunFolder, ranks: Ranks, total_steps: int) -> None:
         self._config, self._ranks = config, ranks
         sets = open_sets(config)
         original = starting_model(run.model_config, config.init, announce=ranks.is_first)
@@ -49,12 +50,14 @@ class PretrainTask(Task):
         self.measures = tuple(f"{name}_{measure}" for name in self._objectives for measure in OBJECTIVES[name].measures)
         self.most_counts = 1 + len(self._objectives)
         self._tokenizer = sets[0].tokenizer
-        self._stream = PairStream(sets, config.global_batch_tokens, config.seed, config.weights, config.mask_share)
+        masking = Masking(config.mask_share, config.mask_whole_words, config.final_mask_share, total_steps)
+        self._stream = PairStream(sets, config.global_batch_tokens, config.seed, config.weights, masking)
         self.valid_steps = None
         if any(shard_set.manifest["valid"]["pairs"] for shard_set in sets):
             self.valid_steps = config.valid_steps
-            # The seed is fixed, so that runs can be compared on the same masks.
-            self._held_out = PairStream(sets, config.valid_tokens, 0, config.weights, config.mask_share, "valid")
+            # The seed and the share are fixed, so that steps and runs can be compared on the same masks.
+            masking = Masking(config.final_mask_share or config.mask_share, config.mask_whole_words)
+            self._held_out = PairStream(sets, config.valid_tokens, 0, config.weights, masking, "valid")
 
     def _corrupted(self, draw: Callable[..., PairBatch], objectives: list[str]) -> PairBatch:
         rows = [OBJECTIVES[name] for name in objectives]

@@ -3,6 +3,7 @@
 import re
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import field_validator
 
@@ -75,8 +76,15 @@ class TokenizerConfig(CorpusOptions):
 class ShardConfig(TokenizerConfig):
     tokenizer: str | None = setting(None, "A folder, run or Hub id. Without it, a tokenizer is trained.", flag="MODEL")
     max_tokens: int = setting(256, "The longest pair, special tokens included.", flag="N", ge=16, le=MAX_PAIR_TOKENS)
+    long_texts: bool = setting(False, "In prose, fill each pair with whole sentences, up to --max-tokens.", flag="")
     shard_size: float = setting(128, "The size of each tar, in MB.", flag="MB", gt=0)
     valid_share: float = setting(0.005, "The fraction of documents or threads held out for validation.", ge=0, lt=1)
     seed: int = setting(0, "Decides the shuffle and the validation split.", ge=0)
     tmp_dir: str | None = setting(None, "Where to keep intermediate files.", flag="DIR", runtime=True)
     workers: int | None = setting(None, "Processes to use.", auto="one for each core", ge=1, runtime=True)
+
+    def defining(self) -> dict[str, Any]:
+        keys = super().defining()
+        if not self.long_texts:  # What was stored before this key existed must still match its command.
+            del keys["long_texts"]
+        return keys

@@ -62,6 +62,8 @@ def show_counts(shard_set: ShardSet) -> None:
             f"{unknown:.0%} of the tokens are unknown to this tokenizer. Choose one for the text's language, "
             "or leave out --tokenizer."
         )
+    if manifest["settings"].get("long_texts") and not manifest["counts"].get("prose_pairs"):
+        warn("--long-texts changes only prose, and these inputs are conversations, whose contexts fill a pair anyway.")
     if not summary["valid"]["pairs"] and manifest["settings"].get("valid_share"):
         warn("There are too few documents to hold one out, so training will have no validation.")
 

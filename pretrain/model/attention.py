@@ -33,9 +33,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: fl
     for start in range(0, length, _QUERY_BLOCK):
         queries = range(start, min(length, start + _QUERY_BLOCK))
         keys = range(max(0, start - window), min(length, queries.stop + window))
-        parts = ((query, queries), (key, keys), (value, keys))
-        mask = within_window(queries, keys, window, query.device)
-        outputs.append(attention(*(part.narrow(2, span.start, len(span)) for part, span in parts), attn_mask=mask))
+        q = query.narrow(2, start, len(queries))
+        k, v = (part.narrow(2, keys.start, len(keys)) for part in (key, value))
+        outputs.append(attention(q, k, v, attn_mask=within_window(queries, keys, window, query.device)))
     return torch.cat(outputs, 2)
 
 

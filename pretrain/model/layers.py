@@ -1,7 +1,7 @@
 """A layer on packed texts: which attention it takes, and how it is checkpointed and compiled."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -55,9 +55,9 @@ class PackedLayer(nn.Module, ABC):
         """The layer's output, from attention's output and the layer's input. Each token is treated by itself."""
 
     @property
-    def variant(self) -> Hashable:
+    def variant(self) -> tuple[object, ...]:
         """Equal for the layers of a model that share their kernels and their compiled graph."""
-        return self._window, tuple(type(child) for child in self.children())
+        return self._window, *map(type, self.children())
 
     def flash_problem(self, device: torch.device, dtype: torch.dtype) -> str | None:
         return flash_problem(device, dtype, self.width // self._heads, self._window is not None)

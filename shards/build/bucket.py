@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from polyenc_core.storage import replacing, write_json
+from shards.build.long_texts import join_sentences
 from shards.build.packing import TokenizedDocuments
 from shards.build.plan import Bucket
 from shards.build.scatter import gather_documents
@@ -47,6 +48,8 @@ def build_bucket(workspace: Workspace, bucket: Bucket) -> None:
         for (split, documents), kind in itertools.product(splits.items(), ("prose", "conversation")):
             if not (chosen := [document for document in documents if document.kind == kind]):
                 continue
+            if config.long_texts and kind == "prose":
+                chosen = join_sentences(chosen, words, budget)
             tokenized = TokenizedDocuments(chosen, words, budget)
             counts.update(
                 {

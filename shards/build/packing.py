@@ -16,8 +16,9 @@ PIECE_TOKENS = 2048
 _MOST_CHARACTERS_A_TOKEN = 100
 
 
-def _both_ends(text: str, reach: int) -> str:
+def both_ends(text: str, budget: int) -> str:
     """Tokenizing can take a hundred times a text's size in memory, and no pair reaches the middle of a long one."""
+    reach = budget * _MOST_CHARACTERS_A_TOKEN
     return text if len(text) <= 2 * reach else f"{text[:reach].rstrip()} {text[-reach:].lstrip()}"
 
 
@@ -27,7 +28,7 @@ class TokenizedDocuments:
     def __init__(self, documents: Sequence[Document], words: WordCache, budget: int) -> None:
         self._budget = budget
         texts = itertools.chain.from_iterable(document.texts for document in documents)
-        tokens, lengths = words.encode_flat([_both_ends(text, budget * _MOST_CHARACTERS_A_TOKEN) for text in texts])
+        tokens, lengths = words.encode_flat([both_ends(text, budget) for text in texts])
         self.token_count = len(tokens)
         self.unknown_count = int((tokens == words.tokenizer.unknown_id).sum())
         sizes = np.array([len(document.texts) for document in documents])

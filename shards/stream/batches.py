@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polyenc_core.arrays import Ints
-from polyenc_core.draws import Keys, below, derive, key_of, uniform
+from polyenc_core.draws import derive, key_of
 from shards.blocks import concatenated_ranges
 from shards.shard_set import ShardSet
+from shards.stream.masking import NOT_MASKED as NOT_MASKED
+from shards.stream.masking import Masker, Masking
 from shards.stream.order import EpochOrder, Stretch
 from shards.stream.pairs import MASKING, ShuffledBlock
 from shards.stream.prefetching import Prefetcher
 
 MAX_LANES = 32
-NOT_MASKED = -100
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,11 @@ class PairStream:
         batch_tokens: int,
         seed: int,
         weights: Sequence[float] = (),
-        mask_share: float = 0.15,
+        masking: Masking | None = None,
         split: str = "train",
     ) -> None:
         """`weights` are the sets' fractions of each batch's tokens. Without them, each set counts by its size."""
-        self._sets, self._split, self._mask_share = sets, split, mask_share
+        self._sets, self._split = sets, split
         self._sizes = sizes = [int(shard_set.splits[split].tokens.sum()) for shard_set in sets]
         parts = [Fraction(weight if size else 0) for weight, size in zip(weights or sizes, sizes, strict=True)]
         self.tokens_per_step = [batch_tokens * part / sum(parts) for part in parts]
@@ -69,11 +70,8 @@ class PairStream:
         )
         self._open: OrderedDict[tuple[int, int, int], ShuffledBlock] = OrderedDict()
         self._open_limit = 2 * sum(lanes) + 2
-        self._tokenizer = sets[0].tokenizer
-        self._special = self._tokenizer.special_tokens
-        self._is_ordinary = np.ones(self._tokenizer.size, bool)
-        self._is_ordinary[[*self._tokenizer.special_ids, self._special.separator]] = False
-        self._ordinary = np.flatnonzero(self._is_ordinary)
+        self._special = sets[0].tokenizer.special_tokens
+        self._masker = Masker(masking or Masking(), sets[0].tokenizer)
 
     def _block(self, number: int, stretch: Stretch) -> ShuffledBlock:
         name = number, stretch.epoch, stretch.block
@@ -94,15 +92,15 @@ class PairStream:
         spans = [(int(step * tokens), int((step + 1) * tokens)) for tokens in self.tokens_per_step]
         for prefetcher, (start, stop) in zip(self._prefetchers, spans, strict=False):
             prefetcher.look_ahead(start, stop, rank, ranks)
-        return self._between(spans, rank, ranks, masks, false_labels)
+        return self._between(spans, step, rank, ranks, masks, false_labels)
 
     def first_step_without_repeats(self, rank: int, ranks: int, *, masks: bool, false_labels: bool) -> PairBatch:
         """As step 0, but a set smaller than its part of a step comes just once, as validation needs."""
         spans = [(0, min(int(tokens), size)) for tokens, size in zip(self.tokens_per_step, self._sizes, strict=True)]
-        return self._between(spans, rank, ranks, masks, false_labels)
+        return self._between(spans, 0, rank, ranks, masks, false_labels)
 
     def _between(
-        self, spans: list[tuple[int, int]], rank: int, ranks: int, masks: bool, false_labels: bool
+        self, spans: list[tuple[int, int]], step: int, rank: int, ranks: int, masks: bool, false_labels: bool
     ) -> PairBatch:
         nothing = np.zeros(0, np.int64)
         pieces = [(np.zeros(0, np.int32), nothing, nothing, np.zeros(0, bool), np.zeros(0, np.uint64))]
@@ -117,16 +115,8 @@ class PairStream:
         positions = np.arange(len(tokens)) - np.repeat(lengths.cumsum() - lengths, lengths)
         is_label = positions >= np.repeat(first_segment, lengths)
         segments = is_label.astype(np.int8) * np.int8(self._special.label_segment)
-        targets = np.full(len(tokens), NOT_MASKED, np.int32)
         if masks:
-            self._mask(tokens, targets, derive(np.repeat(derive(keys, MASKING), lengths), positions))
+            targets = self._masker.mask(tokens, derive(np.repeat(derive(keys, MASKING), lengths), positions), step)
+        else:
+            targets = np.full(len(tokens), NOT_MASKED, np.int32)
         return PairBatch(tokens, segments, targets, lengths, is_false)
-
-    def _mask(self, tokens: NDArray[np.int32], targets: NDArray[np.int32], keys: Keys) -> None:
-        """BERT's rule: of the chosen tokens 80% are masked, 10% replaced at random and 10% kept."""
-        chosen = np.flatnonzero((uniform(keys) < self._mask_share) & self._is_ordinary[tokens])
-        targets[chosen] = tokens[chosen]
-        draw = uniform(derive(keys[chosen], 0))
-        tokens[chosen[draw < 0.8]] = self._tokenizer.mask_id or 0
-        replaced = chosen[draw >= 0.9]
-        tokens[replaced] = self._ordinary[below(derive(keys[replaced], 1), len(self._ordinary))]

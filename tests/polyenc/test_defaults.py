@@ -19,7 +19,7 @@ from tests.fixtures.write import FINETUNE, PRETRAIN
 from tests.processes import polyenc
 
 HERE = Path(__file__).parent
-# What polyenc 0.1.0 made of each command.
+# What polyenc 0.1.0 made of each command, but for the warm-up, which follows the run's length.
 RECORDED = [json.loads(line) for line in (HERE / "resolved_settings.jsonl").read_text().splitlines()]
 BARE = {
     PretrainConfig: "pretrain --data shards --out o",

@@ -60,6 +60,7 @@ def test_each_is_continued_with_the_gradient_of_the_stock_model(tmp_path, comman
     assert AutoTokenizer.from_pretrained(inits["roberta"] / "run/model").model_max_length == 51
 
 
+@pytest.mark.slow
 def test_modernbert_starts_from_scratch_resumes_bit_for_bit_and_exports_a_stock_model(tmp_path, small_shards):
     def command(out):
         keys = settings(steps=3, objectives=None, dropout=0.1, save_steps=1, zero_stage=2, schedule="wsd")

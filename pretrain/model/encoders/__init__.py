@@ -1,4 +1,4 @@
-"""The families of encoders. Nothing here imports torch, since planning reads the table."""
+"""The families of encoders. Planning reads the table without torch, so a row imports its layer only to use it."""
 
 from dataclasses import replace
 

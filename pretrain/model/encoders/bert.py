@@ -27,7 +27,7 @@ def _parts(layer: Any) -> Parts:
 
 
 def packed_layer(original: Any, config: Any, parts: Callable[[Any], Parts] = _parts) -> Any:
-    from pretrain.model.bert_layer import BertLayer
+    from pretrain.model.encoders.bert_layer import BertLayer
 
     return BertLayer(original, config, parts)
 

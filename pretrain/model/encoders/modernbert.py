@@ -27,7 +27,7 @@ def new_modernbert_config(layers: int, width: int, tokenizer: TextTokenizer) -> 
 
 
 def _layer(original: Any, config: Any) -> Any:
-    from pretrain.model.modernbert_layer import ModernBertLayer
+    from pretrain.model.encoders.modernbert_layer import ModernBertLayer
 
     return ModernBertLayer(original, config)
 
