@@ -85,6 +85,6 @@ def _read_starspace(source: InputFile, options: TaskOptions, tally: Tally) -> It
 
 CONVERSATIONS_READER = TaskReader(_holds_conversations, _read_conversations)
 WIKIPEDIA_READER = TaskReader(
-    lambda source: detect_format(_as_corpus(source)[0]) in ("mediawiki", "wikiextractor"), _read_wikipedia
+    lambda source: detect_format(_as_corpus(source)[0]) in ("mediawiki", "wikiextractor", "wikitext"), _read_wikipedia
 )
 STARSPACE_READER = TaskReader(_is_starspace, _read_starspace)

@@ -7,7 +7,7 @@ from typing import Any
 
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
-from shards.readers import chat, convokit, mediawiki, plain, reddit, rows, tars, wikiextractor
+from shards.readers import chat, convokit, mediawiki, plain, reddit, rows, tars, wikiextractor, wikitext_corpus
 from shards.readers.records import Document, Reader, Record
 from shards.text.inputs import InputFile
 from shards.text.tally import BAD_LINE, Tally
@@ -19,6 +19,7 @@ READERS: dict[str, Reader] = {
     "convokit": convokit.READER,
     "mediawiki": mediawiki.READER,
     "wikiextractor": wikiextractor.READER,
+    "wikitext": wikitext_corpus.READER,
     "chat": chat.READER,
     "jsonl": rows.JSONL_READER,
     "parquet": rows.PARQUET_READER,

@@ -10,7 +10,8 @@ from mwparserfromhell.parser.errors import ParserError
 
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
-from shards.readers.records import Document, Reader, Record, prose
+from shards.readers.articles import article
+from shards.readers.records import Document, Reader, Record
 from shards.readers.wikitext import paragraphs_of
 from shards.text.inputs import InputFile
 from shards.text.opening import HEAD_BYTES, Bounded
@@ -88,7 +89,7 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
 def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
     title, markup, hidden = records[0]
     try:
-        return prose(paragraphs_of(markup, {*_HIDDEN_PREFIXES, *hidden}), options, tally, title)
+        return article(paragraphs_of(markup, {*_HIDDEN_PREFIXES, *hidden}), options, tally, title)
     except (ParserError, RecursionError):
         tally.skip("markup that cannot be parsed")
         return None

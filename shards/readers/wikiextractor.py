@@ -7,7 +7,8 @@ from typing import Any
 
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
-from shards.readers.records import Document, Reader, Record, prose
+from shards.readers.articles import HOLE, article
+from shards.readers.records import Document, Reader, Record
 from shards.text.inputs import InputFile
 from shards.text.opening import MAX_RECORD_SIZE, too_large
 from shards.text.tables import cell_text
@@ -15,6 +16,11 @@ from shards.text.tally import BadRecord, Tally
 
 _OPENING = re.compile(r'<doc id="[^"]*".*? title="(.*)">\s*$')
 _LONGEST_OPENING = 4096
+# WikiExtractor removes templates without a mark. What shows one: "is about , or", "about long", a formula's number.
+_TRACE_OF_HOLE = re.compile(
+    r"\b(?:formula|codice)_\d+|(?<=[\w,;:] )(?=[,.](?:\s|$)|\))|(?:^|(?<=\. ))(?=, )|(?<=\w )(?= \w)"
+    r"|\b(?:about|approximately|over|up to) (?:long|wide|high|tall|deep)(?=[,.]| and )"
+)
 
 
 def _recognises(source: InputFile) -> bool:
@@ -50,11 +56,11 @@ def _blocks(source: InputFile, tally: Tally) -> Iterator[tuple[int, dict[str, An
 
 def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
     is_json = source.is_json_lines or source.is_json_array
-    for number, article in source.objects(tally) if is_json else _blocks(source, tally):
+    for number, row in source.objects(tally) if is_json else _blocks(source, tally):
         with tally.record_at(source.path, number):
-            if "text" not in article:
+            if "text" not in row:
                 raise BadRecord("it has no text")
-            record = [cell_text(article.get("title"), "title"), cell_text(article["text"], "text")]
+            record = [cell_text(row.get("title"), "title"), cell_text(row["text"], "text")]
             tally.read += 1
             yield None, record
 
@@ -62,7 +68,8 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
 def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
     title, text = map(html.unescape, records[0])
     lines = text.strip().splitlines()
-    return prose(lines[1:] if lines and lines[0].strip() == title.strip() else lines, options, tally, title)
+    paragraphs = lines[1:] if lines and lines[0].strip() == title.strip() else lines
+    return article((_TRACE_OF_HOLE.sub(HOLE, text) for text in paragraphs), options, tally, title)
 
 
 READER = Reader(_recognises, _read, _assemble, "articles")

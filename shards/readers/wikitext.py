@@ -5,6 +5,7 @@ are thrown away.
 """
 
 import html
+import itertools
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -12,9 +13,13 @@ from typing import Any
 from mwparserfromhell import parser
 from mwparserfromhell.parser import tokens
 
+from shards.readers.articles import HOLE
+from shards.readers.wiki_templates import template_text
+
 HIDDEN_TAGS = {
-    "ref", "references", "table", "gallery", "math", "timeline", "imagemap", "score", "source", "syntaxhighlight", "pre"
+    "ref", "references", "table", "gallery", "timeline", "imagemap", "score", "source", "syntaxhighlight", "pre"
 }  # fmt: skip
+FORMULA_TAGS = {"math", "chem", "ce", "hiero"}
 LANGUAGE_LINK = re.compile(r"(?:[a-z]{2,3}(?:-[a-z]+)*|simple):")
 _OPENING = {
     tokens.TemplateOpen, tokens.ArgumentOpen, tokens.WikilinkOpen, tokens.ExternalLinkOpen, tokens.HTMLEntityStart,
@@ -25,7 +30,11 @@ _CLOSING = {
     tokens.HeadingEnd, tokens.CommentEnd, tokens.TagCloseClose, tokens.TagCloseSelfclose,
 }  # fmt: skip
 _LIST_OR_TABLE_LINE = re.compile(r"[*#;:|!{}]")
-_LEFTOVERS = re.compile(r"'{2,}|__[A-Z]+__| ?\([\s,;]*\)|(?<=\()[\s,;]+")
+_LEFTOVERS = re.compile(r"'{2,}|__[A-Z]+__")
+# Templates that are no part of a sentence: a box before a paragraph, or a note after a punctuation mark.
+_OUTSIDE_SENTENCES = re.compile(
+    rf"""^[{HOLE}\s]+$|^{HOLE}+(?=\w)|(?:(?<=[.!?,;。])|(?<=[.!?]["”)])){HOLE}+(?!\S)|(?<=[.!?。]) [{HOLE} ]+$"""
+)
 
 
 class _Page:
@@ -57,11 +66,14 @@ class _Page:
         return "".join(map(self._node_text, self._nodes(start, stop)))
 
     def _node_text(self, node: int) -> str:
-        """Templates, comments and headings give nothing."""
+        """Comments and headings give nothing."""
         token, end = self.tokens[node], self._ends[node]
         kind = type(token)
         if kind is tokens.Text:
             return str(token["text"])
+        if kind is tokens.TemplateOpen:
+            name = self.visible(node + 1, self._find(tokens.TemplateParamSeparator, node))
+            return template_text(name, lambda: self._arguments(node))
         if kind is tokens.WikilinkOpen:
             return self._link_text(node)
         if kind is tokens.ExternalLinkOpen:
@@ -70,9 +82,21 @@ class _Page:
             return html.unescape(f"&{('', '#', '#x')[end - node - 2]}{self.tokens[end - 1].text};")
         if kind is not tokens.TagOpenOpen or str(self.tokens[node + 1].text).lower() in HIDDEN_TAGS:
             return ""
+        if str(self.tokens[node + 1].text).lower() in FORMULA_TAGS:
+            return HOLE
         if type(self.tokens[end]) is tokens.TagCloseSelfclose:
             return token.wiki_markup or " "
         return self.visible(self._find(tokens.TagCloseOpen, node) + 1, self._find(tokens.TagOpenClose, node))
+
+    def _arguments(self, node: int) -> list[str]:
+        """A template's unnamed ones."""
+        kinds = {index: type(self.tokens[index]) for index in self._nodes(node + 1, self._ends[node])}
+        bars = [index for index, kind in kinds.items() if kind is tokens.TemplateParamSeparator]
+        return [
+            self.visible(bar + 1, end).strip()
+            for bar, end in itertools.pairwise([*bars, self._ends[node]])
+            if not any(kinds[index] is tokens.TemplateParamEquals for index in self._nodes(bar + 1, end))
+        ]
 
     def _link_text(self, node: int) -> str:
         bar, end = self._find(tokens.WikilinkSeparator, node), self._ends[node]
@@ -90,5 +114,7 @@ def visible_text(markup: str, hidden_prefixes: Collection[str]) -> str:
 
 
 def paragraphs_of(markup: str, hidden_prefixes: Collection[str]) -> list[str]:
-    lines = (line.strip() for line in _LEFTOVERS.sub("", visible_text(markup, hidden_prefixes)).splitlines())
+    """A `HOLE` stands for what cannot be shown."""
+    text = _LEFTOVERS.sub("", visible_text(markup, hidden_prefixes))
+    lines = (_OUTSIDE_SENTENCES.sub("", line.strip()).strip() for line in text.splitlines())
     return [line for line in lines if line and not _LIST_OR_TABLE_LINE.match(line)]

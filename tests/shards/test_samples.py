@@ -11,7 +11,9 @@ import mwparserfromhell
 import pytest
 from mwparserfromhell import nodes
 
-from shards.readers.wikitext import HIDDEN_TAGS, LANGUAGE_LINK, visible_text
+from shards.readers.articles import HOLE
+from shards.readers.wiki_templates import template_text
+from shards.readers.wikitext import FORMULA_TAGS, HIDDEN_TAGS, LANGUAGE_LINK, visible_text
 from shards.shard_set import ShardSet
 from shards.text.opening import zstd
 from tests.shards.sets import build, manifest_of, read, texts_of
@@ -56,6 +58,11 @@ def seen_in_tree(code):
                 yield from seen_in_tree(node.text) if node.text else target.lstrip(":")
         elif isinstance(node, nodes.ExternalLink) and node.title:
             yield from seen_in_tree(node.title)
+        elif isinstance(node, nodes.Template):
+            unnamed = ["".join(seen_in_tree(param.value)).strip() for param in node.params if not param.showkey]
+            yield template_text("".join(seen_in_tree(node.name)), unnamed.copy)
+        elif isinstance(node, nodes.Tag) and str(node.tag).lower() in FORMULA_TAGS:
+            yield HOLE
         elif isinstance(node, nodes.Tag) and str(node.tag).lower() not in HIDDEN_TAGS:
             yield from (node.wiki_markup or " ") if node.self_closing else seen_in_tree(node.contents)
 
@@ -63,11 +70,12 @@ def seen_in_tree(code):
 def test_the_parsers_private_tokenizer_agrees_with_its_public_tree():
     """Needs no samples, so that it guards every upgrade of mwparserfromhell."""
     markup = (
-        "== Title ==\n''A'' {{box|x={{{1}}}}}[[cat]] [[Dog|dogs]][[File:a.png|thumb|b]][[fr:Chat]]<!-- c --> "
+        "== Title ==\n''A'' {{box|x={{{1}}}}}{{lang|fr|[[le]]|x=y}} "
+        "[[cat]] [[Dog|dogs]][[File:a.png|thumb|b]][[fr:Chat]]<!-- c --> "
         "&amp;&#65;&#x42; [http://example.org site]<ref>''gone</ref><br/><b>bold</b>\n* item"
     )
     tree = mwparserfromhell.parse(markup, skip_style_tags=True)
-    expected = "\n''A'' cat dogs &AB site bold\n* item"
+    expected = f"\n''A'' {HOLE}le cat dogs &AB site bold\n* item"
     assert visible_text(markup, HIDDEN) == "".join(seen_in_tree(tree)) == expected
 
 
