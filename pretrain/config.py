@@ -103,7 +103,8 @@ class PretrainConfig(TrainingConfig):
     objectives: str = one_of(
         ChainMap[str, Any](OBJECTIVES, MIXTURES),
         "alternate",
-        "alternate MLM and next-prediction steps (the paper), joint on one batch (BERT), or one objective alone.",
+        "alternate MLM and next-prediction steps (the paper), joint on one batch (BERT), contrastive (MLM, and finding "
+        "each label among the batch's), or one objective alone.",
     )
     mask_share: float = setting(0.15, "The fraction of tokens that MLM predicts.", gt=0, le=1)
     final_mask_share: float | None = setting(

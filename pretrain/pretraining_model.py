@@ -17,10 +17,12 @@ from pretrain.config import PretrainConfig
 from pretrain.engine.job import ModelShape
 from pretrain.model.encoder import encode, load_pretrained, pack_layers, set_dropout
 from pretrain.model.encoders import pretraining_for
+from pretrain.model.encoders.family import PretrainingHead
 from pretrain.model.model_files import usable_positions
 from pretrain.model.packing import Packed, to_device
 from pretrain.model.vocabulary_loss import AlignedDecoder
 from pretrain.objectives import OBJECTIVES
+from pretrain.objectives.objective import InBatch
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairBatch
@@ -79,16 +81,18 @@ def starting_model(config_folder: Path, init: str | None = None, announce: bool 
 @dataclass(frozen=True)
 class PretrainingInputs:
     packed: Packed
-    labels: dict[str, Tensor]  # By objective.
+    labels: dict[str, Tensor]  # Of each objective that has a head.
     positions: Tensor  # Of all those labels, in order.
+    in_batch: dict[str, InBatch]  # The other objectives.
 
     @classmethod
     def of(cls, batch: PairBatch, objectives: list[str], device: torch.device) -> Self:
-        targets = {name: OBJECTIVES[name].targets(batch) for name in objectives}
+        targets = {name: OBJECTIVES[name].targets(batch) for name in objectives if OBJECTIVES[name].head}
         return cls(
             Packed.of(batch.tokens, batch.segments, batch.lengths, device),
             {name: to_device(labels.astype(np.int64), device) for name, (_, labels) in targets.items()},
             to_device(np.concatenate([positions for positions, _ in targets.values()]), device),
+            {name: row for name in objectives if (row := OBJECTIVES[name].in_batch)},
         )
 
 
@@ -106,8 +110,21 @@ class PretrainingModel(nn.Module):
             self.add_module(name, child)
         self._encoder_name, self.heads = original.base_model_prefix, pretraining_for(original.config.to_dict()).heads
 
+    @property
+    def base_model(self) -> Any:
+        return self.get_submodule(self._encoder_name)
+
     def forward(self, inputs: PretrainingInputs) -> dict[str, Tensor]:
-        """Each objective's logits."""
-        outputs = encode(self.get_submodule(self._encoder_name), inputs.packed, inputs.positions)
+        """Each objective's logits; or, for one with in-batch negatives, the texts' vectors."""
+        vectors = {}
+        if inputs.in_batch:
+            every_output = encode(self.base_model, inputs.packed)
+            vectors = {name: row.vectors(every_output, inputs.packed) for name, row in inputs.in_batch.items()}
+            outputs = every_output.index_select(0, inputs.positions)
+        else:
+            outputs = encode(self.base_model, inputs.packed, inputs.positions)
         by_objective = zip(inputs.labels, outputs.split(list(map(len, inputs.labels.values()))), strict=True)
-        return {name: self.heads[OBJECTIVES[name].head].logits(self, own) for name, own in by_objective}
+        return vectors | {name: self.head_of(name).logits(self, own) for name, own in by_objective}
+
+    def head_of(self, objective: str) -> PretrainingHead:
+        return self.heads[str(OBJECTIVES[objective].head)]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pretrain.model.packing import Packed
+from pretrain.model.pooling import sum_by_text
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,4 @@ class Outputs:
             return lowest.scatter_reduce(0, text_of_token, rows, "amax")
         if reduction == "mean-first":
             rows, counts = rows * (positions < first_m)[:, None], counts.clamp(max=first_m)
-        if rows.is_cuda:  # There `index_add` adds atomically, in an order that changes the last bits from run to run.
-            return torch.segment_reduce(rows, "sum", lengths=self.lengths, unsafe=True) / counts[:, None]
-        text_of_token = (positions == 0).cumsum(0) - 1
-        return rows.new_zeros(len(counts), rows.shape[1]).index_add(0, text_of_token, rows) / counts[:, None]
+        return sum_by_text(rows, self.packed) / counts[:, None]

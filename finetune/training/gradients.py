@@ -15,7 +15,7 @@ from finetune.training.batches import CrossBatch, DualBatch
 from polyenc_core.arrays import Ints
 from pretrain.engine.gradient_cache import Encoded, Side, Sums, cached_backward, cross_entropy, in_batch_loss
 from pretrain.engine.zero.engine import Engine
-from pretrain.model.packing import chunks_needed
+from pretrain.model.packing import chunks_needed, to_device
 from shards.blocks import concatenated_ranges
 
 
@@ -36,7 +36,9 @@ def dual_gradient(engine: Engine, batch: DualBatch, batch_size: int, passes: int
     def score(contexts: Encoded, candidates: Tensor) -> Tensor:
         return model.scoring.scores(ContextVectors(*contexts), candidates)
 
-    loss = in_batch_loss(engine, score, batch_size, batch.first_candidate, batch.targets, batch.excluded)
+    targets, excluded = (to_device(array, engine.ranks.device) for array in (batch.targets, batch.excluded))
+    first, total = batch.first_candidate, excluded.shape[1]
+    loss = in_batch_loss(engine.ranks, score, batch_size, first, total, targets, lambda rows: excluded[rows])
     return cached_backward(engine, [_side(batch.contexts, engine), _side(batch.candidates, engine)], passes, loss)
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from polyenc_core.arrays import Ints
+from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.zero.engine import Engine
 from pretrain.model.packing import split_by_length, to_device
 
@@ -43,6 +43,9 @@ class Sums(NamedTuple):
 
 # From each side's outputs: the loss's gradient by each side's first tensor.
 Differentiate = Callable[[list[Encoded]], tuple[Sequence[Tensor], Sums]]
+# One forward pass, from each side's argument: each side's outputs, and losses that need no other chunk, such as MLM.
+# It may skip those losses while gradients are off, since the chunk is replayed.
+Forward = Callable[..., tuple[Sequence[Encoded], list[Tensor]]]
 
 
 def cross_entropy(scores: Tensor, targets: Tensor) -> Sums:
@@ -52,7 +55,7 @@ def cross_entropy(scores: Tensor, targets: Tensor) -> Sums:
     return Sums(nn.functional.cross_entropy(scores, targets, reduction="sum"), hits.sum())
 
 
-def _in_order(outputs: Sequence[Encoded], chunks: list[Ints], device: torch.device) -> Encoded:
+def in_order(outputs: Sequence[Encoded], chunks: list[Ints], device: torch.device) -> Encoded:
     """A side's chunks put together again, without the fillers."""
     order = to_device(np.concatenate(chunks).argsort(), device)
     real = ([tensor.detach()[: len(rows)] for tensor in own] for own, rows in zip(outputs, chunks, strict=True))
@@ -61,63 +64,70 @@ def _in_order(outputs: Sequence[Encoded], chunks: list[Ints], device: torch.devi
 
 def cached_backward(
     engine: Engine, sides: Sequence[Side], passes: int, differentiate: Differentiate,
-    first_pass: int = 0, ends_step: bool = True,
+    first_pass: int = 0, ends_step: bool = True, forward: Forward | None = None,
 ) -> Sums:  # fmt: skip
     """Add a loss's gradient to the engine's. Every rank must give the same number of `passes`."""
     device, chunks = engine.ranks.device, [split_by_length(side.lengths, passes) for side in sides]
 
-    def forward(chunk: int) -> Any:
+    def run(chunk: int) -> tuple[Sequence[Encoded], list[Tensor]]:
         engine.seed_dropout(first_pass + chunk)
-        return engine.forward(*(side.inputs(own[chunk]) for side, own in zip(sides, chunks, strict=True)))
+        arguments = [side.inputs(own[chunk]) for side, own in zip(sides, chunks, strict=True)]
+        return forward(*arguments) if forward else (engine.forward(*arguments), [])
 
     with torch.no_grad():
-        outputs = [forward(chunk) for chunk in range(passes - 1)]
-    outputs.append(forward(passes - 1))  # The last keeps its graph, and so runs only once.
-    by_side = zip(*outputs, strict=True)
-    gradients, sums = differentiate([_in_order(side, own, device) for side, own in zip(by_side, chunks, strict=True)])
+        results = [run(chunk) for chunk in range(passes - 1)]
+    results.append(run(passes - 1))  # The last keeps its graph, and so runs only once.
+    by_side = zip(*(outputs for outputs, _ in results), strict=True)
+    gradients, sums = differentiate([in_order(side, own, device) for side, own in zip(by_side, chunks, strict=True)])
     for chunk in reversed(range(passes)):
-        replayed = outputs.pop() if chunk == passes - 1 else forward(chunk)
+        outputs, own_losses = results.pop() if chunk == passes - 1 else run(chunk)
         # By the weights, these products have the gradient of this chunk's part of the loss.
         first, *others = (
             (encoded[0][: len(own[chunk])] * gradient[to_device(own[chunk], device)]).sum()
-            for encoded, own, gradient in zip(replayed, chunks, gradients, strict=True)
+            for encoded, own, gradient in zip(outputs, chunks, gradients, strict=True)
         )
-        engine.backward(sum(others, first), last=ends_step and chunk == 0)
+        engine.backward(sum([*others, *own_losses], first), last=ends_step and chunk == 0)
     return sums
 
 
+def _summed_over_ranks(tensor: Tensor, ranks: Ranks) -> Tensor:
+    if ranks.size > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def joined_over_ranks(own: Tensor, first: int, total: int, ranks: Ranks) -> Tensor:
+    """All ranks' `total` rows, of which this rank's start at `first`. Their numbers may differ, so it is a sum."""
+    everyone = own.new_zeros(total, *own.shape[1:])
+    everyone[first : first + len(own)] = own
+    return _summed_over_ranks(everyone, ranks)
+
+
 def in_batch_loss(
-    engine: Engine, score: Callable[[Encoded, Tensor], Tensor], batch_size: int,
-    first_candidate: int, targets: Ints, excluded: NDArray[np.bool_],
+    ranks: Ranks, score: Callable[[Encoded, Tensor], Tensor], batch_size: int,
+    first_candidate: int, all_candidates: int, targets: Tensor, excluded: Callable[[slice], Tensor],
 ) -> Differentiate:  # fmt: skip
     """Cross-entropy of this rank's contexts against the candidates of all ranks, divided by the global `batch_size`.
 
     The sides are contexts and candidates, and `score` gives [contexts, candidates]. `first_candidate` (this rank's) and
-    `targets` are indices among all candidates. `excluded` is [contexts, all candidates], and true for no negative.
+    `targets` are indices among `all_candidates`. For some of the contexts, `excluded` gives [those, all candidates],
+    which is true where a candidate is no negative.
     """
-    right, ignored = to_device(targets, engine.ranks.device), to_device(excluded, engine.ranks.device)
-
-    def summed_over_ranks(tensor: Tensor) -> Tensor:
-        if engine.ranks.size > 1:
-            dist.all_reduce(tensor)
-        return tensor
 
     def differentiate(sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:
         (contexts, *extras), (candidates,) = sides
         own = slice(first_candidate, first_candidate + len(candidates))
-        everyone = candidates.new_zeros(excluded.shape[1], *candidates.shape[1:])
-        everyone[own] = candidates
-        everyone = summed_over_ranks(everyone).requires_grad_()
+        everyone = joined_over_ranks(candidates, first_candidate, all_candidates, ranks).requires_grad_()
         by_contexts, by_candidates = torch.zeros_like(contexts), torch.zeros_like(everyone)
         sums = Sums(*contexts.new_zeros(2))
-        size = max(1, _LOSS_FLOATS // (contexts.shape[1:-1].numel() * everyone.shape[:-1].numel()))
+        size = max(1, _LOSS_FLOATS // max(1, contexts.shape[1:-1].numel() * everyone.shape[:-1].numel()))
         for rows in (slice(start, start + size) for start in range(0, len(contexts), size)):
             block = contexts[rows].requires_grad_()
             scores = score([block, *(extra[rows] for extra in extras)], everyone)
-            part = cross_entropy(scores.masked_fill(ignored[rows], -torch.inf), right[rows])
+            part = cross_entropy(scores.masked_fill(excluded(rows), -torch.inf), targets[rows])
             by_contexts[rows], by_everyone = torch.autograd.grad(part.loss / batch_size, (block, everyone))
             by_candidates += by_everyone
             sums = sums.plus(part)
-        return (by_contexts, summed_over_ranks(by_candidates)[own]), sums
+        return (by_contexts, _summed_over_ranks(by_candidates, ranks)[own]), sums
 
     return differentiate

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from shards.stream.batches import PairBatch
@@ -20,9 +21,22 @@ def cross_entropy(logits: Any, labels: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class InBatch:
+    """Inputs and labels are encoded apart, and the other pairs of the global batch are the negatives."""
+
+    # From the outputs as [tokens, width] and the packed texts, to [texts, width].
+    vectors: Callable[[Any, Any], Any]
+    # From the vectors of n texts and of m texts of the other side, to [n, m].
+    scores: Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
 class Objective:
-    head: str  # The encoder's pre-training head that gives its logits.
-    targets: Callable[[PairBatch], Targets]
+    """It has either a `head` and `targets`, or `in_batch`."""
+
+    head: str | None = None  # The encoder's pre-training head that gives its logits.
+    targets: Callable[[PairBatch], Targets] = lambda batch: (np.zeros(0, np.int64), np.zeros(0, np.int64))
+    in_batch: InBatch | None = None
     # The corruptions that it asks of the stream, and then its own, which must treat each pair by itself.
     masks: bool = False
     false_labels: bool = False

@@ -30,11 +30,13 @@ class PairBatch:
     targets: NDArray[np.int32]  # [tokens]: the token to predict, or NOT_MASKED.
     lengths: Ints  # [pairs]
     is_false: NDArray[np.bool_]  # [pairs]
+    label_starts: Ints  # [pairs]: where the second segment starts in each, even if the model knows only one.
 
     def select(self, pairs: Ints) -> "PairBatch":
         lengths = self.lengths[pairs]
         kept = concatenated_ranges((self.lengths.cumsum() - self.lengths)[pairs], lengths)
-        return PairBatch(self.tokens[kept], self.segments[kept], self.targets[kept], lengths, self.is_false[pairs])
+        by_token = self.tokens[kept], self.segments[kept], self.targets[kept]
+        return PairBatch(*by_token, lengths, self.is_false[pairs], self.label_starts[pairs])
 
 
 class PairStream:
@@ -119,4 +121,4 @@ class PairStream:
             targets = self._masker.mask(tokens, derive(np.repeat(derive(keys, MASKING), lengths), positions), step)
         else:
             targets = np.full(len(tokens), NOT_MASKED, np.int32)
-        return PairBatch(tokens, segments, targets, lengths, is_false)
+        return PairBatch(tokens, segments, targets, lengths, is_false, first_segment)

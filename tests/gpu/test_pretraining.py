@@ -52,6 +52,22 @@ def test_training_and_resuming_equal_plain_pytorch(ranks, precision, layouts, tm
         assert_state_close(state_of(tmp_path / layout, steps), expected[steps - 1].state, tolerance)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "precision", "layouts"),
+    [case(1, "bf16", "zero1", marks=()), case(2, "bf16", "zero1", "zero3"), case(2, "fp32", "zero0", "zero2")],
+)
+def test_the_contrastive_objective_equals_plain_pytorch(ranks, precision, layouts, tmp_path, command, reference):
+    keys = {"objectives": "contrastive", "beta1": 0.0}
+    on_layout = {"precision": precision, "compile": False, "nproc": ranks, **keys}
+    on_gpus(ranks, run_commands, {name: command(tmp_path / name, 1, ds_config=name, **on_layout) for name in layouts})
+    (expected,), tolerance = reference(1, **keys), TOLERANCES[precision]
+    for layout in layouts:
+        assert logged(tmp_path / layout) == pytest.approx([expected.loss], rel=tolerance)
+        states = (state_of(tmp_path / layout, 1), expected.state)
+        gradients = ({name: state[name] for name in state if name.startswith("exp_avg/")} for state in states)
+        assert_state_close(*gradients, tolerance)
+
+
 def flash_problems():
     dtypes = (torch.bfloat16, torch.float16)
     cases = itertools.product(dtypes, (32, 64), (False, True))

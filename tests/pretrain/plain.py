@@ -1,6 +1,7 @@
 """Pre-training in plain PyTorch on a stock, padded `BertForPreTraining`: what the tuned path must equal."""
 
 from dataclasses import dataclass
+from itertools import permutations
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -33,6 +34,49 @@ def reference_losses(model, batch):
     )
 
 
+def texts_apart(batch, sep):
+    """The inputs and the labels as (tokens, targets), for a tokenizer whose pairs are [S] input [S] [S] label [S]."""
+    inputs, labels, start = [], [], 0
+    for length in batch.lengths:
+        tokens, targets = (row[start : start + length].tolist() for row in (batch.tokens, batch.targets))
+        cut = tokens.index(sep, 1) + 1
+        inputs.append((tokens[:cut], targets[:cut]))
+        labels.append((tokens[cut:], targets[cut:]))
+        start += length
+    return inputs, labels
+
+
+def contrastive_losses(model, batch, sep):
+    """The mean MLM loss, the mean contrastive loss and its accuracy, with each text encoded alone."""
+    vectors, originals, logits, wanted = [], [], [], []
+    for tokens, targets in (text for side in texts_apart(batch, sep) for text in side):
+        ids = torch.tensor([tokens])
+        vectors.append(model.base_model(ids).last_hidden_state[0].mean(0))
+        originals.append([t if target == NOT_MASKED else target for t, target in zip(tokens, targets, strict=True)])
+        logits.append(model(ids)[0][0])
+        wanted += targets
+    pairs = len(batch.lengths)
+    inputs, labels = torch.stack(vectors).split(pairs)
+    scores = 20 * torch.cosine_similarity(inputs[:, None], labels[None], dim=-1)
+    for one, other in permutations(range(pairs), 2):
+        if originals[one] == originals[other] or originals[pairs + one] == originals[pairs + other]:
+            scores[one, other] = -torch.inf
+    right = torch.arange(pairs)
+    return (
+        cross_entropy(torch.cat(logits), torch.tensor(wanted)),
+        (cross_entropy(scores, right) + cross_entropy(scores.T, right)) / 2,
+        (scores.argmax(1) == right).float().mean(),
+    )
+
+
+def step_loss(model, stream, step, objectives, sep):
+    if objectives == "contrastive":
+        return sum(contrastive_losses(model, stream.batch(step - 1, false_labels=False), sep)[:2])
+    mlm, next_ = {"joint": (1, 1), "mlm": (1, 0), "next": (0, 1), "alternate": (step % 2, 1 - step % 2)}[objectives]
+    losses = reference_losses(model, stream.batch(step - 1, masks=bool(mlm), false_labels=bool(next_)))
+    return sum(part for part, used in zip(losses, (mlm, next_), strict=True) if used)
+
+
 @dataclass
 class Step:
     loss: float
@@ -53,12 +97,9 @@ def train(init, shards, steps, keys):
     kind = {"adam": torch.optim.AdamW, "adamax": torch.optim.Adamax, "sgd": sgd, "adagrad": adagrad}[keys["optimizer"]]
     optimizer = kind(groups, lr=keys["lr"], betas=(keys["beta1"], keys["beta2"]), eps=keys["epsilon"])
     stream, history = PairStream([ShardSet(str(shards))], keys["global_batch_tokens"], seed=0), []
+    sep = ShardSet(str(shards)).tokenizer.special_tokens.prefix[0]
     for step in range(1, steps + 1):
-        mlm, next_ = {"joint": (1, 1), "mlm": (1, 0), "next": (0, 1), "alternate": (step % 2, 1 - step % 2)}[
-            keys["objectives"]
-        ]
-        losses = reference_losses(model, stream.batch(step - 1, masks=bool(mlm), false_labels=bool(next_)))
-        loss = sum(part for part, used in zip(losses, (mlm, next_), strict=True) if used)
+        loss = step_loss(model, stream, step, keys["objectives"], sep)
         for parameter in named.values():
             parameter.grad = torch.zeros_like(parameter)  # Under DeepSpeed, momentum moves an unused head too.
         loss.backward()

@@ -15,6 +15,7 @@ LAYOUTS = ["zero0", "zero1", "zero2", "zero3"]
 OFFLOADS = ["zero2-offload", "zero3-offload"]
 # One pair a step, or none.
 SCARCE = {"global_batch_tokens": 48, "objectives": "alternate"}
+CONTRASTIVE = {"objectives": "contrastive"}
 # Ranks, the layout's keys, and the recipe's.
 CASES = [
     *(
@@ -23,10 +24,13 @@ CASES = [
         for layout in LAYOUTS
         for objectives in MIXTURES
     ),
-    *((2, {"ds_config": "zero3"}, {"objectives": objective}) for objective in OBJECTIVES),
+    *((2, {"ds_config": "zero3"}, {"objectives": objective}) for objective in OBJECTIVES if objective not in MIXTURES),
     *((2, {"ds_config": layout}, {}) for layout in OFFLOADS),
     *((2, {"ds_config": layout, "activation_checkpointing": True}, {"clip_norm": 0}) for layout in LAYOUTS),
     *((3, {"ds_config": layout, "micro_batch_tokens": 10}, SCARCE) for layout in LAYOUTS),
+    *((3, {"ds_config": layout, "micro_batch_tokens": 10}, SCARCE | CONTRASTIVE) for layout in ("zero2", "zero3")),
+    (2, {"ds_config": "zero2", "micro_batch_tokens": 1000, "activation_checkpointing": True}, CONTRASTIVE),
+    (2, {"ds_config": "zero3", "precision": "fp16"}, CONTRASTIVE),
     *(
         (2, {"ds_config": layout, "precision": precision, "micro_batch_tokens": 50}, {"objectives": "alternate"})
         for layout in LAYOUTS + OFFLOADS
