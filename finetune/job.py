@@ -21,7 +21,7 @@ from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.model.model_files import check_vocabulary, model_fingerprint, read_model_config, usable_positions
+from pretrain.model.model_files import check_vocabulary, model_fingerprint, read_encoder_config, usable_positions
 from shards.locating import locate_model
 from shards.text.inputs import content_fingerprint, expand_inputs
 from shards.text.opening import read_head
@@ -64,16 +64,7 @@ def _encoder_folder(init: str) -> tuple[Path, Json]:
         raise UserError(
             f"--init {init} is fine-tuned already. To start from one of its towers, give {folder / 'context'}."
         )
-    model = read_model_config(folder, init)
-    if (
-        model.get("is_encoder_decoder")
-        or model.get("is_decoder")
-        or any("CausalLM" in name or "LMHead" in name for name in model.get("architectures") or [])
-    ):
-        raise UserError(
-            f"--init {init} is a {model.get('model_type')} that writes text. Choose an encoder, such as a BERT."
-        )
-    return folder, model
+    return folder, read_encoder_config(folder, f"--init {init}")
 
 
 def _head_config(config: FinetuneConfig, tokenizer: TextTokenizer, model: Json) -> HeadConfig:
@@ -195,7 +186,7 @@ class FinetuneJob(Job):
                 data.write_held_out(run.held_out)
             data.save(run.cache, head_config.text_format, tokenizer)
         if not run.model_config.exists():
-            model = read_model_config(folder, str(config.init))
+            model = read_encoder_config(folder, str(config.init))
             if unused := unused_parts(folder, model, config.reduction, config.keep_head):
                 warn(f"Of {config.init}, this run does not use {'; '.join(unused)}.")
             tower = tower_config(folder, config)

@@ -116,6 +116,9 @@ class PretrainConfig(TrainingConfig):
     )
     valid_steps: int = setting(1000, "Validate every N steps, and at the first and last.", ge=1, runtime=True)
     valid_tokens: int = setting(200_000, "The most held-out tokens that a validation uses.", ge=1, runtime=True)
+    probe: str | None = setting(
+        None, "At each validation, rank this task file by the encoder's cosines.", flag="TASK_FILE", runtime=True
+    )
     cache_dir: str | None = setting(
         None, "Where a node keeps shards fetched from URLs. Default: the temporary folder.", runtime=True
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
 from pretrain.objectives import in_every_pass
+from pretrain.probe import Probe
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
 from shards.stream.word_boundaries import word_boundaries
@@ -68,7 +70,7 @@ def _check_init(init: str, folder: Path, sets: list[ShardSet], config: PretrainC
     return model
 
 
-def plan_pretraining(values: Values, run: RunFolder) -> PretrainJob:
+def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str], Probe] | None = None) -> PretrainJob:
     given = PretrainConfig.build(values)
     sets = open_sets(given)
     for shard_set in sets:
@@ -95,7 +97,8 @@ def plan_pretraining(values: Values, run: RunFolder) -> PretrainJob:
             f"--global-batch-tokens {config.global_batch_tokens} is less than one pair, which may have {longest}. "
             "Raise it."
         )
-    return PretrainJob(config, sources, inputs, sum(tokens) / config.global_batch_tokens, tokens)
+    probe = read_probe(config.probe) if config.probe and read_probe else None
+    return PretrainJob(config, sources, inputs, sum(tokens) / config.global_batch_tokens, tokens, probe)
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,7 @@ class PretrainJob(Job):
     config: PretrainConfig
     # The training tokens of each set.
     set_tokens: list[int]
+    probe: Probe | None
 
     @property
     def step_tokens(self) -> float:
@@ -160,7 +164,7 @@ class PretrainJob(Job):
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from pretrain.task import PretrainTask
 
-        return PretrainTask(self.config, run, ranks, self.total_steps)
+        return PretrainTask(self.config, run, ranks, self.total_steps, self.probe)
 
     @staticmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None:

@@ -20,6 +20,7 @@ from pretrain.model.encoder import training_flops, tune_for_training
 from pretrain.model.packing import chunks_needed, split_by_length
 from pretrain.objectives import OBJECTIVES, cycle_of, in_every_pass, splits_pairs, trained_by
 from pretrain.pretraining_model import PretrainingInputs, PretrainingModel, shape_of, starting_model
+from pretrain.probe import Probe
 from shards.stream.batches import NOT_MASKED, PairBatch, PairStream
 from shards.stream.masking import Masking
 
@@ -50,7 +51,9 @@ def _sums(logits: dict[str, Tensor], inputs: PretrainingInputs) -> dict[str, dic
 
 
 class PretrainTask(Task):
-    def __init__(self, config: PretrainConfig, run: RunFolder, ranks: Ranks, total_steps: int) -> None:
+    def __init__(
+        self, config: PretrainConfig, run: RunFolder, ranks: Ranks, total_steps: int, probe: Probe | None
+    ) -> None:
         self._config, self._ranks = config, ranks
         sets = open_sets(config)
         original = starting_model(run.model_config, config.init, announce=ranks.is_first)
@@ -64,9 +67,10 @@ class PretrainTask(Task):
         self._tokenizer = sets[0].tokenizer
         masking = Masking(config.mask_share, config.mask_whole_words, config.final_mask_share, total_steps)
         self._stream = PairStream(sets, config.global_batch_tokens, config.seed, config.weights, masking)
-        self.valid_steps = None
-        if any(shard_set.manifest["valid"]["pairs"] for shard_set in sets):
-            self.valid_steps = config.valid_steps
+        self._probe = probe.start(run.model_config, ranks) if probe else None
+        self._has_held_out = any(shard_set.manifest["valid"]["pairs"] for shard_set in sets)
+        self.valid_steps = config.valid_steps if self._has_held_out or probe else None
+        if self._has_held_out:
             # The seed and the share are fixed, so that steps and runs can be compared on the same masks.
             masking = Masking(config.final_mask_share or config.mask_share, config.mask_whole_words)
             self._held_out = PairStream(sets, config.valid_tokens, 0, config.weights, masking, "valid")
@@ -153,6 +157,11 @@ class PretrainTask(Task):
         return list(own)
 
     def validate(self, module: nn.Module, micro_batch_tokens: int) -> Validation:
+        held_out = self._on_held_out(module, micro_batch_tokens) if self._has_held_out else Validation({})
+        probed = self._probe(module.base_model, micro_batch_tokens) if self._probe else {}
+        return Validation(held_out.metrics | probed, held_out.texts)
+
+    def _on_held_out(self, module: nn.Module, micro_batch_tokens: int) -> Validation:
         """Each objective on inputs of its own, which no other has corrupted."""
         metrics, texts = {"loss": 0.0}, dict[str, str]()
         for name in trained_by(self._config.objectives):

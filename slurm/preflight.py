@@ -116,6 +116,7 @@ def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFold
     refuse_own_ranks(config.nproc)
     if isinstance(config, PretrainConfig):
         inputs.shard_sets(config.data)
+        inputs.files(config.probe)
         inputs.models(config.init)
     elif isinstance(config, FinetuneConfig):
         inputs.task_files(config, config.train, config.valid)

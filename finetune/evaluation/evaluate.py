@@ -32,6 +32,8 @@ def _own_validation(model: str, options: TaskOptions) -> EvaluationSet:
     if folder is None:
         raise UserError(f"{model} is no run, so it has no validation set of its own. Give a task file with --data.")
     run = RunFolder(folder)
+    if run.description()["kind"] == "pretrain":
+        raise UserError(f"{model} is pre-trained, so it has no task of its own. Give a task file with --data.")
     if cached_counts(run.cache):
         examples = open_cached(run.cache, "valid")[0]
     elif run.held_out.exists() and "--candidates" not in run.description()["inputs"]:

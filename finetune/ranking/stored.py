@@ -1,7 +1,7 @@
-"""Opening a fine-tuned model's folder."""
+"""Opening a model to rank with: a fine-tuned one, or a plain encoder."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,14 +11,16 @@ from transformers import AutoModel
 
 from finetune.formats import RANKER
 from finetune.ragged import Ragged
+from finetune.ranking.cosine_encoder import cosine_encoder, own_text_format
 from finetune.ranking.head_config import HeadConfig, InferencePrecision
 from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
+from finetune.ranking.trained_parts import own_reduction, part_beyond_pooling, pooling_modes
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import fingerprint, sha256_of
 from pretrain.devices import default_device
 from pretrain.formats import ENCODER
 from pretrain.model.encoder import load_pretrained
-from pretrain.model.model_files import usable_positions
+from pretrain.model.model_files import check_vocabulary, model_fingerprint, read_encoder_config, usable_positions
 from shards.locating import locate_model
 from shards.tokenizer import TextTokenizer
 
@@ -59,13 +61,26 @@ def _damaged(folder: Path, cause: str) -> UserError:
     return UserError(f"The model {folder} is damaged: {cause}. Copy it again, or export it again from its run.")
 
 
-def locate_ranker(model: str | Path) -> tuple[Path, HeadConfig]:
-    folder = locate_model(model)
-    if ENCODER.is_at(folder) or (not (folder / RANKER.marker).exists() and (folder / "config.json").exists()):
+def _check_plain_encoder(folder: Path, name: str) -> None:
+    if ENCODER.is_at(folder):
+        ENCODER.read(folder)  # Refuses a newer format.
+    config = read_encoder_config(folder, name)
+    part = part_beyond_pooling(folder, config)
+    if (modes := pooling_modes(folder)) and not own_reduction(folder, config):
+        part = f"a pooling by {' and '.join(modes)}"
+    if part:
         raise UserError(
-            f"{model} is an encoder without a ranking head. Train one first: "
-            f"polyenc finetune --init {model} --train FILE --out RUN"
+            f"{name} has {part}, which ranking by the cosine of its outputs would leave out. Choose another model, "
+            f"or train a ranking head on its encoder: polyenc finetune --init {name} --train FILE --out RUN"
         )
+
+
+def locate_ranker(model: str | Path) -> tuple[Path, HeadConfig | None]:
+    """Its folder, checked, and its head. A plain encoder has none."""
+    folder = locate_model(model)
+    if not RANKER.is_at(folder) and (folder / "config.json").exists():
+        _check_plain_encoder(folder, str(model))
+        return folder, None
     description = RANKER.read(folder)
     try:
         return folder, HeadConfig.from_json(description.get("design"))
@@ -94,6 +109,29 @@ def _tower(folder: Path, head_config: HeadConfig) -> Any:
     return tower
 
 
+def _fine_tuned(folder: Path, head_config: HeadConfig) -> StoredModel:
+    checksums = check_weights(folder, head_config)
+    tokenizer = TextTokenizer.read(folder / "context")
+    model = build_model(head_config, [_tower(folder / tower, head_config) for tower in head_config.tower_names])
+    try:
+        model.head.load_state_dict(load_file(folder / HEAD_FILE))
+    except RuntimeError:
+        raise _damaged(folder, f"{HEAD_FILE} does not fit its {RANKER.marker}") from None
+    identity = fingerprint([RANKER.read(folder)["design"], checksums, sha256_of(folder / "context" / "tokenizer.json")])
+    return StoredModel(model, tokenizer, identity)
+
+
+def _plain_encoder(folder: Path) -> StoredModel:
+    tower, missing = load_pretrained(AutoModel, folder)
+    if lost := sorted(name for name in missing if not name.startswith("pooler.")):
+        raise UserError(f"{folder} lacks weights of the encoder, such as {lost[0]}. Choose a whole encoder.")
+    tokenizer, config = TextTokenizer.open(str(folder)), read_encoder_config(folder, str(folder))
+    check_vocabulary(config, tokenizer.size, str(folder))
+    text_format, pooling = own_text_format(folder, tokenizer), own_reduction(folder, config) or "mean"
+    identity = fingerprint([model_fingerprint(folder), tokenizer.fingerprint, asdict(text_format), pooling])
+    return StoredModel(cosine_encoder(tower, text_format, pooling), tokenizer, identity)
+
+
 def load_model(
     name: str | Path,
     device: str | torch.device | None = None,
@@ -104,14 +142,8 @@ def load_model(
         raise UserError(f"There is no precision {precision!r} for ranking. Choose auto or fp32.")
     target = choose_device(device)
     folder, head_config = locate_ranker(name)
-    checksums = check_weights(folder, head_config)
-    tokenizer = TextTokenizer.read(folder / "context")
     # The caller's random numbers must not depend on whether a model was loaded.
     with torch.random.fork_rng([]):
-        model = build_model(head_config, [_tower(folder / tower, head_config) for tower in head_config.tower_names])
-    try:
-        model.head.load_state_dict(load_file(folder / HEAD_FILE))
-    except RuntimeError:
-        raise _damaged(folder, f"{HEAD_FILE} does not fit its {RANKER.marker}") from None
-    identity = fingerprint([RANKER.read(folder)["design"], checksums, sha256_of(folder / "context" / "tokenizer.json")])
-    return StoredModel(model.for_inference(target, precision, cpu_kernels), tokenizer, identity)
+        stored = _fine_tuned(folder, head_config) if head_config else _plain_encoder(folder)
+    stored.model.for_inference(target, precision, cpu_kernels)
+    return stored

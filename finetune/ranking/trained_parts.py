@@ -1,4 +1,4 @@
-"""What a Hugging Face model was trained with above its encoder: a pooling, or a reranker's head."""
+"""What a Hugging Face model was trained with above its encoder: a pooling, prompts, or a reranker's head."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from finetune.ranking.heads.head import Classifier, Reduction
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
+from pretrain.model.model_files import usable_positions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 _REDUCTIONS: dict[str, Reduction] = {
     "cls": "first", "cls_token": "first", "mean": "mean", "mean_tokens": "mean", "max": "max", "max_tokens": "max"
 }  # fmt: skip
+# The usual names of the prompts for contexts, and for candidates.
+_PROMPT_NAMES = (("query",), ("document", "passage", "corpus"))
+_USUAL_LENGTH = 512
 
 
 class _Layers(NamedTuple):
@@ -62,6 +66,37 @@ def own_reduction(folder: Path, model: Json) -> Reduction | None:
     if modes := pooling_modes(folder):
         return _REDUCTIONS.get(modes[0]) if len(modes) == 1 else None
     return "first" if model.get("model_type") == "dpr" else None
+
+
+def prompts(folder: Path) -> list[str]:
+    """What a sentence-transformers model puts before a context, and before a candidate."""
+    stored = _read(folder / "config_sentence_transformers.json")
+    named, default = stored.get("prompts") or {}, stored.get("default_prompt_name")
+    return [next((str(named[name]) for name in (*names, default) if named.get(name)), "") for names in _PROMPT_NAMES]
+
+
+def trained_length(folder: Path) -> int:
+    """The most tokens that a text should have, special tokens included."""
+    stated = _read(folder / "sentence_bert_config.json").get("max_seq_length")
+    of_tokenizer = _read(folder / "tokenizer_config.json").get("model_max_length") or _USUAL_LENGTH
+    return min(int(stated or min(of_tokenizer, _USUAL_LENGTH)), usable_positions(_read(folder / "config.json")))
+
+
+def _has_projection(folder: Path, model: Json) -> bool:
+    return any(folder.glob("[0-9]_Dense")) or bool(model.get("model_type") == "dpr" and model.get("projection_dim"))
+
+
+def part_beyond_pooling(folder: Path, model: Json) -> str | None:
+    """What the model was trained with, and a cosine of its pooled outputs would leave out."""
+    if is_classifier(model):
+        return "a trained head"
+    if model.get("model_type") == "dpr":
+        return "a separate encoder for the other side"
+    if _has_projection(folder, model):
+        return "a projection after the pooling"
+    if any(prompts(folder)) and _read(folder / "1_Pooling" / "config.json").get("include_prompt") is False:
+        return "include_prompt=false"
+    return "do_lower_case=true" if _read(folder / "sentence_bert_config.json").get("do_lower_case") else None
 
 
 def is_classifier(model: Json) -> bool:
@@ -110,7 +145,7 @@ def unused_parts(folder: Path, model: Json, reduction: Reduction, keeps_head: bo
     if is_classifier(model) and not keeps_head:
         kept_by = " (--arch cross keeps it, with keep_head=true)" if reranker_head(model) else ""
         parts.append(f"its trained head{kept_by}")
-    if any(folder.glob("[0-9]_Dense")) or (model.get("model_type") == "dpr" and model.get("projection_dim")):
+    if _has_projection(folder, model):
         parts.append("its projection after the pooling")
     if any((_read(folder / "config_sentence_transformers.json").get("prompts") or {}).values()):
         parts.append("its prompts")

@@ -32,7 +32,7 @@ def _check_output_file(out: Path, inputs: list[str | None]) -> None:
 
 
 def _define_evaluate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="Fine-tuned models: runs, folders or Hub ids.")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="Rankers or encoders: runs, folders or Hub ids.")
     parser.add_argument("--data", metavar="FILE", help="A task file. Default: the run's own validation set.")
     add_precision(parser)
     add_settings(parser, TaskOptions)

@@ -59,7 +59,8 @@ def _describe_model(folder: Path, verify: bool) -> Json:
     if verify and is_ranker:
         from finetune.ranking.stored import check_weights, locate_ranker
 
-        check_weights(*locate_ranker(folder))
+        if head_config := locate_ranker(folder)[1]:
+            check_weights(folder, head_config)
     tower: Json = {
         key: config[key] for key in ("model_type", "num_hidden_layers", "hidden_size", "vocab_size") if key in config
     }

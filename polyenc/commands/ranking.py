@@ -17,7 +17,7 @@ _CANDIDATES = "Text lines, JSON Lines, a table, or a task file."
 
 
 def _define_index(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A fine-tuned model: a run, a folder or a Hub id.")
+    parser.add_argument("model", metavar="MODEL", help="A ranker or an encoder: a run, a folder or a Hub id.")
     parser.add_argument("candidates", metavar="CANDIDATES", help=_CANDIDATES)
     add_output(parser, "INDEX", "The index's folder. The same command brings it up to date.")
     parser.add_argument(
@@ -52,7 +52,7 @@ def _number(text: str) -> float:
 
 
 def _define_rank(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A fine-tuned model: a run, a folder or a Hub id.")
+    parser.add_argument("model", metavar="MODEL", help="A ranker or an encoder: a run, a folder or a Hub id.")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--index", type=path, metavar="INDEX", help="What `polyenc index` wrote.")
     source.add_argument("--candidates", metavar="FILE", help=_CANDIDATES)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from finetune import job as finetuning
 from finetune.config import FinetuneConfig
+from finetune.evaluation.probe import RankingProbe
 from finetune.formats import RANKER
 from polyenc.cli import Command
 from polyenc.flags import add_output, add_settings, given_settings, positive
@@ -44,7 +45,7 @@ def prepare_training(args: argparse.Namespace) -> tuple[TrainingConfig, Callable
     run = RunFolder(args.out, args.overwrite)
     if args.command == "pretrain":
         values = pretraining.given_values(args.recipe, given_settings(args, PretrainConfig))
-        return PretrainConfig.build(values), partial(pretraining.plan_pretraining, values, run), run
+        return PretrainConfig.build(values), partial(pretraining.plan_pretraining, values, run, RankingProbe.read), run
     values = finetuning.given_values(args.recipe, given_settings(args, FinetuneConfig))
     return FinetuneConfig.build(values), partial(finetuning.plan_finetuning, values, run), run
 

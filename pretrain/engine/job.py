@@ -34,7 +34,7 @@ class StepWork:
 
 @dataclass(frozen=True)
 class Validation:
-    """The same on every rank. `metrics` holds `loss`."""
+    """The same on every rank. `metrics` holds `loss`, unless nothing that has a loss is held out."""
 
     metrics: dict[str, float]
     texts: dict[str, str] = field(default_factory=dict)

@@ -143,7 +143,7 @@ class _Loop:
         if self.progress.step == 0:
             return False
         # The extra validation at the end must not move the schedule of a run that is later made longer.
-        if self.task.valid_steps and self.progress.step % self.task.valid_steps == 0:
+        if self.task.valid_steps and self.progress.step % self.task.valid_steps == 0 and "loss" in validation.metrics:
             self.progress.note_loss(validation.metrics["loss"], self.config)
         return self.task.best_by is not None and self.progress.note_metric(validation.metrics[self.task.best_by])
 

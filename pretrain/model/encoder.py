@@ -53,7 +53,8 @@ def pack_layers(model: Any) -> None:
     if packing := _encoder(model.config).packing:
         layers = packing.layers(model.base_model)
         for number, layer in enumerate(layers):
-            layers[number] = packing.layer(layer, model.config)
+            if not isinstance(layer, PackedLayer):
+                layers[number] = packing.layer(layer, model.config)
 
 
 def use_cpu_kernels(model: nn.Module) -> None:

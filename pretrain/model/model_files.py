@@ -32,6 +32,17 @@ def check_vocabulary(config: Json, tokens: int, name: str) -> None:
         )
 
 
+def read_encoder_config(folder: Path, name: str) -> Json:
+    config = read_model_config(folder, name)
+    if (
+        config.get("is_encoder_decoder")
+        or config.get("is_decoder")
+        or any("CausalLM" in kind or "LMHead" in kind for kind in config.get("architectures") or [])
+    ):
+        raise UserError(f"{name} is a {config.get('model_type')} that writes text. Choose an encoder, such as a BERT.")
+    return config
+
+
 def model_fingerprint(folder: Path) -> str:
     return fingerprint([content_fingerprint(path) for path in sorted(folder.glob("*.safetensors"))])
 

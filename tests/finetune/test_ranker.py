@@ -178,7 +178,7 @@ def test_a_stored_index_is_mapped_and_serves_only_its_model(ranker, trained, tmp
         Ranker.load(trained("bi")).rank("cats", opened)
 
 
-def test_damage_is_named(ranker, trained, small_encoder, tmp_path):
+def test_damage_is_named(ranker, trained, tmp_path):
     def cut(path):
         path.write_bytes(path.read_bytes()[:-40])
 
@@ -208,8 +208,6 @@ def test_damage_is_named(ranker, trained, small_encoder, tmp_path):
         damage(copy / name)
         with pytest.raises(UserError, match=message):
             ranker.rank("cats", Index.open(copy), top=99) if kind == "index" else Ranker.load(copy)
-    with pytest.raises(UserError, match="polyenc finetune --init"):
-        Ranker.load(small_encoder)
 
 
 def test_a_strangers_model_cannot_name_code_pickles_or_other_files(trained, small_encoder, task_files, tmp_path):

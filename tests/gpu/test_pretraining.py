@@ -68,6 +68,15 @@ def test_the_contrastive_objective_equals_plain_pytorch(ranks, precision, layout
         assert_state_close(*gradients, tolerance)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 1), (2, 3)])
+def test_the_probe_gives_the_figure_of_evaluate_on_a_cpu(ranks, stage, tmp_path, command, task_files):
+    keys = {"objectives": "contrastive", "precision": "bf16", "compile": False, "nproc": ranks, "zero_stage": stage}
+    on_gpus(ranks, run_commands, {"run": command(tmp_path, 1, probe=task_files[1], **keys)})
+    figures = json.loads(polyenc("evaluate", tmp_path, "--data", task_files[1], "--json").out)
+    assert logged(tmp_path, "probe_recall@1", "validation.jsonl")[-1] == pytest.approx(figures["recall@1"], abs=0.04)
+
+
 def flash_problems():
     dtypes = (torch.bfloat16, torch.float16)
     cases = itertools.product(dtypes, (32, 64), (False, True))

@@ -90,7 +90,7 @@ def assert_first_step_is(run, model, logits_of, batch, tokens, targets, toleranc
 
 def test_the_manuals_objective_trains(tmp_path, command, toy_bert, small_shards):
     words = command(tmp_path, 1, objectives="reply", zero_stage=3, **GRADIENT_KEYS)
-    assert "choose one of alternate, joint, mlm, next" in refusal(*words)
+    assert "choose one of alternate, joint, contrastive, mlm, next" in refusal(*words)
     assert on_ranks(2, _with_example, "An objective", words) == [[0], [0]]
 
     shards = ShardSet(str(small_shards))
