@@ -15,6 +15,7 @@ from shards.text.inputs import InputFile
 from shards.text.tally import BAD_LINE, Tally
 
 MANY_UNKNOWN = 0.02
+MANY_CUT = 0.05
 _PREVIEW_RECORDS = 2000
 _SHOWN_PAIRS = 3
 
@@ -64,6 +65,11 @@ def show_counts(shard_set: ShardSet) -> None:
         )
     if manifest["settings"].get("long_texts") and not manifest["counts"].get("prose_pairs"):
         warn("--long-texts changes only prose, and these inputs are conversations, whose contexts fill a pair anyway.")
+    if (cut := manifest["counts"].get("cut_pairs", 0)) > MANY_CUT * summary["pairs"]:
+        warn(
+            f"In {cut:,} of the {summary['pairs']:,} pairs ({cut / summary['pairs']:.0%}) a text is cut to fit "
+            f"{shard_set.max_tokens} tokens. To keep more of them, raise --max-tokens."
+        )
     if not summary["valid"]["pairs"] and manifest["settings"].get("valid_share"):
         warn("There are too few documents to hold one out, so training will have no validation.")
 

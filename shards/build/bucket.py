@@ -55,6 +55,7 @@ def build_bucket(workspace: Workspace, bucket: Bucket) -> None:
                 {
                     "text_tokens": tokenized.token_count,
                     "unknown_tokens": tokenized.unknown_count,
+                    "cut_pairs": tokenized.cut_count,
                     f"{split}_documents": len(chosen),
                 }
             )

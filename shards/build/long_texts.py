@@ -43,8 +43,13 @@ def join_sentences(documents: list[Document], words: WordCache, budget: int) -> 
     lengths = iter(_most_tokens([text for document in documents for text in document.texts], words, budget))
     joined = []
     for document in documents:
-        pairs = split_into_pairs(list(itertools.islice(lengths, len(document.texts))), budget)
-        texts = [" ".join(document.texts[start:stop]) for cuts in pairs for start, stop in itertools.pairwise(cuts)]
+        texts: list[str] = []
+        # A run never crosses the place where a sentence was dropped.
+        starts = [number for number, parent in enumerate(document.parents) if parent < 0]
+        for first, end in itertools.pairwise([*starts, len(document.texts)]):
+            chain = document.texts[first:end]
+            pairs = split_into_pairs(list(itertools.islice(lengths, len(chain))), budget)
+            texts += [" ".join(chain[start:stop]) for cuts in pairs for start, stop in itertools.pairwise(cuts)]
         is_label = [number % 2 == 1 for number in range(len(texts))]
         parents = [number - 1 if is_label[number] else -1 for number in range(len(texts))]
         joined.append(Document("prose", texts, parents, is_label, document.title))

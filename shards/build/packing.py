@@ -48,6 +48,9 @@ class TokenizedDocuments:
         self._context = self._context_lengths(whole_history=documents[0].kind == "conversation")
         is_response = np.fromiter(itertools.chain.from_iterable(d.is_response for d in documents), bool)
         self._is_label = is_response & (lengths > 0) & (self._context > 0)
+        # A conversation's older turns are meant to fall away, so only the label and the text before it count.
+        is_cut = (lengths > budget // 2) | (lengths + lengths[self._parents] > budget)
+        self.cut_count = int((is_cut & self._is_label).sum())
 
     def _context_lengths(self, whole_history: bool) -> Ints:
         context = np.where(self._parents >= 0, self._lengths[self._parents], 0)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from polyenc_core.errors import UserError
 from shards.build import stages
 from shards.config import CorpusOptions
-from shards.report import describe_corpus_file, describe_shards, show_contents
+from shards.report import describe_corpus_file, describe_shards, show_contents, show_counts
 from shards.shard_set import ShardSet
 from tests.corpora import write_conversations
 from tests.processes import polyenc, refusal, started
@@ -245,3 +245,9 @@ def test_mending_one_input_keeps_the_work_on_the_others(corpus, tmp_path, monkey
     monkeypatch.setattr(stages, "scatter_part", lambda *args: scattered.append(scatter(*args)))
     assert _build_apart(folder, tmp_path / "set", {}) is None
     assert (len(scattered), contents(tmp_path / "set")) == (1, corpus[1])
+
+
+def test_many_cut_pairs_are_counted(saved, tmp_path, capsys):
+    rows = [{"turns": [f"{n}", "word " * (40 if n < 5 else 1)]} for n in range(20)]
+    show_counts(ShardSet(str(build(saved(json_lines(rows)), tmp_path / "set", max_tokens=16))))
+    assert "5 of the 20 pairs (25%) a text is cut to fit 16 tokens" in capsys.readouterr().err

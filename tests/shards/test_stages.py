@@ -65,18 +65,21 @@ def test_tasks_run_side_by_side_from_the_command_line(dumps, saved, conversation
 
 
 def test_each_input_is_decompressed_once(saved, tmp_path, monkeypatch):
-    content = json_lines({"turns": ["a", "b"], "padding": "x" * 100_000, "n": n} for n in range(200)).encode()
+    content = json_lines({"turns": ["é", "b"], "padding": "x" * 100_000, "n": n} for n in range(200)).encode()
     corpus, counted = saved(COMPRESSORS["zst"](content)), Counter()
-    read = opening.zstd.ZstdFile.read
 
-    def counting(self, *size):
-        data = read(self, *size)
-        counted["bytes"] += len(data)
-        return data
+    def counting(read):
+        def counted_read(self, *size):
+            data = read(self, *size)
+            counted["bytes"] += len(data)
+            return data
 
-    monkeypatch.setattr(opening.zstd.ZstdFile, "read", counting)
+        return counted_read
+
+    for name in ("read", "read1"):
+        monkeypatch.setattr(opening.zstd.ZstdFile, name, counting(getattr(opening.zstd.ZstdFile, name)))
     build(corpus, tmp_path / "set")
-    assert len(content) <= counted["bytes"] < 1.2 * len(content)  # The beginning also tells the format.
+    assert len(content) <= counted["bytes"] < 1.2 * len(content)  # The beginning also tells the format and encoding.
 
 
 def test_a_set_with_a_part_missing_is_refused(dumps, tmp_path):

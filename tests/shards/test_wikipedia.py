@@ -36,7 +36,8 @@ def test_a_sentence_with_a_hole_goes_and_its_neighbours_make_no_pair(saved, tmp_
     _, (document,), _ = read(path)
     assert document.texts == ["One is here.", "Two is here.", "Four is here.", "Five is here."]
     assert list(document.parents) == [-1, 0, -1, 2]
-    assert manifest_of(build(path, tmp_path / "set"))["train"]["pairs"] == 2
+    for long_texts in (False, True):
+        assert manifest_of(build(path, tmp_path / str(long_texts), long_texts=long_texts))["train"]["pairs"] == 2
 
 
 def test_the_holes_that_wikiextractor_shows(saved):
