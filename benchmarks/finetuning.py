@@ -14,8 +14,8 @@ from finetune.tasks.examples import Example, TaskOptions
 from finetune.tasks.pairs import write_native
 from polyenc_core.console import format_bytes, say, show_table
 from polyenc_core.processes import usable_cores
+from pretrain.architecture import HEAD_WIDTH
 from pretrain.config import SIZES
-from pretrain.model.encoders.bert import HEAD_WIDTH
 from shards.locating import locate_model
 
 CONTEXT_TOKENS = 360

@@ -131,6 +131,8 @@ def speed(args, device, folder):
     if on_gpu:
         variants[f"{OURS}, not compiled"] = {"compile": False}
         batches[COMPILED] = batches[GROUPED]
+    if args.padded_only:
+        batches = {PADDED: batches[PADDED]}
     rates, options = ProductRates(device, DTYPES[precision]), {"threads": usable_cores(), "env": one_device()}
     with ExitStack() as stack:
         contenders = {}

@@ -30,6 +30,7 @@ def main():
     parser.add_argument("--size", choices=SIZES, help="Default: base; for fine-tuning on a CPU, small.")
     parser.add_argument("--encoder", choices=NEW_CONFIGS, default="bert", help="For the parts speed and scaling.")
     parser.add_argument("--zero-stage", type=int, help="For the race with Trainer. Default: polyenc's own.")
+    parser.add_argument("--padded-only", action="store_true", help="Leave out Trainer with batches grouped by length.")
     parser.add_argument("--rounds", type=int, default=5, help="Turns of each contender. Default: 5.")
     parser.add_argument("--scaling-rounds", type=int, default=2, help="The same for two ranks against one. Default: 2.")
     parser.add_argument("--steps", type=int, help="Steps in a turn. Default: 1, or 20 on a GPU.")

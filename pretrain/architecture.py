@@ -9,7 +9,7 @@ from shards.shard_set import ShardSet
 
 # They describe a model from scratch. With --init they can only be checked.
 ARCHITECTURE_KEYS = ("encoder", "size", "layers", "width", "heads", "positions")
-_HEAD_WIDTH, _MIN_POSITIONS = 64, 512
+HEAD_WIDTH, _MIN_POSITIONS = 64, 512
 
 
 def _layers_and_width(model: Json, size: Size) -> tuple[int, int]:
@@ -21,7 +21,7 @@ def new_model_config(config: PretrainConfig, sets: list[ShardSet]) -> Json:
     model: Json = {"model_type": config.encoder} if config.encoder else DEFAULT_MODEL
     layers, width = _layers_and_width(model, config.size or "base")
     layers, width = config.layers or layers, config.width or width
-    heads, longest = config.heads or max(1, width // _HEAD_WIDTH), max(shard_set.max_tokens for shard_set in sets)
+    heads, longest = config.heads or max(1, width // HEAD_WIDTH), max(shard_set.max_tokens for shard_set in sets)
     # Rotary positions need an even width, and flash attention a multiple of 8.
     if width % (8 * heads):
         raise UserError(

@@ -64,6 +64,7 @@ def test_each_is_continued_with_the_gradient_of_the_stock_model(tmp_path, comman
 def test_modernbert_starts_from_scratch_resumes_bit_for_bit_and_exports_a_stock_model(tmp_path, small_shards):
     def command(out):
         keys = settings(steps=3, objectives=None, dropout=0.1, save_steps=1, zero_stage=2, schedule="wsd")
+        keys += [f"--set={key}" for key in ("mask_whole_words=true", "final_mask_share=0.05")]
         sizes = ["--layers", 3, "--width", 32, "--heads", 2, "--positions", 100]
         return ["pretrain", "--data", small_shards, "--out", tmp_path / out, "--encoder", "modernbert", *sizes, *keys]
 
