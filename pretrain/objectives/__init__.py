@@ -30,5 +30,13 @@ def in_every_pass(key: str, heads: Collection[str]) -> list[str]:
     trained = trained_by(key)
     used = {head for name in trained if (head := OBJECTIVES[name].head)}
     if missing := used.difference(heads):
-        raise UserError(f"objectives={key} needs a {min(missing)} head, which this encoder lacks. Choose others.")
+        fitting = [
+            other
+            for other in OBJECTIVES | MIXTURES
+            if all(OBJECTIVES[name].head in (None, *heads) for name in trained_by(other))
+        ]
+        raise UserError(
+            f"objectives={key} needs a {min(missing)} head, which this encoder lacks. "
+            f"Choose one of {', '.join(fitting)}."
+        )
     return [name for name in OBJECTIVES if name in trained or (name in heads and name not in used)]

@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.finetune.test_ranker import plain_scores
 from tests.gpu.launches import attention_for, on_gpus, real_only, run_commands
+from tests.gpu.test_ranking import check_scores
 from tests.pretrain.runs import logged
 from tests.pretrain.test_compiling import fast_paths
 from tests.pretrain.test_families import assert_first_mlm_step, save_toy
@@ -40,6 +42,7 @@ def test_finetuning_and_ranking_are_as_on_a_cpu(toy, tmp_path, task_files):
         return [
             "finetune", "--train", task_files[0], "--valid", task_files[1], "--init", toy, "--out", tmp_path / out,
             "--steps", 2, "--global-batch-size", 6, "--nproc", 1, "--dropout", 0,
+            "--max-context-tokens", 24, "--max-candidate-tokens", 12,
             *(f"--set={key}" for key in ("log_steps=1", "valid_examples=8", "compile=false")),
         ]  # fmt: skip
 
@@ -48,3 +51,4 @@ def test_finetuning_and_ranking_are_as_on_a_cpu(toy, tmp_path, task_files):
     on_ranks(1, run_commands, {"run": command("cpu")})
     for key in ("loss", "grad_norm"):
         assert logged(tmp_path / "gpu", key) == pytest.approx(logged(tmp_path / "cpu", key), rel=0.05), key
+    on_gpus(1, check_scores, {tmp_path / "gpu": plain_scores(tmp_path / "gpu")})

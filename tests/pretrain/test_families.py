@@ -12,7 +12,9 @@ from pretrain.job import given_values, plan_pretraining
 from pretrain.model.encoders import ENCODERS
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
-from tests.pretrain.runs import KEYS, assert_identical, run_all, settings, state_of
+from shards.stream.masking import Masking
+from tests.pretrain.plain import contrastive_losses
+from tests.pretrain.runs import KEYS, assert_identical, assert_state_close, run_all, settings, state_of
 from tests.pretrain.test_encoder import reference_model
 from tests.pretrain.test_resuming import cut_back
 from tests.pretrain.test_rows import GRADIENT_KEYS, assert_first_step_is
@@ -61,6 +63,21 @@ def test_each_is_continued_with_the_gradient_of_the_stock_model(tmp_path, comman
 
 
 @pytest.mark.slow
+def test_modernbert_gets_the_plain_contrastive_gradient_with_a_falling_share_of_whole_words(
+    tmp_path, command, small_shards
+):
+    init, shards = save_toy("modernbert", tmp_path / "init", small_shards), ShardSet(str(small_shards))
+    keys = {"mask_share": 0.5, "final_mask_share": 0.2, "mask_whole_words": True, "lr": 1e-12, **GRADIENT_KEYS}
+    run_all(2, [[*command(tmp_path / "run", 2, objectives="contrastive", zero_stage=2, **keys), "--init", init]])
+    # The weights have not moved, and the last step has the final share.
+    stream = PairStream([shards], KEYS["global_batch_tokens"], 0, masking=Masking(0.2, whole_words=True))
+    model, batch = AutoModelForMaskedLM.from_pretrained(init), stream.batch(1, false_labels=False)
+    sum(contrastive_losses(model, batch, shards.tokenizer.special_tokens.prefix[0])[:2]).backward()
+    found = {name: value for name, value in state_of(tmp_path / "run", 2).items() if name.startswith("exp_avg/")}
+    assert_state_close(found, {f"exp_avg/{name}": p.grad for name, p in model.named_parameters()}, 1e-4)
+
+
+@pytest.mark.slow
 def test_modernbert_starts_from_scratch_resumes_bit_for_bit_and_exports_a_stock_model(tmp_path, small_shards):
     def command(out):
         keys = settings(steps=3, objectives=None, dropout=0.1, save_steps=1, zero_stage=2, schedule="wsd")
@@ -100,7 +117,7 @@ def test_keys_replace_parts_of_a_size(keys, expected, small_shards):
 def test_keys_that_cannot_be_followed_are_refused(plan, toy_bert):
     init = str(toy_bert)
     for flags, message in [
-        ({"encoder": "modernbert", "objectives": "joint"}, "needs a next head"),
+        ({"encoder": "modernbert", "objectives": "joint"}, "needs a next head.* Choose one of mlm, contrastive"),
         ({"encoder": "roberta"}, "choose one of bert, modernbert"),
         ({"width": 100}, "Change --width or --heads"),
         ({"positions": 47}, "pairs of 48 tokens, more than --positions 47"),
