@@ -13,7 +13,7 @@ from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
 from finetune.ranking.cuts import warn_of_cuts
 from finetune.ranking.texts import TextFormat
-from finetune.tasks import read_examples
+from finetune.tasks import has_validation_split, read_examples
 from finetune.tasks.candidates import read_pool
 from finetune.tasks.evaluation_set import DEFAULT_CANDIDATE_COUNT, EvaluationSet
 from finetune.tasks.example_set import ExampleSet, digest
@@ -24,6 +24,7 @@ from polyenc_core.console import log, warn
 from polyenc_core.draws import below, derive, key_of, permutation
 from polyenc_core.errors import UserError
 from polyenc_core.storage import FolderKind, Json, new_folder, remove, replacing
+from shards.text.splits import VALID_OR_TEST
 from shards.tokenizer import TextTokenizer
 
 CACHE = FolderKind("polyenc-examples", "polyenc.json", "run's examples")
@@ -88,7 +89,8 @@ def _warn_of_overlap(train: ExampleSet, valid: ExampleSet, config: FinetuneConfi
     if len(rows):
         where = f" (the first at line {valid.lines[rows[0]]})" if valid.lines[rows[0]] else ""
         warn(
-            f"{len(rows):,} of the {len(valid):,} examples in {config.valid}{where} are also in {config.train}. "
+            f"{len(rows):,} of the {len(valid):,} examples in {config.valid or 'the validation split'}{where} "
+            f"are also in {config.train}. "
             "This overlap flatters the scores; remove them from one file."
         )
 
@@ -112,9 +114,11 @@ class TaskData:
             )
         if not trains.all():
             log(f"{config.train}: {(~trains).sum():,} contexts have no right answer, and are not trained on.")
-        if config.valid:
+        if config.valid or has_validation_split(str(config.train), config):
             train = whole.subset(np.flatnonzero(trains))
-            valid = ExampleSet.of(read_examples(config.valid, config), read_pool(config))
+            valid = ExampleSet.of(
+                read_examples(str(config.valid or config.train), config, VALID_OR_TEST), read_pool(config)
+            )
             _warn_of_overlap(train, valid, config)
         else:
             is_held = np.isin(whole.dialogues, _held_out_dialogues(whole.dialogues[trains & is_original], config))

@@ -13,7 +13,7 @@ import orjson
 from finetune.ranking.ranker import Result, context_turns
 from polyenc_core.console import log, say, warn
 from polyenc_core.errors import UserError
-from shards.readers.rows import speaker_and_text
+from shards.readers.turns import turn_of
 from shards.text.opening import MARK_UNDECODABLE, MAX_RECORD_SIZE, too_large
 from shards.text.tally import BadRecord
 
@@ -50,9 +50,7 @@ def _context_of(line: bytes) -> list[str]:
     try:
         request = orjson.loads(text)
         context = request if isinstance(request, list) else request["context"]
-        return context_turns(
-            [speaker_and_text(turn)[1] for turn in (context if isinstance(context, list) else [context])]
-        )
+        return context_turns([turn_of(turn).text for turn in (context if isinstance(context, list) else [context])])
     except orjson.JSONDecodeError as error:
         raise UserError(f'It is not valid JSON ({error.msg}). Write {{"context": ...}}, or plain text.') from None
     except (KeyError, BadRecord):

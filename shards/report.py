@@ -1,22 +1,15 @@
-"""What `shard` and `inspect` tell about a shard set or an input file."""
-
-import itertools
-from pathlib import Path
+"""What `shard` and `inspect` tell about a shard set."""
 
 import numpy as np
 
 from polyenc_core.console import format_bytes, say, show_table, warn
 from polyenc_core.storage import Json
-from shards.config import CorpusOptions
-from shards.readers import READERS, assemble_in_memory, detect_format, read_records
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
-from shards.text.inputs import InputFile
-from shards.text.tally import BAD_LINE, Tally
+from shards.text.tally import BAD_LINE
 
 MANY_UNKNOWN = 0.02
 MANY_CUT = 0.05
-_PREVIEW_RECORDS = 2000
 _SHOWN_PAIRS = 3
 
 
@@ -81,24 +74,3 @@ def show_contents(shard_set: ShardSet) -> None:
     batch = stream.first_step_without_repeats(0, 1, masks=False, false_labels=False)
     for tokens in np.split(batch.tokens, batch.lengths.cumsum()[:-1])[:_SHOWN_PAIRS]:
         say("\n" + shard_set.tokenizer.decode(tokens))
-
-
-def describe_corpus_file(path: Path, options: CorpusOptions) -> Json:
-    """The file's format, and what its beginning gives."""
-    source = InputFile(path, options)
-    name, tally = detect_format(source), Tally()
-    records = itertools.islice(read_records(source, name, options, tally), _PREVIEW_RECORDS)
-    pairs = (
-        {"input": document.texts[parent], "label": text}
-        for document in assemble_in_memory(records, name, options, tally)
-        for text, parent, is_response in zip(document.texts, document.parents, document.is_response, strict=True)
-        if is_response
-    )
-    first_pairs = list(itertools.islice(pairs, _SHOWN_PAIRS))
-    return {
-        "type": "corpus",
-        "format": name,
-        "unit": READERS[name].unit,
-        "bytes": path.stat().st_size,
-        "first_pairs": first_pairs,
-    }

@@ -25,6 +25,7 @@ from polyenc_core.storage import Json, replacing
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.run_folder import RunFolder
 from shards.formats import RUN
+from shards.text.splits import TEST
 
 
 def _own_validation(model: str, options: TaskOptions) -> EvaluationSet:
@@ -50,7 +51,9 @@ def _evaluation_set(models: list[str], data: str | None, options: TaskOptions) -
     for model in models:
         locate_ranker(model)
     if data:
-        task = EvaluationSet(ExampleSet.of(read_examples(data, options), read_pool(options)), options.candidate_count)
+        task = EvaluationSet(
+            ExampleSet.of(read_examples(data, options, TEST), read_pool(options)), options.candidate_count
+        )
     else:
         if unused := sorted(options.model_fields_set - {"candidates", "candidate_count"}):
             raise UserError(

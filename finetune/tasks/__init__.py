@@ -3,17 +3,21 @@
 import dataclasses
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import Path
 
-from finetune.tasks import convai2, corpora, dstc7, labelled, pairs, parlai
+from finetune.tasks import beir, convai2, corpora, dstc7, labelled, pairs, parlai, personachat
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, TaskTally, cleaned
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile, expand_inputs
-from shards.text.tally import Tally
+from shards.text.splits import TEST, TRAIN, VALID, Split, matching, parts_of
+from shards.text.tally import Tally, report_columns
 
 # The first that recognises a file reads it, so the particular come before the general.
 TASK_READERS: dict[str, TaskReader] = {
     "dstc7": dstc7.READER,
+    "personachat": personachat.READER,
+    "beir": beir.READER,
     "convai2": convai2.READER,
     "parlai": parlai.READER,
     "labelled-tsv": labelled.TSV_READER,
@@ -33,8 +37,15 @@ def detect_task_format(source: InputFile) -> str | None:
 
 
 def has_random_negatives(name: str, options: TaskOptions) -> bool:
-    formats = (detect_task_format(InputFile(path, options)) for path in expand_inputs([name]))
+    formats = (detect_task_format(InputFile(path, options)) for path in expand_inputs([name], TRAIN))
     return all(TASK_READERS[found or "pairs"].has_random_negatives for found in formats)
+
+
+def has_validation_split(name: str, options: TaskOptions) -> bool:
+    """Whether this one folder or JSON file holds both a training and a validation set."""
+    path = Path(name)
+    parts = (InputFile(path, options).json_members or {}) if path.is_file() else parts_of(path)
+    return bool(matching(parts, TRAIN) and matching(parts, VALID))
 
 
 def examples_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
@@ -47,21 +58,26 @@ def examples_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterat
             tally.kept += 1
 
 
-def report_skipped(name: str, tally: Tally) -> None:
+def report_reading(name: str, tally: Tally) -> None:
+    report_columns(tally.accounts)
     if tally.skipped:
         log(f"{name}: skipped " + "; ".join(f"{count:,} ({reason})" for reason, count in tally.skipped.most_common()))
     if tally.bad_lines:
         warn("The first bad rows:\n  " + "\n  ".join(tally.bad_lines))
 
 
-def read_examples(name: str, options: TaskOptions) -> Iterator[Example]:
-    """The examples of a file, folder or glob."""
+def read_examples(name: str, options: TaskOptions, split: Split = TRAIN) -> Iterator[Example]:
+    """The examples of a file, folder or glob. Of a data set with several splits, only those of `split`."""
     tally = TaskTally(strict=not options.skip_bad_rows)
-    for number, path in enumerate(expand_inputs([name])):
-        for example in examples_in(InputFile(path, options), options, tally):
+    paths = expand_inputs([name], split, log)
+    names = [path.name for path in paths]
+    if matching(names, TRAIN) and (held_out := matching(names, TEST)):
+        warn(f"{name} holds training files and {held_out[0]}, and all are read as one set. Name only those you mean.")
+    for number, path in enumerate(paths):
+        for example in examples_in(InputFile(path, options, split), options, tally):
             # Numbered dialogues start again in each file.
             is_numbered = number and example.dialogue.isdecimal()
             yield dataclasses.replace(example, dialogue=f"{number}/{example.dialogue}") if is_numbered else example
-    report_skipped(name, tally)
+    report_reading(name, tally)
     if not tally.kept:
         raise UserError(f"{name} holds no examples. Check the file, --format and --reply-role.")

@@ -3,26 +3,35 @@
 import hashlib
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
-from finetune.tasks.examples import MAX_TURNS, Example, TaskOptions, TaskReader
+from finetune.tasks.examples import MAX_TURNS, Example, TaskOptions, TaskReader, opening_of
+from finetune.tasks.pairs import with_labelled_negatives
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers import assemble_in_memory, detect_format, read_records
-from shards.readers.records import Document
+from shards.readers.records import Document, conversation
+from shards.readers.rows import turns_of_row
+from shards.readers.shapes import choose_columns, shape_of
+from shards.text.columns import Columns, rows_with_columns
 from shards.text.inputs import InputFile
-from shards.text.tables import find_roles, open_table
+from shards.text.roles import columns_for
+from shards.text.tables import Table, open_table
 from shards.text.tally import Tally
+
+_ONLY_CONVERSATIONS = ("reddit", "convokit", "replies", "chat", "dialogue-lines")
 
 
 def _as_corpus(source: InputFile) -> tuple[InputFile, CorpusOptions]:
     shared = {key: getattr(source.options, key) for key in ("columns", "reply_role", "redact", "encoding")}
     options = CorpusOptions.build({**shared, "max_bad_share": 1, "drop_duplicates": False})
-    return InputFile(source.path, options), options
+    return InputFile(source.path, options, source.split, source.limit), options
 
 
 def _documents(source: InputFile, kind: str, tally: Tally) -> Iterator[Document]:
     corpus, options = _as_corpus(source)
-    name, own = detect_format(corpus), Tally(strict=tally.strict)
+    name, own = detect_format(corpus), Tally(strict=tally.strict, accounts=tally.accounts)
     for document in assemble_in_memory(read_records(corpus, name, options, own), name, options, own):
         if document.kind == kind:
             yield document
@@ -32,22 +41,53 @@ def _documents(source: InputFile, kind: str, tally: Tally) -> Iterator[Document]
     tally.bad_lines += own.bad_lines
 
 
+def _table_of_turns(source: InputFile) -> Table | None:
+    is_rows = source.is_json_lines or source.is_json_array or source.container != "text" or source.options.columns
+    if not (is_rows or {",", "\t", ";"}.intersection(source.first_line)):
+        return None
+    return open_table(source, lambda table: shape_of(table, source.options.named_columns, for_task=True) == "turns")
+
+
 def _holds_conversations(source: InputFile) -> bool:
-    if detect_format(_as_corpus(source)[0]) in ("reddit", "convokit", "chat"):
-        return True
-    is_rows = source.is_json_lines or source.is_json_array or source.container != "text" or "," in source.first_line
-    return is_rows and open_table(source, lambda header: "turns" in find_roles(header, source.options)) is not None
+    return detect_format(_as_corpus(source)[0]) in _ONLY_CONVERSATIONS or _table_of_turns(source) is not None
+
+
+def _examples_of(document: Document, dialogue: str) -> Iterator[Example]:
+    for index in (index for index, is_response in enumerate(document.is_response) if is_response):
+        earlier: list[str] = []
+        parent = document.parents[index]
+        while parent >= 0 and len(earlier) < MAX_TURNS:
+            earlier.append(document.texts[parent])
+            parent = document.parents[parent]
+        yield Example(earlier[::-1], [document.texts[index]], dialogue=dialogue)
+
+
+def _judged_conversations(source: InputFile, table: Table, tally: Tally) -> Iterator[Example]:
+    """A conversation's label is about its last response, which is a negative if the label says wrong."""
+    _, options = _as_corpus(source)
+    for line, row, columns in rows_with_columns(source, table, partial(_turn_columns, source), tally):
+        with tally.record_at(source.path, line):
+            is_wrong, own = columns.is_wrong(row), Tally()
+            document = conversation(turns_of_row(row, columns, options), options, own)
+            tally.skipped.update(own.skipped)
+            if document is None:
+                continue
+            *earlier, last = _examples_of(document, opening_of(document.texts))
+            yield from [replace(last, responses=[], negatives=last.responses)] if is_wrong else [*earlier, last]
+
+
+def _turn_columns(source: InputFile, table: Table) -> Columns:
+    return choose_columns(source, table, "turns", for_task=True)
 
 
 def _read_conversations(source: InputFile, _: TaskOptions, tally: Tally) -> Iterator[Example]:
+    table = None if detect_format(_as_corpus(source)[0]) in _ONLY_CONVERSATIONS else _table_of_turns(source)
+    has_label = table is not None and columns_for("label", table.header, source.options.named_columns)
+    if table is not None and has_label and _turn_columns(source, table).is_right:
+        yield from with_labelled_negatives(_judged_conversations(source, table, tally), source)
+        return
     for number, document in enumerate(_documents(source, "conversation", tally)):
-        for index in (index for index, is_response in enumerate(document.is_response) if is_response):
-            earlier: list[str] = []
-            parent = document.parents[index]
-            while parent >= 0 and len(earlier) < MAX_TURNS:
-                earlier.append(document.texts[parent])
-                parent = document.parents[parent]
-            yield Example(earlier[::-1], [document.texts[index]], dialogue=str(number))
+        yield from _examples_of(document, str(number))
 
 
 def _search_example(title: str, sentences: list[str], line: int, tally: Tally) -> Iterator[Example]:

@@ -17,7 +17,7 @@ Answers = dict[str, tuple[list[str], str]]
 
 def _table(source: InputFile) -> Table | None:
     is_json = source.is_json_array or source.is_json_lines
-    return open_table(source, lambda header: "messages_so_far" in header) if is_json else None
+    return open_table(source, lambda table: "messages_so_far" in table.header) if is_json else None
 
 
 def _read_answers(path: Path, encoding: str | None) -> Answers:

@@ -1,55 +1,77 @@
 """A context and its response in each row: the native JSON Lines, a table or a spreadsheet."""
 
-import re
+import dataclasses
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 
 import orjson
 
-from finetune.tasks.examples import Example, TaskOptions, TaskReader, opening_of, wrong_ones
+from finetune.tasks.examples import Example, TaskOptions, TaskReader, cleaned, opening_of, wrong_ones
+from polyenc_core.console import log
 from polyenc_core.storage import Json
-from shards.readers.rows import as_list, speaker_and_text
+from shards.readers.exchanges import exchange_of, texts_in
+from shards.readers.shapes import choose_columns, shape_of
+from shards.text.columns import Columns, rows_with_columns
 from shards.text.inputs import InputFile
-from shards.text.options import ReadOptions
-from shards.text.tables import Row, cell_text, find_roles, missing_columns, open_table
+from shards.text.lists import as_list
+from shards.text.missing import missing_columns
+from shards.text.tables import Row, Table, cell_text, open_table
 from shards.text.tally import Tally
 
-_NUMBERED_NEGATIVE = re.compile(r"(hard_)?negative_?\d+")
+
+def _table(source: InputFile) -> Table | None:
+    return open_table(source, lambda table: shape_of(table, source.options.named_columns, for_task=True) == "pair")
 
 
-def _has_pairs(options: ReadOptions, header: list[str]) -> bool:
-    return {"context", "response", *options.named_columns} <= find_roles(header, options).keys()
-
-
-def _texts(value: object, what: str) -> list[str]:
-    return [cell_text(item, what) for item in as_list(value)]
-
-
-def _example(row: Row, roles: dict[str, str], line: int, options: TaskOptions) -> Example:
-    cells = {role: row.get(name) for role, name in roles.items()}
-    turns = as_list(cells["context"])
-    context, responses = [speaker_and_text(turn)[1] for turn in turns], _texts(cells["response"], "the response")
-    candidates = [] if cells.get("candidates") in (None, "") else _texts(cells["candidates"], "a candidate")
-    further = [cells.get("negatives"), *(value for name, value in row.items() if _NUMBERED_NEGATIVE.fullmatch(name))]
-    negatives = wrong_ones(candidates, responses, options.clean)
-    negatives += [text for cell in further for text in _texts(cell, "a negative") if text.strip()]
+def _example(row: Row, columns: Columns, line: int, options: TaskOptions) -> Example:
+    context, responses, negatives = exchange_of(row, columns)
+    if (candidates := columns.cell(row, "candidates")) not in (None, ""):
+        negatives = wrong_ones(texts_in(candidates, "a candidate"), responses, options.clean) + negatives
     # A question that is asked twice is one dialogue, whatever its answers.
-    opening = context if turns == [cells["context"]] else context + responses
-    dialogue = cell_text(cells.get("conversation"), "the conversation's id") or options.clean(opening_of(opening))
-    return Example(context, responses, negatives, line, dialogue, cell_text(cells.get("id"), "the id"))
+    cells = columns.cells(row, "context")
+    is_question = len(context) <= len(cells) and all(as_list(cell) == [cell] for cell in cells)
+    dialogue = cell_text(columns.cell(row, "conversation"), "the conversation's id") or options.clean(
+        opening_of([text for text in context if text.strip()] if is_question else context + responses)
+    )
+    return Example(context, responses, negatives, line, dialogue, cell_text(columns.cell(row, "id"), "the id"))
+
+
+def with_labelled_negatives(examples: Iterable[Example], source: InputFile) -> Iterator[Example]:
+    """The rows of a context that has wrong responses become one example, wherever in the file they lie."""
+    groups: dict[tuple[str, ...], list[Example]] = {}
+    for example in examples:
+        groups.setdefault(tuple(example.context), []).append(example)
+    wrong = 0
+    for group in groups.values():
+        if all(example.responses for example in group):
+            yield from group
+            continue
+        wrong += sum(not example.responses for example in group)
+        yield dataclasses.replace(
+            next((example for example in group if example.responses), group[0]),
+            responses=[text for example in group for text in example.responses],
+            negatives=[text for example in group for text in example.negatives],
+        )
+    if wrong:
+        log(
+            f"{source.path}: {wrong:,} rows are labelled as wrong, and are negatives for their contexts. "
+            "If the label means something else, add label=none to --columns."
+        )
 
 
 def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
-    if (table := open_table(source, partial(_has_pairs, options))) is None:
-        raise missing_columns(source, "a context and its response", "context=NAME,response=NAME")
-    known, roles = set(table.header), find_roles(table.header, options)
-    for line, row in table.rows(tally):
-        if not known.issuperset(row):
-            known.update(row)
-            roles = {**find_roles(known, options), **roles}
+    if (table := _table(source)) is None:
+        raise missing_columns(source, "a context and its response", "context", "response")
+    labelled = []
+    rows = rows_with_columns(source, table, lambda table: choose_columns(source, table, "pair", for_task=True), tally)
+    for line, row, columns in rows:
         with tally.record_at(source.path, line):
-            yield _example(row, roles, line, options)
+            example = _example(row, columns, line, options)
+            if columns.is_right is None:
+                yield example
+            else:
+                labelled.append(cleaned(example, options.clean))
+    yield from with_labelled_negatives(labelled, source)
 
 
 def write_native(examples: Iterable[Example], path: Path) -> None:
@@ -63,4 +85,4 @@ def write_native(examples: Iterable[Example], path: Path) -> None:
             file.write(orjson.dumps({**row, "conversation": example.dialogue}) + b"\n")
 
 
-READER = TaskReader(lambda source: open_table(source, partial(_has_pairs, source.options)) is not None, _read)
+READER = TaskReader(lambda source: _table(source) is not None, _read)

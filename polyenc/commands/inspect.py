@@ -1,15 +1,13 @@
 """`polyenc inspect`."""
 
 import argparse
-import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from finetune.formats import INDEX, RANKER
-from finetune.tasks import TASK_READERS, detect_task_format, examples_in
-from finetune.tasks.examples import TaskOptions, TaskTally
 from polyenc.cli import Command
+from polyenc.commands.inspect_input import describe_input
 from polyenc.flags import add_settings, given_settings
 from polyenc_core.console import say, show_table
 from polyenc_core.errors import UserError
@@ -19,37 +17,15 @@ from pretrain.engine.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.formats import CHECKPOINT, ENCODER
 from pretrain.model.model_files import read_model_config
-from shards.config import CorpusOptions
 from shards.formats import RUN, SHARDS, TOKENIZER
-from shards.readers import READERS
-from shards.report import describe_corpus_file, describe_shards, show_contents, show_counts
+from shards.report import describe_shards, show_contents, show_counts
 from shards.shard_set import ShardSet
-from shards.text.inputs import InputFile
+from shards.text.inputs import is_saved_dataset
 from shards.text.options import ReadOptions
+from shards.text.splits import parts_of
 from shards.tokenizer import TextTokenizer
 
-_SHOWN_EXAMPLES = 3
 _SHOWN_CHARACTERS = 300
-
-
-def _describe_file(path: Path, given: Json) -> Json:
-    options = TaskOptions.build(given)
-    source = InputFile(path, options)
-    name = None if options.format in READERS else detect_task_format(source)
-    if name is None or (name in ("conversations", "wikipedia") and options.format not in TASK_READERS):
-        return describe_corpus_file(path, CorpusOptions.build(given))
-    tally = TaskTally()
-    first = [
-        {"context": example.context, "responses": example.responses, "negatives": len(example.negatives)}
-        for example in itertools.islice(examples_in(source, options, tally), _SHOWN_EXAMPLES)
-    ]
-    return {
-        "type": "task",
-        "format": name,
-        "bytes": path.stat().st_size,
-        "first_examples": first,
-        "bad_lines": tally.bad_lines,
-    }
 
 
 def _describe_model(folder: Path, verify: bool) -> Json:
@@ -82,8 +58,8 @@ def _describe_index(folder: Path, verify: bool) -> Json:
 
 
 def _describe(path: Path, given: Json, verify: bool) -> Json:
-    if not path.is_dir():
-        return _describe_file(path, given)
+    if not path.is_dir() or parts_of(path) or is_saved_dataset(path):
+        return describe_input(path, given)
     if (path / RUN.marker).exists():
         return describe_run(RunFolder(path), verify)
     if (path / INDEX.marker).exists():
@@ -114,7 +90,10 @@ def _rows(value: object, name: str = "") -> Iterator[tuple[str, object]]:
             if key != "special":
                 yield from _rows(item, f"{name} {key}".strip())
     elif value is not None and value != []:
-        yield name, value if type(value) is int else _shown(value)[:_SHOWN_CHARACTERS]
+        yield (
+            name,
+            value if type(value) is int else _shown(value)[: None if name.startswith("refused") else _SHOWN_CHARACTERS],
+        )
 
 
 def _define(parser: argparse.ArgumentParser) -> None:

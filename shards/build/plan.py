@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from polyenc_core.console import ProgressBar, warn
+from polyenc_core.console import ProgressBar, log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.settings import differences
 from polyenc_core.storage import Json, fingerprint
@@ -18,6 +18,8 @@ from shards.config import CorpusOptions
 from shards.readers import READERS, detect_format
 from shards.text.inputs import InputFile, content_fingerprint, expand_inputs
 from shards.text.opening import is_compressed
+from shards.text.splits import DOCUMENTS, TRAIN
+from shards.text.tally import Account, report_columns
 
 # A bucket is built in memory. Its input is about this large, until there would be more than MAX_BUCKETS.
 BUCKET_BYTES = 8 * 2**20
@@ -26,6 +28,8 @@ MAX_BUCKETS = 8192
 PART_BYTES = 16 * 2**20
 ASSUMED_COMPRESSION = 5
 MAX_SOURCES_PER_FORMAT = 16
+# Of each source, so many files are checked when the build is planned, and the others when they are read.
+CHECKED_FILES = 20
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ def _source_name(item: Input) -> str:
 
 def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
     """Look at the beginning of every input, and sort the inputs into sources."""
-    paths = expand_inputs(names)
+    paths = expand_inputs(names, (*DOCUMENTS, *TRAIN), log)
+    accounts: dict[Path, Account] = {}
+    checked = Counter[str]()
     found: dict[str, Input] = {}
     with ProgressBar("Looking at files", len(paths)) as bar:
         for path in paths:
@@ -70,8 +76,12 @@ def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
             name, size = detect_format(source), path.stat().st_size
             unpacked = size * (ASSUMED_COMPRESSION if is_compressed(path) or source.container == "parquet" else 1)
             item = Input(str(path.absolute()), name, size, content_fingerprint(path), unpacked)
+            checked[_source_name(item)] += 1
+            if checked[_source_name(item)] <= CHECKED_FILES and (account := READERS[name].check(source)):
+                accounts[path] = account
             if found.setdefault(item.fingerprint, item) is not item:
                 warn(f"{path} is a copy of {found[item.fingerprint].path}, and is left out.")
+    report_columns(accounts)
     if not (inputs := list(found.values())):
         raise UserError(f"All files of {', '.join(names)} are empty. Check the path.")
     inputs.sort(key=lambda item: (item.format, Path(item.path).name, item.fingerprint))

@@ -7,7 +7,18 @@ from typing import Any
 
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
-from shards.readers import chat, convokit, mediawiki, plain, reddit, rows, tars, wikiextractor, wikitext_corpus
+from shards.readers import (
+    chat,
+    dialogue_lines,
+    mediawiki,
+    plain,
+    reddit,
+    replies,
+    rows,
+    tars,
+    wikiextractor,
+    wikitext_corpus,
+)
 from shards.readers.records import Document, Reader, Record
 from shards.text.inputs import InputFile
 from shards.text.tally import BAD_LINE, Tally
@@ -16,13 +27,17 @@ from shards.text.tally import BAD_LINE, Tally
 READERS: dict[str, Reader] = {
     "webdataset": tars.READER,
     "reddit": reddit.READER,
-    "convokit": convokit.READER,
+    "convokit": replies.CONVOKIT_READER,
     "mediawiki": mediawiki.READER,
     "wikiextractor": wikiextractor.READER,
     "wikitext": wikitext_corpus.READER,
+    "replies": replies.READER,
     "chat": chat.READER,
     "jsonl": rows.JSONL_READER,
     "parquet": rows.PARQUET_READER,
+    "arrow": rows.ARROW_READER,
+    "labelled-tsv": dialogue_lines.LABELLED_READER,
+    "dialogue-lines": dialogue_lines.MARKED_READER,
     "table": rows.TABLE_READER,
     "book": plain.BOOK_READER,
     "text": plain.TEXT_READER,
@@ -67,7 +82,8 @@ class _FileTally(Tally):
 def read_records(source: InputFile, name: str, options: CorpusOptions, total: Tally) -> Iterator[Record]:
     """A file's records, unless too many of its lines are bad."""
     tally = _FileTally(source.path, name, options.max_bad_share, total.strict)
-    yield from READERS[name].read(source, options, tally)
+    tally.accounts = total.accounts
+    yield from source.limit.take(READERS[name].read(source, options, tally), lambda record: len(str(record[1])))
     tally.check(options.max_bad_share)
     total.add(tally)
 

@@ -1,59 +1,100 @@
 """Chat exports: a table with a row for each turn."""
 
+import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from polyenc_core.console import warn
+from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
-from shards.readers.records import Document, Reader, Record, conversation, may_respond
+from shards.readers.records import Document, Reader, Record, conversation
+from shards.readers.turns import Turn, with_response_flags
+from shards.text.columns import Columns, account_for, holds_lists, rows_with_columns
 from shards.text.inputs import InputFile
-from shards.text.options import ReadOptions
-from shards.text.tables import cell_text, find_roles, missing_columns, open_table
+from shards.text.missing import missing_columns
+from shards.text.roles import Named, columns_for, find_roles, has_named_columns
+from shards.text.tables import Row, Table, cell_text, name_text, open_table
 from shards.text.tally import BadRecord, Tally
-from shards.text.times import read_time, time_order
+from shards.text.times import Readings, direction, read_time, time_order
+
+_ROLES = ("conversation", "speaker", "text", "time")
+_ROWS_FOR_DIRECTION = 5000
 
 
-def _is_export(options: ReadOptions, header: list[str]) -> bool:
-    return {"conversation", "text", *options.named_columns} <= find_roles(header, options).keys()
+def _is_export(named: Named, table: Table) -> bool:
+    roles = find_roles(table.header, named, "conversation", "text", others=False)
+    if len(roles) < 2 or not has_named_columns(table.header, named) or named.keys() & {"context", "response", "turns"}:
+        return False
+    return not any(holds_lists(table, names[0]) for names in roles.values())
+
+
+def _table(source: InputFile) -> Table:
+    named = source.options.named_columns
+    table = open_table(source, partial(_is_export, named))
+    if table is None or (source.options.reply_role and not columns_for("speaker", table.header, named)):
+        raise missing_columns(source, "a conversation id, a speaker and a text", "conversation", "speaker", "text")
+    return table
+
+
+def _columns(source: InputFile, table: Table) -> Columns:
+    """A score in such a table is mostly about the turn's mood or votes, so only a label counts."""
+    used = find_roles(table.header, source.options.named_columns, *_ROLES)
+    return account_for(source, table, used, lambda row: None, asks=False)
+
+
+def is_right_turn(row: Row, columns: Columns) -> bool:
+    """Only replies may have been judged, so a turn without a label is not wrong."""
+    return columns.cell(row, "label") in (None, "") or not columns.is_wrong(row)
+
+
+def _is_newest_first(table: Table, columns: Columns) -> bool:
+    talks: dict[str, list[Readings]] = {}
+    with suppress(BadRecord, UserError):
+        for _, row in itertools.islice(table.rows(Tally()), _ROWS_FOR_DIRECTION if "time" in columns.used else 0):
+            time = read_time(cell_text(columns.cell(row, "time"), "time"))
+            talks.setdefault(name_text(columns.cell(row, "conversation")), []).append(time)
+    return sum(map(direction, talks.values())) < 0
 
 
 def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    table = open_table(source, partial(_is_export, options))
-    if table is None or (options.reply_role and "speaker" not in find_roles(table.header, options)):
-        raise missing_columns(
-            source, "a conversation id, a speaker and a text", "conversation=NAME,speaker=NAME,text=NAME"
-        )
-    roles = find_roles(table.header, options)
-    warned = False
-    for number, row in table.rows(tally):
+    table = _table(source)
+    newest_first, warned = None, False
+    for number, row, columns in rows_with_columns(source, table, partial(_columns, source), tally):
+        newest_first = _is_newest_first(table, columns) if newest_first is None else newest_first
         with tally.record_at(source.path, number):
-            name, speaker, text, time = (
-                cell_text(row.get(roles.get(role, "\0")), role) for role in ("conversation", "speaker", "text", "time")
-            )
+            name, speaker, text, time = (cell_text(columns.cell(row, role), role) for role in _ROLES)
             if not name.strip():
                 raise BadRecord("it has no conversation id")
+            is_right = is_right_turn(row, columns)
             tally.read += 1
             readings = read_time(time) if time else (None, None)
-            if time.strip() and set(readings) == {None} and not warned:
+            if "time" in columns.used and set(readings) == {None} and not warned:
                 warned = True
+                cause = f"'{time[:40]}' is no date" if time.strip() else "the time is missing"
                 warn(
-                    f"{source.path}, line {number}: '{time[:40]}' is no date, so such turns keep the file's order. "
-                    "If that is wrong, write times as 2024-01-31 14:30."
+                    f"{source.path}, line {number}: {cause}, so the turns of such a conversation keep the file's order"
+                    f"{', newest first' if newest_first else ''}. If that is wrong, write times as 2024-01-31 14:30."
                 )
-            yield name.strip(), [readings, text, may_respond(speaker, options)]
+            yield name.strip(), [readings, text, is_right, speaker.strip().casefold(), newest_first]
 
 
-def _assemble(turns: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
-    order = time_order([time for time, _, _ in turns])
+def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
+    order = time_order([record[0] for record in records], newest_first=any(records[0][4:]))
     if order is None:
-        tally.skip("out of order, with dates that read two ways (write 2024-01-31)", len(turns))
+        tally.skip("out of order, with dates that read two ways (write 2024-01-31)", len(records))
         return None
-    return conversation((turns[index][1:] for index in order), options, tally, len(turns))
+    if len(records[0]) == 3:  # Scattered by format version 1, which had applied --reply-role already.
+        return conversation((records[index][1:] for index in order), options, tally, len(records))
+    turns = [Turn(*records[index][1:4]) for index in order]
+    return conversation(with_response_flags(turns, options), options, tally, len(records))
 
 
 def _recognises(source: InputFile) -> bool:
-    return open_table(source, partial(_is_export, source.options)) is not None
+    return open_table(source, partial(_is_export, source.options.named_columns)) is not None
 
 
-READER = Reader(_recognises, _read, _assemble, "turns", general=True)
+READER = Reader(
+    _recognises, _read, _assemble, "turns", general=True, check=lambda source: _columns(source, _table(source))
+)

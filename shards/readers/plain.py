@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shards.config import CorpusOptions
+from shards.readers.not_prose import check_prose
 from shards.readers.records import Document, Reader, Record, prose
 from shards.text.inputs import InputFile
 from shards.text.sentences import is_hard_wrapped
@@ -31,6 +32,8 @@ def _is_book(source: InputFile) -> bool:
 
 def _books(source: InputFile, tally: Tally) -> Iterator[Iterator[str]]:
     """The lines of each book without Project Gutenberg's own. A file may be several books joined."""
+
+    check_prose(source)
 
     def numbered() -> Iterator[tuple[int, str]]:
         has_header = _header_end(source) > 0
@@ -87,5 +90,5 @@ def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Docum
     return prose(records[0], options, tally)
 
 
-BOOK_READER = Reader(_is_book, _read_book, _assemble, "documents")
-TEXT_READER = Reader(lambda source: source.container == "text", _read_text, _assemble, "documents")
+BOOK_READER = Reader(_is_book, _read_book, _assemble, "documents", check=check_prose)
+TEXT_READER = Reader(lambda source: source.container == "text", _read_text, _assemble, "documents", check=check_prose)

@@ -11,11 +11,12 @@ from typing import Any, Literal
 from shards.config import CorpusOptions
 from shards.text.inputs import InputFile
 from shards.text.sentences import split_sentences
-from shards.text.tally import Tally
+from shards.text.tally import Account, Tally
 
 Kind = Literal["prose", "conversation"]
 # A key and a JSON value. The key is None for a record that is a whole document.
 Record = tuple[str | None, Any]
+LABELLED_WRONG = "labelled as wrong"
 NO_PAIR = "no parent or reply"
 
 
@@ -41,6 +42,8 @@ class Reader:
     general: bool = False
     # Whether a document's records may lie in several files.
     spans_files: bool = False
+    # Refuses a file that would be misread, before any work is done, and says what becomes of a table's columns.
+    check: Callable[[InputFile], Account | None] = lambda _: None
 
 
 def prose(paragraphs: Iterable[str], options: CorpusOptions, tally: Tally, title: str = "") -> Document | None:
@@ -65,8 +68,3 @@ def conversation(
         return None
     tally.kept += records
     return Document("conversation", [text for text, _ in kept], range(-1, len(kept) - 1), is_response)
-
-
-def may_respond(speaker: str, options: CorpusOptions) -> bool:
-    speaker = speaker.strip().casefold()
-    return speaker == options.reply_role.strip().casefold() if options.reply_role else speaker != "system"

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
 from shards.readers.threads import assemble_thread, is_deleted
@@ -23,11 +25,20 @@ def _full_name(value: object, prefix: str, key: str) -> str:
     return name if name.startswith(("t1_", "t3_")) else prefix + name
 
 
-def _parse(item: dict[str, Any]) -> tuple[str, str, str | None, str]:
+def _parent(item: dict[str, Any], thread: str, ids_are_base36: bool) -> str:
+    """Some months give a parent's id as the number that it spells, and null for the submission."""
+    parent = item.get("parent_id", "")
+    if type(parent) is int and ids_are_base36:
+        name = np.base_repr(parent, 36).lower()
+        return thread if f"t3_{name}" == thread else f"t1_{name}"
+    return thread if parent is None else _full_name(parent, "t1_", "parent_id")
+
+
+def _parse(item: dict[str, Any], ids_are_base36: bool) -> tuple[str, str, str | None, str]:
     """The item's thread, id, parent and text."""
     if "body" in item:
         thread = _full_name(item.get("link_id"), "t3_", "link_id")
-        parent = _full_name(item.get("parent_id"), "t1_", "parent_id")
+        parent = _parent(item, thread, ids_are_base36)
         return thread, _full_name(item.get("id"), "t1_", "id"), parent, cell_text(item["body"], "body")
     if "title" not in item:
         raise BadRecord("it has neither a body nor a title")
@@ -37,9 +48,10 @@ def _parse(item: dict[str, Any]) -> tuple[str, str, str | None, str]:
 
 def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
     bot_author, bot_text = (re.compile(pattern or "(?!)").search for pattern in (options.bot_authors, options.bot_text))
+    ids_are_base36 = not all(name_text(item.get("id")).isdecimal() for item in source.head_items or source.head_objects)
     for number, item in source.objects(tally):
         try:
-            thread, name, parent, text = _parse(item)
+            thread, name, parent, text = _parse(item, ids_are_base36)
         except BadRecord as error:
             tally.bad(source.path, number, str(error))
             continue

@@ -4,89 +4,105 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import orjson
-
 from shards.config import CorpusOptions
-from shards.readers.records import Document, Reader, Record, conversation, may_respond, prose
+from shards.readers.exchanges import exchange_of
+from shards.readers.not_prose import check_rows
+from shards.readers.records import LABELLED_WRONG, Document, Reader, Record, conversation, prose
+from shards.readers.shapes import choose_columns, shape_of
+from shards.readers.turns import marked_turns, turns_in, with_response_flags
+from shards.text.columns import Columns, rows_with_columns
 from shards.text.inputs import InputFile
-from shards.text.options import COLUMN_NAMES, ReadOptions
+from shards.text.missing import missing_columns
+from shards.text.roles import COLUMN_NAMES, find_roles
 from shards.text.sentences import split_paragraphs
-from shards.text.tables import Row, cell_text, find_roles, is_regular, missing_columns, name_text, open_table
+from shards.text.tables import Row, Table, cell_text, is_regular, open_table
 from shards.text.tally import BadRecord, Tally
 
-
-def holds_text(options: ReadOptions, header: list[str]) -> bool:
-    roles = find_roles(header, options)
-    usable = "text" in roles or "turns" in roles or {"context", "response"} <= roles.keys()
-    return usable and options.named_columns.keys() <= roles.keys()
+_SHAPE_ROLES = ("turns", "context", "response", "text")
 
 
-def speaker_and_text(turn: object) -> tuple[str, str]:
-    if not isinstance(turn, dict):
-        return "", cell_text(turn, "a turn")
-    key = next((name for name in (*COLUMN_NAMES["text"], "value") if name in turn), None)
-    if key is None:
-        raise BadRecord("a turn has no content or text")
-    content = turn[key]
-    if isinstance(content, list):  # Chat logs may split a message into typed parts.
-        content = " ".join(
-            cell_text(part.get("text") if isinstance(part, dict) else part, "a turn") for part in content
-        )
-    speaker = next((turn[name] for name in COLUMN_NAMES["speaker"] if name in turn), "")
-    return name_text(speaker), cell_text(content, "a turn")
+def corpus_columns(source: InputFile, table: Table) -> Columns:
+    shape = shape_of(table, source.options.named_columns, for_task=False)
+    return choose_columns(source, table, shape, for_task=False) if shape else Columns(table.header, {})
 
 
-def as_list(value: object) -> list[Any]:
-    """A list, also where a table's cell spells one in JSON; anything else as a list of one."""
-    if isinstance(value, str) and value.startswith(('["', "[{")):
-        try:
-            value = orjson.loads(value)
-        except orjson.JSONDecodeError:
-            return [value]
-    return value if isinstance(value, list) else [value]
+def _fitted(row: Row, columns: Columns, options: CorpusOptions) -> Columns:
+    """A file may mix shapes, so a row without the cells of the file's shape is read by those that it has."""
+    if any(row.get(name) is not None for role in ("turns", "response", "text") for name in columns.used.get(role, ())):
+        return columns
+    if options.named_columns.keys() & _SHAPE_ROLES:
+        return columns
+    own = find_roles([name for name, cell in row.items() if cell is not None], {}, *_SHAPE_ROLES, others=False)
+    for roles in (["turns"], ["context", "response"], ["text"]):
+        if all(role in own for role in roles):
+            used = {role: own[role] for role in roles}
+            columns.also_used |= used
+            label = {"label": columns.used["label"]} if columns.is_right else {}
+            return Columns(columns.header, used | label, is_right=columns.is_right)
+    return columns
 
 
-def record_of(row: Row, roles: dict[str, str], options: CorpusOptions) -> dict[str, Any]:
-    """Only the text of a row is kept: no speaker or other field."""
-    given = {role: row[name] for role, name in roles.items() if row.get(name) is not None}
-    if options.named_columns.keys() & {"turns", "text", "context", "response"}:
-        partners = {"context", "response"} if options.named_columns.keys() & {"context", "response"} else set()
-        given = {role: value for role, value in given.items() if role in options.named_columns.keys() | partners}
-    if "turns" in given:
-        turns = as_list(given["turns"])
-        if turns == [given["turns"]]:
-            raise BadRecord(f"{roles['turns']} must be a list")
-        return {"turns": [(text, may_respond(speaker, options)) for speaker, text in map(speaker_and_text, turns)]}
-    if "context" in given and "response" in given:
-        context = [(speaker_and_text(turn)[1], False) for turn in as_list(given["context"])]
-        return {"turns": [*context, (cell_text(given["response"], roles["response"]), True)]}
-    if "text" in given:
-        return {"text": cell_text(given["text"], roles["text"])}
-    if any(roles.get(role) in row for role in ("text", "turns", "response")):
-        return {"turns": []}  # Data sets have nulls where a spreadsheet has empty cells.
-    raise BadRecord('it has neither "text" nor "turns"')
+def records_of(row: Row, columns: Columns, options: CorpusOptions) -> list[dict[str, Any]]:
+    """Only the text of a row is kept: no speaker or other field. A row that is labelled as wrong gives nothing."""
+    columns = _fitted(row, columns, options)
+    role = next((role for role in ("turns", "response", "text") if role in columns.used), "")
+    cells = columns.cells(row, role)
+    if all(cell is None for cell in cells):
+        if not any(name in row for name in columns.used.get(role, ())):
+            raise BadRecord(f"it has no {' or '.join(columns.used.get(role, ['text', 'turns']))}")
+        return [{"turns": []}]  # Data sets have nulls where a spreadsheet has empty cells.
+    if role == "response":
+        context, responses, _ = exchange_of(row, columns)
+        return [{"turns": [*((turn, False) for turn in context), (response, True)]} for response in responses]
+    if columns.is_wrong(row):
+        return []
+    if role == "text":
+        text = "\n\n".join(cell_text(cell, "the text") for cell in cells)
+        turns = marked_turns(text)
+        return [{"turns": with_response_flags(turns, options)} if turns else {"text": text}]
+    if isinstance(cells[0], str) and columns.used["turns"][0] in COLUMN_NAMES["text"] and not marked_turns(cells[0]):
+        return [{"text": cells[0]}]
+    return [{"turns": turns_of_row(row, columns, options)}]
+
+
+def turns_of_row(row: Row, columns: Columns, options: CorpusOptions) -> list[tuple[str, bool]]:
+    if (turns := turns_in(columns.cell(row, "turns"))) is None:
+        raise BadRecord(f"{columns.used['turns'][0]} must be a list of turns, or lines that start with their speakers")
+    return with_response_flags(turns, options)
+
+
+def counted(records: list[dict[str, Any]], tally: Tally) -> Iterator[Record]:
+    if not records:
+        tally.drop(LABELLED_WRONG)
+    for record in records:
+        tally.read += 1
+        yield None, record
+
+
+def _table(source: InputFile) -> Table:
+    check_rows(source)
+    table = open_table(source, lambda table: shape_of(table, source.options.named_columns, for_task=False))
+    if table is None:
+        prose_advice = " For prose, use --columns text=COLUMN."
+        needed = "a text, turns, or a context and its response"
+        raise missing_columns(source, needed, "context", "response", otherwise=prose_advice)
+    return table
 
 
 def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    table = open_table(source, partial(holds_text, options))
-    if table is None:
-        raise missing_columns(source, "a text, turns, or a context and its response", "text=NAME")
-    roles = find_roles(table.header, options)
-    known = set(table.header)
-    for number, row in table.rows(tally):
-        if not known.issuperset(row):
-            known.update(row)
-            roles = find_roles(known, options)
+    for number, row, columns in rows_with_columns(source, _table(source), partial(corpus_columns, source), tally):
         with tally.record_at(source.path, number):
-            record = record_of(row, roles, options)
-            tally.read += 1
-            yield None, record
+            yield from counted(records_of(row, columns, options), tally)
 
 
-def _read_json(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
+def _json_only(source: InputFile) -> InputFile:
     if not (source.is_json_lines or source.is_json_array):
         next(source.objects(Tally(strict=True)), None)  # Says what is wrong with the first line.
-    return _read(source, options, tally)
+    return source
+
+
+def _check(source: InputFile) -> Columns:
+    return corpus_columns(source, _table(source))
 
 
 def assemble_row(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
@@ -95,15 +111,26 @@ def assemble_row(records: list[Any], options: CorpusOptions, tally: Tally) -> Do
     return prose(split_paragraphs(records[0]["text"]), options, tally)
 
 
+def has_header(source: InputFile) -> bool:
+    named = source.options.named_columns
+    table = open_table(source, lambda table: 1 < len(table.header) < 100 and shape_of(table, named, for_task=False))
+    if table is None:
+        return False
+    return is_regular(table, 2 if shape_of(table, named, for_task=False) == "pair" else len(set(table.header)))
+
+
 def _is_table(source: InputFile) -> bool:
     if source.container == "sheet" or source.is_json_array or source.options.columns:
         return True
-    if {".csv", ".tsv"} & {suffix.lower() for suffix in source.path.suffixes}:
-        return True
-    table = open_table(source, lambda header: 1 < len(header) < 100 and holds_text(source.options, header))
-    return table is not None and is_regular(table)
+    return bool({".csv", ".tsv"} & {suffix.lower() for suffix in source.path.suffixes}) or has_header(source)
 
 
-JSONL_READER = Reader(lambda source: source.is_json_lines, _read_json, assemble_row, "rows", general=True)
-PARQUET_READER = Reader(lambda source: source.container == "parquet", _read, assemble_row, "rows", general=True)
-TABLE_READER = Reader(_is_table, _read, assemble_row, "rows", general=True)
+_reader = partial(Reader, read=_read, assemble=assemble_row, unit="rows", general=True, check=_check)
+JSONL_READER = _reader(
+    lambda source: source.is_json_lines and not source.is_json_array,
+    read=lambda source, options, tally: _read(_json_only(source), options, tally),
+    check=lambda source: _check(_json_only(source)),
+)
+PARQUET_READER = _reader(lambda source: source.container == "parquet")
+ARROW_READER = _reader(lambda source: source.container == "arrow")
+TABLE_READER = _reader(_is_table)

@@ -3,23 +3,28 @@
 import itertools
 import tarfile
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import IO, Any, Self
 
 from polyenc_core.errors import UserError, first_line
 from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
-from shards.readers.rows import assemble_row, record_of
+from shards.readers.rows import assemble_row, corpus_columns, counted, records_of
+from shards.readers.shapes import shape_of
+from shards.text.columns import Columns, rows_with_columns
 from shards.text.encodings import UTF8, announce_guess, guess_encoding
 from shards.text.inputs import InputFile
 from shards.text.json_values import parse_json
 from shards.text.opening import MAX_RECORD_SIZE, Bounded, open_bytes, too_large, undecodable
 from shards.text.options import column_key
-from shards.text.tables import find_roles
+from shards.text.tables import Row, Rows, Table
 from shards.text.tally import BadRecord, Tally
 
 # A member's key, extension and content.
 Member = tuple[str, str, bytes]
 _EXTENSIONS = ("txt", "json")
+_TEXT = Columns(["text"], {"text": ["text"]})
 
 
 class _Header(tarfile.TarInfo):
@@ -63,22 +68,25 @@ def _members(source: InputFile, file: IO[bytes]) -> Iterator[Member]:
         ) from None
 
 
-def _documents(sample: Iterator[Member], tally: Tally) -> Iterator[tuple[str, bytes]]:
+def _documents(source: InputFile, tally: Tally) -> Iterator[tuple[int, Member]]:
     """Beside a text, JSON is taken for its metadata."""
-    objects, has_text = [], False
-    for _, extension, content in sample:
-        if extension == "txt":
-            has_text = True
-            yield extension, content
-        elif extension == "json":
-            objects.append((extension, content))
-    if not has_text:
-        yield from objects
-    if not has_text and not objects:
-        tally.drop("no .txt or .json member")
+    with open_bytes(source.path) as file:
+        for number, (_, sample) in enumerate(itertools.groupby(_members(source, file), lambda member: member[0]), 1):
+            objects, has_text = [], False
+            for member in sample:
+                if member[1] == "txt":
+                    has_text = True
+                    yield number, member
+                elif member[1] == "json":
+                    objects.append((number, member))
+            if not has_text:
+                yield from objects
+            if not has_text and not objects:
+                tally.drop("no .txt or .json member")
 
 
-def _record(source: InputFile, extension: str, content: bytes, options: CorpusOptions) -> dict[str, Any]:
+def _row(source: InputFile, extension: str, content: bytes) -> Row:
+    options = source.options
     encoding = options.encoding or guess_encoding(content) or UTF8
     if not options.encoding:
         announce_guess(source.path, encoding)
@@ -91,18 +99,50 @@ def _record(source: InputFile, extension: str, content: bytes, options: CorpusOp
     value = parse_json(text)
     if not isinstance(value, dict):
         raise BadRecord("this sample is not a JSON object")
-    row = {column_key(name): cell for name, cell in value.items()}
-    return record_of(row, find_roles(row, options), options)
+    return {column_key(name): cell for name, cell in value.items()}
+
+
+def _has_text(row: Row, source: InputFile) -> bool:
+    table = Table(list(row), lambda _: iter([(1, row)]))
+    return shape_of(table, source.options.named_columns, for_task=False) is not None
+
+
+def _rows(source: InputFile, tally: Tally) -> Rows:
+    """In a tar that is not sorted, a text's metadata lies apart from it, and is known by having no text itself."""
+    texts: set[str] = set()
+    without_text: dict[str, int] = {}
+    for number, (key, extension, content) in _documents(source, tally):
+        with tally.record_at(source.path, number):
+            row = _row(source, extension, content)
+            if extension == "txt":
+                texts.add(key)
+                yield number, row
+            elif key in texts:
+                continue
+            elif _has_text(row, source):
+                yield number, row
+            else:
+                without_text[key] = number
+    for key, number in without_text.items():
+        if key not in texts:
+            tally.bad(source.path, number, f"{key}.json has neither a text nor turns, and no .txt has its name")
+
+
+def _table(source: InputFile) -> Table:
+    table = Table([], partial(_rows, source))
+    return replace(table, header=list(dict.fromkeys(name for row in table.head for name in row)))
 
 
 def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    with open_bytes(source.path) as file:
-        for number, (_, sample) in enumerate(itertools.groupby(_members(source, file), lambda member: member[0]), 1):
-            for extension, content in _documents(sample, tally):
-                with tally.record_at(source.path, number):
-                    record = _record(source, extension, content, options)
-                    tally.read += 1
-                    yield None, record
+    for number, row, columns in rows_with_columns(source, _table(source), partial(corpus_columns, source), tally):
+        with tally.record_at(source.path, number):
+            is_text = row.keys() == {"text"}
+            yield from counted(records_of(row, _TEXT if is_text else columns, options), tally)
 
 
-READER = Reader(lambda source: source.container == "tar", _read, assemble_row, "samples", general=True)
+def _check(source: InputFile) -> Columns | None:
+    table = _table(source)
+    return corpus_columns(source, table) if table.header not in ([], ["text"]) else None
+
+
+READER = Reader(lambda source: source.container == "tar", _read, assemble_row, "samples", general=True, check=_check)

@@ -22,11 +22,15 @@ def is_deleted(body: str) -> bool:
     return body.strip() in _DELETED
 
 
+def _without_entities(body: str) -> str:
+    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), body)
+
+
 def _without_markup(body: str) -> tuple[str, bool]:
     """The text as its readers saw it, and whether it holds only links."""
     # The dumps escape entities that authors had typed themselves a second time.
     for _ in range(2 if "&" in body else 0):
-        body = _ENTITY.sub(lambda entity: html.unescape(entity[0]), body)
+        body = _without_entities(body)
     link_only = False
     if "://" in body or "www." in body or "](" in body:
         link_only = not _WORD.search(_URL.sub("", _MARKDOWN_LINK.sub("", body)))
@@ -36,13 +40,15 @@ def _without_markup(body: str) -> tuple[str, bool]:
     return body.replace("\u200b", ""), link_only
 
 
-def assemble_thread(items: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
+def assemble_thread(
+    items: list[Any], options: CorpusOptions, tally: Tally, is_markdown: bool = True
+) -> Document | None:
     """`items` are [id, parent id, text, may respond]. A reply to a dropped item starts a chain of its own."""
     texts: dict[str, tuple[str | None, str, bool]] = {}
     ids: set[str] = set()
     replies: set[tuple[str | None, str]] = set()
     for item_id, parent, body, may_respond in sorted(items, key=lambda item: item[0]):
-        body, link_only = _without_markup(body)
+        body, link_only = _without_markup(body) if is_markdown else (_without_entities(body), False)
         text = options.clean(body)
         if item_id in ids or (options.drop_duplicates and (parent, text) in replies):
             tally.skip("duplicate")

@@ -6,45 +6,67 @@ import hashlib
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from polyenc_core.errors import UserError, suggestion
 from shards.formats import SHARDS, TOKENIZER
 from shards.text.encodings import UTF8, guess_encoding
-from shards.text.json_values import array_items, parse_json
+from shards.text.json_values import Member, json_items, outline, parse_json
 from shards.text.opening import HEAD_BYTES, detect_encoding, open_bytes, read_head, read_lines
 from shards.text.options import ReadOptions
-from shards.text.tally import BadRecord, Tally
+from shards.text.splits import TRAIN, Split, choose_parts, describe_choice, parts_of
+from shards.text.tally import BadRecord, Limit, Tally
 
-Container = Literal["text", "parquet", "sheet", "tar", "binary"]
+Container = Literal["text", "parquet", "arrow", "sheet", "tar", "binary"]
 # What comes along in a download without being data.
 _NOT_DATA = re.compile(
     r"(?i)(\..*|__MACOSX|~\$.*|thumbs\.db|desktop\.ini|(readme|license|licence|_success|sha\d*sums?|md5sums?)(\.\w+)?"
     r"|dataset_infos?\.json|.*\.(md5|sha\d*|torrent))"
 )
 _CONVOKIT_EXTRAS = {"corpus.json", "index.json", "users.json", "speakers.json", "conversations.json"}
+_SAVED_DATASET_EXTRAS = re.compile(r"state\.json|dataset_dict\.json|cache-.*\.arrow")
+# Formats that can be mostly text inside: PDF, RTF, pickle, numpy, SQLite, Avro, ORC, HDF5, and TFRecord's length.
+_BINARY = re.compile(
+    rb"(?s)%PDF-|\{\\rtf|\x80[\x02-\x05]|\x93NUMPY|SQLite format 3|Obj\x01|ORC[\x00-\x08]|\x89HDF|.{3}\0{5}[^\0]"
+)
+_JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
 _FULL_HASH_BYTES = 64 * 2**20
 _HEAD_LINES = 2000
 
 
-def _files_below(folder: Path, seen: set[Path]) -> list[Path]:
+def _files_below(folder: Path, seen: set[Path], split: Split | None, tell: Callable[[str], None]) -> list[Path]:
     """Links may lead in a circle, and the folder may hold what polyenc made of it."""
     if folder.resolve() in seen or SHARDS.is_at(folder) or TOKENIZER.is_at(folder):
         return []
     seen.add(folder.resolve())
     extras = _CONVOKIT_EXTRAS if any(folder.glob("utterances.json*")) else set()
-    found: list[Path] = []
-    for path in sorted(folder.iterdir()):
-        if not _NOT_DATA.fullmatch(path.name) and path.name not in extras:
-            found += _files_below(path, seen) if path.is_dir() else [path]
-    return found
+    paths = [
+        path for path in sorted(folder.iterdir()) if not _NOT_DATA.fullmatch(path.name) and path.name not in extras
+    ]
+    if split is not None and (parts := parts_of(folder)):
+        chosen = choose_parts(parts, split)
+        paths = [parts[name] for name in chosen]
+        if choice := describe_choice(chosen, parts.keys() - {"corpus"}):
+            tell(f"{folder}: {choice}")
+    elif is_saved_dataset(folder):
+        paths = [path for path in paths if not _SAVED_DATASET_EXTRAS.fullmatch(path.name)]
+    return [file for path in paths for file in (_files_below(path, seen, split, tell) if path.is_dir() else [path])]
 
 
-def expand_inputs(names: Sequence[str]) -> list[Path]:
-    """Files, folders and globs as a list of files, each once."""
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (
+        (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
+    )
+
+
+def expand_inputs(
+    names: Sequence[str], split: Split | None = None, tell: Callable[[str], None] = lambda _: None
+) -> list[Path]:
+    """Files, folders and globs as a list of files, each once. Of a data set with parts, only those of `split`."""
     files: dict[Path, Path] = {}
     for name in names:
         matches = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
@@ -52,7 +74,9 @@ def expand_inputs(names: Sequence[str]) -> list[Path]:
             raise UserError(f"{name} does not exist, and matches no file. Check the path.")
         try:
             found = [
-                file for path in map(Path, matches) for file in (_files_below(path, set()) if path.is_dir() else [path])
+                file
+                for path in map(Path, matches)
+                for file in (_files_below(path, set(), split, tell) if path.is_dir() else [path])
             ]
         except OSError as error:
             raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.") from None
@@ -77,11 +101,16 @@ def content_fingerprint(path: Path) -> str:
     return digest.hexdigest()[:32]
 
 
+def _is_one_document(start: bytes) -> bool:
+    """Whether a long line of JSON holds many rows, as opposed to being the first of them."""
+    return start.startswith(b"[") or (start.startswith(b"{") and b"\n" not in start and start.count(b'{"') > 100)
+
+
 class InputFile:
     """A file, with the views of its beginning from which its format is detected."""
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path, self.options = path, options
+    def __init__(self, path: Path, options: ReadOptions, split: Split = TRAIN, limit: Limit | None = None) -> None:
+        self.path, self.options, self.split, self.limit = path, options, split, limit or Limit()
 
     @cached_property
     def head(self) -> bytes:
@@ -100,6 +129,10 @@ class InputFile:
             return "sheet"
         if head[257:262] == b"ustar":
             return "tar"
+        if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            return "arrow"
+        if _BINARY.match(head):
+            return "binary"
         text = head.decode(guess_encoding(head) or UTF8, "replace")
         if len(re.findall("[\x00-\x08\x0e-\x1a\ufffd]", text)) > len(text) / 8:
             return "binary"
@@ -111,8 +144,8 @@ class InputFile:
         if self.container != "text":
             return []
         start = self.head.removeprefix(codecs.BOM_UTF8).lstrip()
-        if len(self.head) == HEAD_BYTES and start.count(b"\n") < 2 and start.startswith(b"["):
-            return [start.decode(errors="ignore")]  # A JSON array on one line may be of any size.
+        if len(self.head) == HEAD_BYTES and start.count(b"\n") < 2 and _is_one_document(start):
+            return [start.decode(errors="ignore")]  # It may be of any size, on one line.
         lines: list[str] = []
         size = 0
         for _, line in read_lines(self.path, lambda *_: None, self.encoding):
@@ -148,12 +181,39 @@ class InputFile:
     def is_json_lines(self) -> bool:
         """True also where lines are malformed, so that broken JSON is never taken for prose."""
         lines = [line.strip() for line in self.head_lines if line.strip()][:50]
-        opening = sum(bool(re.match(r"""\{\s*("|'|\}|$)""", line)) for line in lines)
-        return bool(self.head_objects) or 2 * opening >= len(lines) > 0 or self.first_line == "{"
+        row = r"""\{\s*("|'|\}|$)""" + r"""|\[\s*["'{].*\]$""" * self.first_line.startswith("[")
+        opening = sum(bool(re.match(row, line)) for line in lines)
+        continues = re.match(r'\{\s*($|".*[\[{,]$)', self.first_line)
+        return bool(self.head_objects or continues) or 2 * opening >= len(lines) > 0
 
     @cached_property
     def is_json_array(self) -> bool:
-        return bool(re.match(r'\s*\[\s*(\{\s*"|\]\s*$)', "".join(line[:200] for line in self.head_lines[:20])))
+        start = "".join(line[:5000] for line in self.head_lines[:20])
+        is_array = re.match(rf'\s*\[\s*(\{{\s*"|\]\s*$|\[\s*["{{]|{_JSON_STRING}\s*[,\]])', start)
+        # Or else each line is a list of turns.
+        return bool(is_array) and not (
+            self.first_line.endswith("]") and sum(map(bool, map(str.strip, self.head_lines))) > 1
+        )
+
+    @cached_property
+    def json_members(self) -> dict[str, Member] | None:
+        """The outline of a file that is one JSON object."""
+        lines = [line for line in self.head_lines if line.strip()]
+        if not self.first_line.startswith("{") or (len(lines) > 1 and self.first_line.endswith("}")):
+            return None
+        try:
+            with self._json() as file:
+                return outline(file, self.path)
+        except UserError:
+            if self.first_line == "{":
+                raise
+            return None  # JSON Lines, whose first line is bad.
+
+    @property
+    def is_one_row(self) -> bool:
+        """Whether the one JSON object of this file is flat, like a row of JSON Lines."""
+        members = (self.json_members or {}).values()
+        return bool(self.head_objects) and not any("start_map" in (item.event, item.first_item) for item in members)
 
     @cached_property
     def head_objects(self) -> list[dict[str, Any]]:
@@ -165,6 +225,8 @@ class InputFile:
                 value = parse_json(line)
             except BadRecord:
                 continue
+            if isinstance(value, list) and self.first_line.startswith("[") and not self.is_json_array:
+                value = {"turns": value} if value and all(isinstance(item, str | dict) for item in value) else None
             if isinstance(value, dict) and value:
                 objects.append(value)
         return objects if 4 * len(objects) >= len(lines) else []
@@ -174,17 +236,28 @@ class InputFile:
 
     @cached_property
     def head_items(self) -> list[dict[str, Any]]:
-        """The first objects of a JSON array."""
-        items = itertools.islice(self._items(), 5) if self.is_json_array else ()
-        return [item for _, item in items if isinstance(item, dict)]
+        """The first rows of a JSON array, or of objects that each take several lines."""
+        if self._prefix is None:
+            return []
+        return [row for _, row in itertools.islice(self.objects(Tally()), 5)]
 
-    def _items(self) -> Iterator[tuple[int, Any]]:
+    @cached_property
+    def _prefix(self) -> str | None:
+        """Where ijson finds the rows, unless each has a line of its own."""
+        return "item" if self.is_json_array else "" if self.first_line == "{" and self.json_members is None else None
+
+    @contextmanager
+    def _json(self) -> Iterator[IO[bytes]]:
         if self.encoding not in (UTF8, "utf-8-sig"):
-            yield from array_items(self.utf8(), self.path)
+            yield self.utf8()
             return
-        with open_bytes(self.path) as file:  # Not by lines, since one may hold the whole array.
+        with open_bytes(self.path) as file:  # Not by lines, since one may hold the whole document.
             file.read(len(codecs.BOM_UTF8) * self.head.startswith(codecs.BOM_UTF8))
-            yield from array_items(file, self.path)
+            yield file
+
+    def json_items(self, prefix: str | None) -> Iterator[tuple[int, Any]]:
+        with self._json() as file:
+            yield from json_items(file, self.path, prefix)
 
     def lines(self, tally: Tally) -> Iterator[tuple[int, str]]:
         if self.container != "text":
@@ -201,9 +274,11 @@ class InputFile:
 
     def objects(self, tally: Tally) -> Iterator[tuple[int, dict[str, Any]]]:
         """The lines of a JSON Lines file, or the items of a JSON array."""
-        for number, value in self._items() if self.is_json_array else self._line_values(tally):
+        for number, value in self._line_values(tally) if self._prefix is None else self.json_items(self._prefix):
             if isinstance(value, dict):
                 yield number, value
+            elif isinstance(value, list | str) and self.first_line.startswith("["):
+                yield number, {"turns" if isinstance(value, list) else "text": value}
             else:
                 tally.bad(self.path, number, "not a JSON object")
 

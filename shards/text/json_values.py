@@ -1,7 +1,9 @@
-"""Parsing JSON within limits: one value from a line, or the items of an array of any size."""
+"""Parsing JSON within limits: one value from a line, or the items of a document of any size."""
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from polyenc_core.errors import UserError, first_line
 from shards.text.opening import Bounded
 from shards.text.tally import BadRecord
 
+_OUTLINED_KEYS = 1000
 MAX_NESTING = 1024  # orjson's own limit.
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
@@ -49,16 +52,63 @@ class _Shallow(Bounded):
         return data
 
 
-def array_items(utf8: IO[bytes], where: object) -> Iterator[tuple[int, Any]]:
-    """Each item with its number, counted from 1."""
+@contextmanager
+def _explained(where: object, read: list[int]) -> Iterator[None]:
     import ijson
 
-    stream, number = _Shallow(utf8, f"An item of {where}"), 0
     try:
-        for number, item in enumerate(ijson.items(stream, "item", use_float=True), 1):
-            stream.renew()
-            yield number, item
+        yield
     except (ijson.JSONError, UnicodeError) as error:
+        after = f" after item {read[0]}" if read else ""
         raise UserError(
-            f"{where} is not valid JSON after item {number} ({first_line(error)}). Fix it, or download it again."
+            f"{where} is not valid JSON{after} ({first_line(error)}). Fix it, or download it again."
         ) from None
+
+
+def json_items(utf8: IO[bytes], where: object, prefix: str | None) -> Iterator[tuple[int, Any]]:
+    """The values at ijson's `prefix`, or without one the keys and values of the file's object; numbered from 1."""
+    import ijson
+
+    stream, read = _Shallow(utf8, f"An item of {where}"), [0]
+    parse = ijson.kvitems if prefix is None else ijson.items
+    with _explained(where, read):
+        for read[0], item in enumerate(parse(stream, prefix or "", use_float=True, multiple_values=True), 1):
+            stream.renew()
+            yield read[0], item
+
+
+@dataclass
+class Member:
+    """A value in an object, by ijson's event for it, and the event or the key of its first item."""
+
+    event: str
+    first_item: str = ""
+    length: int = 0
+
+
+def outline(utf8: IO[bytes], where: object) -> dict[str, Member] | None:
+    """The first members of the object that a file holds, without loading them. None if other objects follow it."""
+    import ijson
+
+    stream, depth, key, is_closed = _Shallow(utf8, f"A text in {where}"), 0, "", False
+    members: dict[str, Member] = {}
+    with _explained(where, []):
+        for event, value in ijson.basic_parse(stream, use_float=True, multiple_values=True):
+            stream.renew()
+            if is_closed:
+                return None
+            if event in ("end_map", "end_array"):
+                depth -= 1
+                is_closed = not depth
+                continue
+            if depth == 1 and event == "map_key":
+                key = value
+                if len(members) == _OUTLINED_KEYS:
+                    break
+            elif depth == 1:
+                members[key] = Member(event)
+            elif depth == 2:
+                members[key].first_item = members[key].first_item or (value if event == "map_key" else event)
+                members[key].length += 1
+            depth += event in ("start_map", "start_array")
+    return members

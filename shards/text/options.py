@@ -12,29 +12,8 @@ from pydantic import field_validator
 from polyenc_core.errors import suggestion
 from polyenc_core.settings import Settings, setting
 from shards.text.redaction import check_pattern, patterns_in, remover, stored_form
+from shards.text.roles import COLUMN_NAMES
 
-COLUMN_NAMES: dict[str, tuple[str, ...]] = {
-    "context": ("context", "question", "q", "query", "prompt", "anchor", "input", "질문"),
-    "response": ("response", "answer", "a", "positive", "reply", "output", "답변"),
-    "candidates": ("candidates",),
-    "negatives": ("negatives", "negative", "hard_negatives"),
-    "text": ("text", "content", "body", "message", "utterance", "sentence"),
-    "turns": ("turns", "messages", "conversations", "dialog", "dialogue"),
-    "conversation": (
-        "conversation_id",
-        "conversation",
-        "conv_id",
-        "dialogue_id",
-        "dialog_id",
-        "thread_id",
-        "chat_id",
-        "session_id",
-        "ticket_id",
-    ),
-    "speaker": ("speaker", "role", "sender", "author", "from", "user"),
-    "time": ("time", "timestamp", "created_at", "sent_at", "datetime", "date"),
-    "id": ("id", "_id"),
-}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -61,7 +40,9 @@ class ReadOptions(Settings):
     format: str | None = setting(None, "The input's format, where it cannot be detected from the content.", flag="NAME")
     encoding: str | None = setting(None, "Of the text files, such as cp1250, where the guess is wrong.", flag="NAME")
     columns: str | None = setting(
-        None, "Which column or JSON key holds what, as in context=Question,response=Answer.", flag="ROLE=NAME,..."
+        None,
+        "Which column or JSON key holds what, by name or number, as in context=Question,response=2.",
+        flag="ROLE=NAME,...",
     )
     reply_role: str | None = setting(None, "In conversations, only this speaker's turns are responses.", flag="ROLE")
     redact: list[str] = setting([], "Remove whatever this pattern matches. May be repeated.", flag="REGEX")

@@ -1,33 +1,36 @@
-"""Rows with named columns, from JSON Lines, a JSON array, CSV, TSV, a spreadsheet or Parquet."""
+"""Rows with named columns, from JSON Lines, a JSON array, CSV, TSV, a spreadsheet, Parquet or Arrow."""
 
-import csv
 import datetime
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
-from polyenc_core.console import warn
 from polyenc_core.errors import UserError
+from shards.text.arrow import arrow_columns, arrow_rows
+from shards.text.delimited import Grid, UnclosedQuote, delimited_grids
+from shards.text.headers import Cells, could_be_header, first_full_row, is_header, width_of
 from shards.text.inputs import InputFile
-from shards.text.opening import MAX_RECORD_SIZE, too_large
-from shards.text.options import COLUMN_NAMES, ReadOptions, column_key
+from shards.text.opening import MAX_RECORD_SIZE
+from shards.text.options import column_key
 from shards.text.parquet import parquet_columns, parquet_rows
+from shards.text.roles import column_numbers
 from shards.text.sheets import read_sheets
+from shards.text.splits import describe_choice, matching
 from shards.text.tally import BadRecord, Tally
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row]]
 HEADER_SEARCH_ROWS = 20
-_DELIMITERS = ",\t;|"
+HEAD_ROWS = 50
+NO_HEADER = "no header"
+_COLUMNAR = {"parquet": (parquet_columns, parquet_rows), "arrow": (arrow_columns, arrow_rows)}
 _key = lru_cache(maxsize=4096)(column_key)
-
-
-class _UnclosedQuote(UserError):
-    """Which may only mean that the file has another separator, or is no table."""
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,19 @@ class Table:
 
     header: list[str]
     rows: Callable[[Tally], Rows]
+    # Its cells have no types, so a list can only be spelled out.
+    is_flat: bool = False
     sheet: str | None = None
+    note: str = ""
+    warnings: tuple[str, ...] = ()
 
-
-def find_roles(header: Iterable[str], options: ReadOptions) -> dict[str, str]:
-    """Which column plays which role: the one that the user named, or else one with a customary name."""
-    present, named = set(header), options.named_columns
-    roles = {role: name for role, name in named.items() if name in present}
-    for role, names in COLUMN_NAMES.items():
-        if role not in named and (found := [name for name in names if name in present - set(named.values())]):
-            roles[role] = found[0]
-    return roles
+    @cached_property
+    def head(self) -> list[Row]:
+        """The first rows. What is wrong with them is reported when the table is read."""
+        rows: list[Row] = []
+        with suppress(UserError):
+            rows.extend(row for _, row in itertools.islice(self.rows(Tally()), HEAD_ROWS))
+        return rows
 
 
 def cell_text(value: object, what: str) -> str:
@@ -86,143 +91,154 @@ def _header_of(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(_key(name) for row in rows for name in row))
 
 
-def _json(source: InputFile) -> Table:
-    header = _header_of(source.head_items or source.head_objects)
-    return Table(header, lambda tally: ((number, _keyed(row)) for number, row in source.objects(tally)))
+def _of_objects(objects: Callable[[Tally], Iterator[tuple[int, Any]]], first: Iterable[Row], note: str = "") -> Table:
+    return Table(_header_of(first), lambda tally: ((line, _keyed(row)) for line, row in objects(tally)), note=note)
 
 
-def _parquet(source: InputFile) -> Table:
-    header = [_key(name) for name in parquet_columns(source.path)]
-    return Table(header, lambda _: enumerate(map(_keyed, parquet_rows(source.path)), 1))
+def _inside_object(source: InputFile) -> Iterator[Table]:
+    """The tables that one JSON object may be: its columns, rows by id, or a list of rows for each split."""
+    members = source.json_members or {}
 
-
-def _below_header(source: InputFile, grid: Callable[[Tally], Iterator[tuple[int, Sequence[Any]]]]) -> Iterator[Table]:
-    """A table for each of the first rows taken as the header, since a title may stand above the real one."""
-
-    def table(header_line: int, header: list[str]) -> Table:
-        def rows(tally: Tally) -> Rows:
-            for number, cells in grid(tally):
-                if number <= header_line or _is_blank(cells):
-                    continue
-                if not _is_blank(cells[len(header) :]):
-                    reason = f"{len(cells)} cells under a header of {len(header)}; a separator in a text needs quotes"
-                    tally.bad(source.path, number, reason)
-                elif not all(
-                    isinstance(cell, str) and column_key(cell[:99]) == name
-                    for cell, name in zip(cells, header, strict=False)
-                ):
-                    # Reversed, so that of two columns with one name the first counts.
-                    yield number, dict(reversed(list(zip(header, cells, strict=False))))
-
-        return Table(header, rows)
-
-    filled = ((number, cells) for number, cells in grid(Tally()) if not _is_blank(cells))
-    for number, cells in itertools.islice(filled, HEADER_SEARCH_ROWS):
-        yield table(number, [column_key(cell) for cell in cells])
-
-
-def _sheets(source: InputFile) -> Iterator[Table]:
-    for name, cells in read_sheets(source.path):
-        for table in _below_header(source, lambda _, cells=cells: enumerate(cells, 1)):  # type: ignore[misc]
-            yield replace(table, sheet=name)
-
-
-def _delimited(source: InputFile, delimiter: str) -> Iterator[Table]:
-    csv.field_size_limit(MAX_RECORD_SIZE)
-
-    def grid(quoting: Any) -> Callable[[Tally], Iterator[tuple[int, Sequence[Any]]]]:
-        def cells(tally: Tally) -> Iterator[tuple[int, Sequence[Any]]]:
-            numbers: list[int] = []  # Of the lines of the current row.
-
-            def lines() -> Iterator[str]:
-                size = 0
-                for number, line in source.lines(tally):
-                    size = len(line) + (size if numbers else 0)
-                    numbers.append(number)
-                    if size > MAX_RECORD_SIZE:
-                        raise too_large(f"The row at {source.path}, line {numbers[0]},")
-                    yield line
-
-            reader = csv.reader(lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
-            while True:
-                numbers.clear()
-                try:
-                    row = next(reader)
-                except StopIteration:
-                    return
-                except csv.Error as error:
-                    if len(numbers) > 1:
-                        raise _UnclosedQuote(
-                            f"{source.path}, line {numbers[0]}: a quotation mark is never closed, and swallows the "
-                            f"lines up to {numbers[-1]}. Close it, or save the file from a spreadsheet."
-                        ) from None
-                    tally.bad(source.path, numbers[0], f"a stray quotation mark ({error})")
+    def table(items: Callable[[], Iterable[Any]], note: str = "") -> Table:
+        def objects(tally: Tally) -> Iterator[tuple[int, Row]]:
+            for number, item in enumerate(items(), 1):
+                if isinstance(item, dict):
+                    yield number, item
                 else:
-                    yield numbers[0], row
+                    tally.bad(source.path, number, "not a JSON object")
 
-        return cells
+        return _of_objects(objects, (row for _, row in itertools.islice(objects(Tally()), 5)), note)
 
-    # Programs that write TSV mostly do not quote, while spreadsheets do.
-    opened = [cell for line in source.head_lines for cell in line.split("\t") if cell.startswith('"')]
-    unquoted = delimiter == "\t" and any('"' in cell[1:].replace('""', "").rstrip()[:-1] for cell in opened)
-    return _below_header(source, grid(csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL))
+    def by_columns(_: Tally) -> Rows:
+        columns = {_key(key): cells for _, (key, cells) in source.json_items(None) if key in members}
+        cells = (column.values() if isinstance(column, dict) else column for column in columns.values())
+        return enumerate((dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=False)), 1)
+
+    def lists_of(keys: list[str]) -> Callable[[], Iterable[Any]]:
+        return lambda: (item for key in keys for _, item in source.json_items(f"{key}.item"))
+
+    kinds = {(member.event, member.length) for member in members.values()}
+    lists = [
+        key for key, member in members.items() if (member.event, member.first_item) == ("start_array", "start_map")
+    ]
+    is_numbered = all(member.event == "start_array" or member.first_item.isdecimal() for member in members.values())
+    if len(members) > 1 and len(kinds) == 1 and min(kinds)[1] > 1 and is_numbered and not lists:
+        yield Table(list(map(_key, members)), by_columns)
+    if source.head_objects:
+        yield _of_objects(source.objects, source.head_objects)
+    if members and all(member.event == "start_map" for member in members.values()):
+        yield table(lambda: (value for _, (_, value) in source.json_items(None)))
+    for keys in [chosen] if (chosen := matching(lists, source.split)) else ([key] for key in lists[:10]):
+        yield table(lists_of(keys), describe_choice(keys, lists))
+
+
+def _below(source: InputFile, grid: Grid, header_line: int, header: list[str]) -> Table:
+    def rows(tally: Tally) -> Rows:
+        for number, cells in grid(tally):
+            if number <= header_line or _is_blank(cells):
+                continue
+            if not _is_blank(cells[len(header) :]):
+                reason = f"{len(cells)} cells under a header of {len(header)}; a separator in a text needs quotes"
+                tally.bad(source.path, number, reason)
+            elif not header_line or not all(
+                isinstance(cell, str) and column_key(cell[:99]) == name
+                for cell, name in zip(cells, header, strict=False)
+            ):
+                # Reversed, so that of two columns with one name the first counts.
+                yield number, dict(reversed(list(zip(header, cells, strict=False))))
+
+    return Table(header, rows, is_flat=True)
+
+
+def _top(grid: Grid) -> list[tuple[int, Cells]]:
+    top: list[tuple[int, Cells]] = []
+    with suppress(UnclosedQuote):  # Which may only mean that the file has another separator, or is no table.
+        top.extend(itertools.islice((row for row in grid(Tally()) if not _is_blank(row[1])), HEADER_SEARCH_ROWS))
+    return top
+
+
+def _likeliest(source: InputFile, grid: Grid, top: list[tuple[int, Cells]], if_unsure: bool = False) -> Table:
+    """The table as it is without names to look for. If it has no header, its columns are called 1, 2, 3.
+
+    `if_unsure` says whether a first row of short words, above more of them, is a header.
+    """
+    rows = [cells for _, cells in top]
+    first = first_full_row(rows)
+    numbers = [str(number + 1) for number in range(max(map(width_of, rows), default=0))]
+    if not rows or not (is_header(rows[first], rows[first + 1 :]) or (if_unsure and could_be_header(rows[first]))):
+        return replace(_below(source, grid, 0, numbers), note=NO_HEADER)
+    names = list(map(column_key, rows[first]))
+    header = [str(index + 1) if name and name in names[:index] else name for index, name in enumerate(names)]
+    return replace(_below(source, grid, top[first][0], header), note=f"line {top[first][0]} is the header")
+
+
+def _tables_in(source: InputFile, grid: Grid) -> Iterator[Table]:
+    """A table for each of the first rows taken as the header, since a title may stand above the real one."""
+    top, numbers = _top(grid), column_numbers(source.options.named_columns)
+    if numbers and max(numbers) <= max((len(cells) for _, cells in top), default=0):
+        yield _likeliest(source, grid, top)
+        return
+    for number, cells in top:
+        yield _below(source, grid, number, [column_key(cell) for cell in cells])
+
+
+def _grids(source: InputFile) -> Iterator[tuple[str | None, Grid]]:
+    if source.container == "sheet":
+        for name, cells in read_sheets(source.path):
+            yield name, lambda _, cells=cells: enumerate(cells, 1)  # type: ignore[misc]
+    elif source.container == "text" and not (source.is_json_array or source.is_json_lines):
+        yield from ((None, grid) for grid in delimited_grids(source))
+
+
+def _typed_readings(source: InputFile) -> Iterator[Table]:
+    if source.container in _COLUMNAR:
+        columns, rows = _COLUMNAR[source.container]
+        yield Table(list(map(_key, columns(source.path))), lambda _: enumerate(map(_keyed, rows(source.path)), 1))
+    elif source.is_json_lines and source.json_members is not None:
+        yield from _inside_object(source)
+    elif source.is_json_array or source.is_json_lines:
+        yield _of_objects(source.objects, source.head_items or source.head_objects)
 
 
 def _readings(source: InputFile) -> Iterator[Table]:
-    if source.container == "parquet":
-        yield _parquet(source)
-    elif source.container == "sheet":
-        yield from _sheets(source)
-    elif source.is_json_array or source.is_json_lines:
-        yield _json(source)
-    elif source.container == "text":
-        top = [line for line in source.head_lines if line.strip()][:HEADER_SEARCH_ROWS]
-        # The separator that most of the first lines hold comes first; a table of one column has none.
-        for delimiter in sorted(_DELIMITERS, key=lambda mark: -sum(mark in line for line in top)):
-            try:
-                yield from _delimited(source, delimiter)
-            except _UnclosedQuote:
-                continue
+    yield from _typed_readings(source)
+    for sheet, grid in _grids(source):
+        yield from (replace(table, sheet=sheet) for table in _tables_in(source, grid))
 
 
-def open_table(source: InputFile, accepts: Callable[[list[str]], bool]) -> Table | None:
-    """The file as a table whose header `accepts` agrees to, if there is such a reading."""
-    fitting = (table for table in _readings(source) if accepts(table.header))
+def open_table(source: InputFile, accepts: Callable[[Table], object]) -> Table | None:
+    """The file as a table that `accepts` agrees to, if there is such a reading."""
+    fitting = filter(accepts, _readings(source))
     first = next(fitting, None)
     if first is None or first.sheet is None:
         return first
-
-    def rows(tally: Tally) -> Rows:
-        # They may be more topics, or as well a test set or an old version, so they are not simply added.
-        if others := dict.fromkeys(f"'{table.sheet}'" for table in fitting if table.sheet != first.sheet):
-            warn(
-                f"Of {source.path}, only the sheet '{first.sheet}' is read, and not {', '.join(others)}. "
-                "To use those rows too, move them to that sheet, or save each sheet as a file."
-            )
-        return first.rows(tally)
-
-    return replace(first, rows=rows)
+    # They may be more topics, or as well a test set or an old version, so they are not simply added.
+    if others := dict.fromkeys(f"'{table.sheet}'" for table in fitting if table.sheet != first.sheet):
+        warning = (
+            f"only the sheet '{first.sheet}' is read, and not {', '.join(others)}. "
+            "To use those rows too, move them to that sheet, or save each sheet as a file."
+        )
+        return replace(first, warnings=(warning,))
+    return first
 
 
-def is_regular(table: Table) -> bool:
+def is_regular(table: Table, fewest_cells: int) -> bool:
     """Whether the first rows fit the header. "Mind, body, and soul" reads as a header too."""
     tally = Tally()
     try:
-        sizes = [len(row) for _, row in itertools.islice(table.rows(tally), 50)]
-    except _UnclosedQuote:
+        sizes = [len(row) for _, row in itertools.islice(table.rows(tally), HEAD_ROWS)]
+    except UnclosedQuote:
         return False
-    return sizes.count(len(set(table.header))) >= 0.8 * max(1, len(sizes) + tally.read)
+    return sum(size >= fewest_cells for size in sizes) >= 0.8 * max(1, len(sizes) + tally.read)
 
 
-def missing_columns(source: InputFile, needed: str, example: str) -> UserError:
-    """The error for a table that lacks the columns of `needed`."""
-    if source.is_json_lines and not source.head_objects:
-        next(source.objects(Tally(strict=True)), None)
-    headers = [table.header for table in itertools.islice(_readings(source), HEADER_SEARCH_ROWS)]
-    named_cells = ([name for name in header if name] for header in headers)
-    found = ", ".join(name[:40] for name in max(named_cells, key=len, default=[])[:20]) or "none"
-    named = "".join(f" --columns asks for '{name}'." for name in source.options.named_columns.values())
-    return UserError(
-        f"{source.path} has no columns for {needed}; its columns are: {found}.{named} "
-        f"Name the right ones, as in --columns {example}."
-    )
+def plain_readings(source: InputFile) -> list[Table]:
+    """The tables that a file seems to hold, whatever their columns. Prose has commas too, but not equally many."""
+    tables = []
+    for sheet, grid in _grids(source):
+        top = _top(grid)
+        table = _likeliest(source, grid, top, if_unsure=True)
+        widths = Counter(len(cells) for _, cells in top)
+        if sheet is not None or table.note != NO_HEADER or max(widths.values(), default=0) >= 0.8 * len(top):
+            tables.append(table)
+    return tables + list(_typed_readings(source))

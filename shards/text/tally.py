@@ -1,20 +1,85 @@
 """Counting what was read and what was left out, so that nothing is dropped silently."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 
 BAD_LINE = "bad line"
 SHOWN_BAD_LINES = 5
+SHOWN_COLUMNS = 30
+Item = TypeVar("Item")
 
 
 class BadRecord(Exception):
     """One record cannot be used; the message says why."""
+
+
+@dataclass
+class Limit:
+    """How much of a file is read, where its beginning may stand for the whole."""
+
+    characters: int | None = None
+    is_reached: bool = False
+
+    def take(self, items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[Item]:
+        if self.characters is None:
+            yield from items
+            return
+        left = self.characters
+        for item in items:
+            if left < 0:
+                self.is_reached = True
+                return
+            left -= size(item)
+            yield item
+
+
+@dataclass
+class Account:
+    """What became of a table's columns."""
+
+    header: list[str]
+    # The columns of each role.
+    used: dict[str, list[str]]
+    warnings: list[str] = field(default_factory=list)
+    # Where in its file the table lies, if that is not plain.
+    note: str = ""
+    # By rows of another shape than most have.
+    also_used: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return {name: role for used in (self.also_used, self.used) for role, names in used.items() for name in names}
+
+    @property
+    def unused(self) -> list[str]:
+        roles = self.roles
+        return [name for name in dict.fromkeys(self.header) if name and name not in roles]
+
+    def __str__(self) -> str:
+        used = ", ".join(f"{role}={'+'.join(names)}" for role, names in self.used.items())
+        unused = ", ".join(name[:40] for name in self.unused[:SHOWN_COLUMNS])
+        more = ", ..." if len(self.unused) > SHOWN_COLUMNS else ""
+        return "; ".join(filter(None, [self.note, f"columns {used}", unused and f"not used: {unused}{more}"]))
+
+
+def report_columns(accounts: Mapping[Path, Account]) -> None:
+    """Once for all the files that were read alike. Of a single column there is nothing to say."""
+    alike: dict[tuple[str, ...], list[Path]] = {}
+    for path, account in accounts.items():
+        if len(account.header) > 1 or account.note or account.warnings:
+            alike.setdefault((str(account), *account.warnings), []).append(path)
+    for (summary, *warnings), paths in alike.items():
+        files = f"{paths[0]} and {len(paths) - 1:,} more" if len(paths) > 1 else paths[0]
+        log(f"{files}: {summary}")
+        for warning in warnings:
+            warn(f"{files}: {warning}")
 
 
 @dataclass
@@ -28,6 +93,7 @@ class Tally:
     bad_lines: list[str] = field(default_factory=list)
     # Counted where a record spans many lines, so that one bad line does not weigh as much as a whole book.
     good_lines: int = 0
+    accounts: dict[Path, Account] = field(default_factory=dict)
 
     def skip(self, reason: str, count: int = 1) -> None:
         """Leave out records that were counted as read."""

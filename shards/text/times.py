@@ -1,6 +1,8 @@
 """Putting rows in order by times as people write them, where 03/04/2024 can be either of two days."""
 
 import datetime
+import email.utils
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -41,12 +43,29 @@ def read_time(time: str) -> Readings:
     with suppress(ValueError, OverflowError):
         moment = datetime.datetime.fromisoformat(time)
         return [moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()] * 2
+    if re.match(r"[A-Z][a-z]{2},? \w{1,3} \w{1,3} .*:", time):  # As Twitter and e-mail write it.
+        with suppress(ValueError, OverflowError):
+            moment = email.utils.parsedate_to_datetime(re.sub(r"([+-]\d{4}) (\d{4})$", r"\2 \1", time))
+            return [moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()] * 2
     return _written(time)
 
 
-def time_order(times: Sequence[Readings]) -> list[int] | None:
-    """The rows' numbers, earliest first; as they stand if times are missing; None if the readings disagree."""
-    given = list(range(len(times)))
+def direction(times: Sequence[Readings]) -> int:
+    """1 if the known times only rise, however they are read, -1 if they only fall, and otherwise 0."""
+    signs = set()
+    for reading in zip(*times, strict=True):
+        known = [time for time in reading if time is not None]
+        if len(known) == sum(set(time) != {None} for time in times):
+            signs |= {1 if after > before else -1 for before, after in itertools.pairwise(known) if after != before}
+    return signs.pop() if len(signs) == 1 else 0
+
+
+def time_order(times: Sequence[Readings], newest_first: bool = False) -> list[int] | None:
+    """The rows' numbers, earliest first, or None if the readings disagree.
+
+    Rows with tied or missing times follow the direction of the others, or else that of the whole file.
+    """
+    given = list(range(len(times)))[:: direction(times) or (-1 if newest_first else 1)]
     orders = [sorted(given, key=reading.__getitem__) for reading in zip(*times, strict=True) if None not in reading]
     if not orders or given in orders:
         return given

@@ -202,7 +202,7 @@ def test_article_search_removes_the_query_from_its_article(tmp_path, samples):
         ('{"context": "a", "response": "b"}\n{"context": "a"}\n', "line 2: the response is empty"),
         ("1 hi\tyes\t\tno|never\n", "line 1: the right answer 'yes' is not among"),
         ("Frage\tAntwort\tThema\na\tb\tc\nd\te\n", "has no columns.*--columns"),
-        ("context,response,label\na,b,7\n", "line 2: the label is '7'"),
+        ("context,response,label\na,b,7\n", r"the column label \(7\).*label=none"),
     ],
 )
 def test_bad_input_names_file_line_and_cure(tmp_path, text, message):

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from polyenc.commands.inspect_input import describe_input
 from polyenc_core.errors import UserError
 from shards.build import stages
-from shards.config import CorpusOptions
-from shards.report import describe_corpus_file, describe_shards, show_contents, show_counts
+from shards.report import describe_shards, show_contents, show_counts
 from shards.shard_set import ShardSet
 from tests.corpora import write_conversations
 from tests.processes import polyenc, refusal, started
@@ -95,7 +95,7 @@ def test_closing_table_and_report(saved, tmp_path, capsys):
     assert list(report["length_percentiles"].values()) == percentiles.tolist()
     show_contents(shard_set)
     assert capsys.readouterr().out.count("[S][S] answer[S]") == 3
-    assert describe_corpus_file(corpus, CorpusOptions())["first_pairs"][0] == {"input": "question 0", "label": "answer"}
+    assert describe_input(corpus, {})["first_pairs"][0] == {"input": "question 0", "label": "answer"}
 
 
 def test_running_again(saved, tmp_path, capsys):

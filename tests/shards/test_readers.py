@@ -41,7 +41,7 @@ def responses(document):
 
 
 def test_every_reader_has_a_form_here():
-    assert {form.format for form in FORMS.values()} | {"book"} == set(READERS)
+    assert {form.format for form in FORMS.values()} | {"book", "wikitext"} == set(READERS)
 
 
 @pytest.mark.parametrize("form", FORMS)

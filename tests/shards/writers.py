@@ -50,6 +50,15 @@ def parquet(rows, **options):
     return file.getvalue()
 
 
+def arrow(rows, is_stream=True):
+    import pyarrow
+
+    file, table = io.BytesIO(), pyarrow.Table.from_pylist(rows)
+    with (pyarrow.ipc.new_stream if is_stream else pyarrow.ipc.new_file)(file, table.schema) as writer:
+        writer.write_table(table)
+    return file.getvalue()
+
+
 def workbook(rows, **more_sheets):
     import openpyxl
 
@@ -101,6 +110,19 @@ def _convokit(documents):
     )
 
 
+def _replies(documents):
+    rows = [(f"{d}x{n}", f"{d}x{n - 1}" if n else "", escape(text)) for d, n, text in _turns(documents)]
+    return delimited([("message_id", "in_reply_to", "body"), *rows])
+
+
+def _dialogue_lines(documents):
+    return "".join(" __eou__ ".join([*texts, "\n"]) for texts in documents)
+
+
+def _labelled_lines(documents):
+    return "".join("\t".join(["1", *texts]) + "\n" for texts in documents)
+
+
 def _blocks(documents):
     return "".join(
         f'<doc id="{n}" url="u?curid={n}" title="T{n}">\nT{n}\n\n{escape(" ".join(texts))}\n\n</doc>\n'
@@ -147,12 +169,16 @@ TEXT_FORMS = {
     "documents": Form("jsonl", "prose", lambda ds: json_lines(_prose_rows(ds))),
     "array": Form("table", "conversation", lambda ds: json.dumps(_messages(ds), ensure_ascii=False, indent=1) + "\n"),
     "chat-csv": Form("chat", "conversation", lambda ds: delimited(chat_rows(ds))),
+    "replies": Form("replies", "conversation", _replies),
+    "eou": Form("dialogue-lines", "conversation", _dialogue_lines),
+    "labelled": Form("labelled-tsv", "conversation", _labelled_lines),
     "csv": Form("table", "prose", lambda ds: delimited([("id", "text"), *enumerate(map(" ".join, ds))])),
     "lines": Form("text", "prose", lambda ds: "\n\n".join(map("\n".join, ds)) + "\n"),
 }
 BINARY_FORMS = {
     "parquet": Form("parquet", "prose", lambda ds: parquet(_prose_rows(ds))),
     "parquet-chat": Form("parquet", "conversation", lambda ds: parquet(_messages(ds))),
+    "arrow": Form("arrow", "conversation", lambda ds: arrow(_messages(ds))),
     "xlsx": Form("chat", "conversation", lambda ds: workbook(chat_rows(ds))),
     "tar": Form("webdataset", "prose", _members),
     "tar-json": Form(

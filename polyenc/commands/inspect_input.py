@@ -1,0 +1,149 @@
+"""`polyenc inspect` on an input file: what `finetune` and `shard` would each make of it."""
+
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from finetune.tasks import TASK_READERS, detect_task_format, examples_in
+from finetune.tasks.example_set import digest
+from finetune.tasks.examples import TaskOptions, TaskTally
+from polyenc_core.console import log, warn
+from polyenc_core.errors import UserError
+from polyenc_core.storage import Json
+from shards.config import CorpusOptions
+from shards.readers import READERS, assemble_in_memory, detect_format, read_records
+from shards.readers.records import Record
+from shards.text.inputs import InputFile, expand_inputs
+from shards.text.splits import DOCUMENTS, TRAIN
+from shards.text.tally import Limit, Tally
+
+# Of a larger file, only so much text is counted.
+COUNTED_CHARACTERS = 50_000_000
+_SHOWN = 3
+
+
+def _as_task(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
+    options = TaskOptions.build(given)
+    sources = [InputFile(file, options, limit=limit) for file in expand_inputs([str(path)], TRAIN)]
+    examples = itertools.chain.from_iterable(examples_in(source, options, tally) for source in sources)
+    counts, distinct, first = dict.fromkeys(("examples", "responses", "negatives"), 0), set[bytes](), list[Json]()
+    # Earlier turns come again in each example, and would reach the limit in a small file.
+    for example in limit.take(examples, lambda e: sum(map(len, [e.context[-1], *e.responses, *e.negatives]))):
+        counts["examples"] += 1
+        counts["responses"] += len(example.responses)
+        counts["negatives"] += len(example.negatives)
+        distinct.update(map(digest, example.responses))
+        if len(first) < _SHOWN:
+            first.append(
+                {"context": example.context, "responses": example.responses, "negatives": len(example.negatives)}
+            )
+    if not first and tally.bad_lines:
+        raise UserError(_strict_refusal(tally))
+    if not first:
+        raise UserError(f"{path} holds no examples. Check the file, --format and --reply-role.")
+    name = detect_task_format(sources[0])
+    return {"format": name, **counts, "distinct_responses": len(distinct), "first_examples": first}
+
+
+def _without_copies(records: Iterable[Record], options: CorpusOptions, tally: Tally) -> Iterator[Record]:
+    seen: set[bytes] = set()
+    for key, record in records:
+        name = digest(orjson.dumps(record).decode())
+        if key is None and options.drop_duplicates and name in seen:
+            tally.skip("duplicate")
+        else:
+            seen.add(name)
+            yield key, record
+
+
+def _as_corpus(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
+    options = CorpusOptions.build(given)
+    sources = [InputFile(file, options, limit=limit) for file in expand_inputs([str(path)], (*DOCUMENTS, *TRAIN))]
+    name = detect_format(sources[0])
+    records = itertools.chain.from_iterable(read_records(source, name, options, tally) for source in sources)
+    counted = limit.take(records, lambda record: len(orjson.dumps(record[1])))
+    count, first = 0, list[Json]()
+    for document in assemble_in_memory(_without_copies(counted, options, tally), name, options, tally):
+        count += sum(document.is_response)
+        responses = itertools.compress(zip(document.texts, document.parents, strict=True), document.is_response)
+        shown = itertools.islice(responses, _SHOWN - len(first))
+        first += [{"input": document.texts[parent], "label": text} for text, parent in shown]
+    return {"format": name, "unit": READERS[name].unit, "pairs": count, "first_pairs": first}
+
+
+def _strict_refusal(tally: Tally) -> str:
+    return f"{tally.bad_lines[0]}. Fix or remove it, or add --set skip_bad_rows=true."
+
+
+def describe_input(path: Path, given: Json) -> Json:
+    """A count is None where its command would refuse the file. If both would, so does this."""
+    named = given.get("format")
+    tallies = {"finetune": TaskTally(), "shard": Tally()}
+    limit = Limit(COUNTED_CHARACTERS)
+    views: dict[str, Json] = {}
+    refused: dict[str, str] = {}
+    said = io.StringIO()  # Two readings of one file mostly have the same things to say.
+    for command, view, formats in (("finetune", _as_task, TASK_READERS), ("shard", _as_corpus, READERS)):
+        # --format may name a format of only one of the two.
+        own = {**given, "format": None} if named not in formats and named in (*TASK_READERS, *READERS) else given
+        try:
+            with redirect_stderr(said):
+                views[command] = view(path, own, tallies[command], limit)
+        except UserError as error:
+            refused[command] = str(error)
+    for line in dict.fromkeys(said.getvalue().splitlines()):
+        log(line)
+    is_corpus_format = named in READERS and named not in TASK_READERS
+    if not views:
+        raise UserError(refused["shard" if is_corpus_format or _is_no_task(path, given) else "finetune"])
+    if named and (meant := "shard" if is_corpus_format else "finetune") in refused:
+        raise UserError(refused[meant])
+
+    task, corpus = views.get("finetune", {}), views.get("shard", {})
+    is_corpus = not task or is_corpus_format or (task["format"] in ("conversations", "wikipedia") and not named)
+    command = "shard" if corpus and is_corpus else "finetune"
+    counts: dict[str, Any] = {
+        key: task.get(key) for key in ("examples", "responses", "distinct_responses", "negatives")
+    }
+    counts["pairs"] = corpus.get("pairs") or None
+    if task and tallies["finetune"].bad_lines:
+        refused["finetune"] = _strict_refusal(tallies["finetune"])
+        counts |= dict.fromkeys(task.keys() & counts.keys())
+    if corpus and not corpus["pairs"]:
+        refused["shard"] = "No pair can be made: a document needs two sentences, and a conversation two turns."
+    tally = tallies[command]
+    accounts = list(tally.accounts.values())
+    for warning in dict.fromkeys(warning for account in accounts for warning in account.warnings):
+        warn(f"{path}: {warning}")
+    return {
+        "type": "corpus" if command == "shard" else "task",
+        **{key: value for key, value in views[command].items() if key in ("format", "unit")},
+        "bytes": sum(file.stat().st_size for file in expand_inputs([str(path)])),
+        "columns": {
+            "used": {name: role for account in accounts for name, role in account.roles.items()},
+            "unused": list(dict.fromkeys(name for account in accounts for name in account.unused)),
+        },
+        **counts,
+        "counted": f"the first {COUNTED_CHARACTERS:,} characters" if limit.is_reached else "the whole file",
+        "skipped": dict(tally.skipped),
+        "bad_lines": tally.bad_lines,
+        "notes": list(dict.fromkeys(account.note for account in accounts if account.note)),
+        "refused": refused,
+        **{key: value for key, value in views[command].items() if key.startswith("first_")},
+    }
+
+
+def _is_no_task(path: Path, given: Json) -> bool:
+    """Whether `shard` knows better why the file is refused."""
+    if path.is_dir() or given.get("format"):
+        return False
+    source = InputFile(path, TaskOptions.build(given))
+    is_table = (
+        source.container not in ("text", "tar") or source.is_json_lines or source.is_json_array or given.get("columns")
+    )
+    return not (is_table or ".csv" in path.suffixes or ".tsv" in path.suffixes) and detect_task_format(source) is None

@@ -1,0 +1,84 @@
+"""The texts of a row that holds a context and its responses, however its cells wrap them."""
+
+from typing import NamedTuple
+
+from shards.readers.turns import ASSISTANTS, Turn, marked_turns, turn_of, turns_in, utterance_turns
+from shards.text.columns import Columns
+from shards.text.lists import as_list
+from shards.text.tables import Row, cell_text
+from shards.text.tally import BadRecord
+
+_PASSAGE_KEYS = ("passage_text", "is_selected")
+
+
+class Exchange(NamedTuple):
+    context: list[str]
+    responses: list[str]
+    negatives: list[str]
+
+
+def texts_in(cell: object, what: str) -> list[str]:
+    """An item may be a message, a passage with a title, or SQuAD's object with a list of texts."""
+    texts = []
+    for item in as_list(cell):
+        if isinstance(item, dict) and isinstance(item.get("text"), list):
+            texts += [cell_text(text, what) for text in item["text"]]
+        else:
+            texts.append(turn_of(item).text if isinstance(item, dict) else cell_text(item, what))
+    return [" ".join(turn.text for turn in turns) if (turns := utterance_turns(text)) else text for text in texts]
+
+
+def _whole_conversation(cell: object, is_preference: bool) -> list[Turn] | None:
+    """In preference data, each of the two responses may come with all the turns before it."""
+    if isinstance(cell, str):
+        return marked_turns(cell) if is_preference else None
+    if isinstance(cell, list) and all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in cell):
+        return turns_in(cell)
+    return None
+
+
+def _judged_passages(cell: object) -> list[tuple[str, bool]] | None:
+    """MS MARCO's passages, each with whether it answers the query."""
+    if isinstance(cell, dict) and all(isinstance(cell.get(key), list) for key in _PASSAGE_KEYS):
+        found = list(zip(*(cell[key] for key in _PASSAGE_KEYS), strict=False))
+    elif isinstance(cell, list) and all(isinstance(item, dict) and item.keys() >= {*_PASSAGE_KEYS} for item in cell):
+        found = [tuple(item[key] for key in _PASSAGE_KEYS) for item in cell]
+    else:
+        return None
+    return [(cell_text(text, "a passage"), bool(is_selected)) for text, is_selected in found]
+
+
+def _context(cell: object, is_preference: bool) -> list[str]:
+    if isinstance(cell, str) and (turns := marked_turns(cell) if is_preference else utterance_turns(cell)):
+        return [turn.text for turn in turns]
+    return [turn.text for turn in turns_in(as_list(cell)) or ()]
+
+
+def exchange_of(row: Row, columns: Columns) -> Exchange:
+    """The texts of a row that has the shape `pair`. A response that its label calls wrong is a negative."""
+    is_preference = columns.used["response"] == ["chosen"]
+    context = [text for cell in columns.cells(row, "context") for text in _context(cell, is_preference)]
+    responses, negatives = list[str](), list[str]()
+    for role, texts in (("response", responses), ("negatives", negatives)):
+        for cell in columns.cells(row, role):
+            if passages := _judged_passages(cell):
+                for text, is_selected in passages:
+                    (texts if is_selected else negatives).append(text)
+                continue
+            turns = _whole_conversation(cell, is_preference)
+            texts += (
+                [turns[-1].text] if turns else texts_in(cell, "the response" if role == "response" else "a negative")
+            )
+            if turns and len(turns) > 1 and role == "response":
+                before = [turn.text for turn in turns[:-1]]
+                context = context + before if turns[0].speaker in ASSISTANTS else before
+    negatives = [text for text in negatives if text.strip()]
+    if columns.is_right is None or not columns.has_label(row):
+        return Exchange(context, responses, negatives)
+    label = columns.cell(row, "label")
+    labels = label if isinstance(label, list) else [label] * len(responses)
+    if len(labels) != len(responses):
+        raise BadRecord(f"it has {len(labels)} labels for {len(responses)} responses")
+    judged = list(zip(responses, map(columns.is_right, labels), strict=True))
+    right, wrong = ([text for text, is_right in judged if is_right == wanted] for wanted in (True, False))
+    return Exchange(context, right, wrong + negatives)

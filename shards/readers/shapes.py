@@ -1,0 +1,191 @@
+"""What the rows of a table hold: a context with its responses, a conversation, or prose."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Literal
+
+from shards.readers.turns import ASSISTANTS, Turn, marked_turns, turns_in
+from shards.text.columns import Columns, account_for, advice, choose_one, holds_lists, holds_text, sample
+from shards.text.inputs import InputFile
+from shards.text.lists import spelled_list
+from shards.text.roles import COLUMN_NAMES, NUMBERED_NEGATIVE, Named, columns_for, find_roles, has_named_columns
+from shards.text.tables import Row, Table
+from shards.text.tally import BadRecord
+
+Shape = Literal["pair", "turns", "text"]
+# Beside a text, one of these is the answer to it in a file for fine-tuning.
+INTENT_NAMES = ("intent", "category", "label_text", "intent_name", "label_name")
+# Such a column holds sentences in some tables, and names or ids in others.
+_OFTEN_NAMES = ("user", "human", "customer", "agent", "assistant", "bot", "document")
+_HISTORY_NAMES = ("history", "chat_history")
+
+
+def _suits(table: Table, name: str, role: str) -> bool:
+    """Whether a column whose name may mean other things holds what the role needs."""
+    cells = [cell for row in table.head if (cell := row.get(name))]
+    if name in _OFTEN_NAMES:
+        return sum(len(str(cell).split()) for cell in cells) >= 3 * len(cells) > 0
+    # Several questions in a row are no conversation.
+    return holds_text(table, name) and not (
+        role == "context" and (holds_lists(table, name) or dict in map(type, cells))
+    )
+
+
+def _fitting(role: str, table: Table, named: Named) -> list[str]:
+    found = columns_for(role, table.header, named)
+    return [name for name in found if role in named or name in COLUMN_NAMES[role] or _suits(table, name, role)]
+
+
+def _first_turns(table: Table, name: str) -> list[list[Turn]]:
+    """Of the first rows, the conversations that a column holds."""
+    found = []
+    for row in table.head[:20]:
+        with suppress(BadRecord):
+            cell = spelled_list(row.get(name)) or row.get(name)
+            found.append(marked_turns(cell) if isinstance(cell, str) else turns_in(cell))
+    return [turns for turns in found if turns]
+
+
+def _turns_column(table: Table, named: Named) -> list[str]:
+    if "turns" in named:
+        return columns_for("turns", table.header, named)
+    if plain := columns_for("turns", table.header, named, others=False):
+        return plain[:1]
+    texts = columns_for("text", table.header, named)[:1]
+    others = texts if "text" in named else columns_for("turns", table.header, named) + texts
+    # Beside prose, a list must name its speakers to be a conversation.
+    is_alone = not texts or holds_lists(table, texts[0])
+    return [
+        name
+        for name in others
+        if 2 * len(found := _first_turns(table, name)) > len(table.head[:20])
+        and (is_alone or name in texts or found[0][0].speaker)
+    ][:1]
+
+
+def _is_preference(table: Table, named: Named) -> bool:
+    return "response" not in named and "chosen" in _fitting("response", table, named) and "rejected" in table.header
+
+
+def _is_answered_apart(table: Table, turns: str, response: str) -> bool:
+    """Whether the turns are only the prompt, with their response in another column."""
+    last = [found[-1] for found in _first_turns(table, turns)]
+    responses = {str(row.get(response)) for row in table.head}
+    return bool(last) and not any(turn.speaker in ASSISTANTS or turn.text in responses for turn in last)
+
+
+def _other_context(table: Table, named: Named, response: str) -> list[str]:
+    """The context of a table in which no column has a context's name."""
+    turns = _turns_column(table, named)
+    if turns and (response == "chosen" or "response" in named or _is_answered_apart(table, turns[0], response)):
+        return turns
+    return [] if turns else [name for name in columns_for("text", table.header, named) if name != response][:1]
+
+
+def _responses(table: Table, named: Named) -> list[str]:
+    if _is_preference(table, named):
+        return ["chosen"]
+    if found := _fitting("response", table, named):
+        return found
+    if {"context", "utterance"} <= set(table.header):  # As in Ubuntu's files.
+        return ["utterance"]
+    if {"question", "sentence"} <= set(table.header) and columns_for("label", table.header, named):  # WikiQA, QNLI
+        return ["sentence"]
+    return []
+
+
+def shape_of(table: Table, named: Named, for_task: bool) -> Shape | None:
+    """Rows may fit several shapes. A task prefers pairs to turns, and has no use for prose."""
+    header = table.header
+    if not has_named_columns(header, named):
+        return None
+    plain = {role for role in COLUMN_NAMES if columns_for(role, header, named, others=False)}
+    responses = _responses(table, named)
+    contexts = _fitting("context", table, named)
+    is_pair = bool(responses) and bool(contexts or _other_context(table, named, responses[0]))
+    if "turns" in named and "turns" in plain and "response" not in named:
+        return "turns"
+    if named.keys() & {"context", "response"}:
+        return "pair" if is_pair else None
+    turns = _turns_column(table, named)
+    if "text" in named:
+        return "turns" if turns == columns_for("text", header, named) else "text"
+    if _is_preference(table, named) and (is_pair or _first_turns(table, "chosen")):
+        return "pair"
+    if {"context", "response"} <= plain and (for_task or "turns" not in plain):
+        return "pair"
+    if turns:
+        return "pair" if is_pair and not contexts and "response" in plain else "turns"
+    if {"conversation", "text"} <= plain and for_task:
+        return None  # A chat export.
+    if "text" not in plain:
+        return "pair" if is_pair else None
+    is_reply = is_pair and responses[0] in ("response", "reply", "utterance", "sentence")
+    if is_pair and (for_task or is_reply) and holds_text(table, responses[0]):
+        return "pair"
+    return "pair" if for_task and set(INTENT_NAMES).intersection(header) else "text"
+
+
+def _context_columns(source: InputFile, table: Table, response: str, warnings: list[str]) -> list[str]:
+    named = source.options.named_columns
+    fitting = _fitting("context", table, named)
+    if "context" in named:
+        return fitting
+    if not fitting:
+        return _other_context(table, named, response)
+    history = [name for name in _HISTORY_NAMES if name in table.header and holds_lists(table, name)][:1]
+    others = [name for name in fitting if name != "instruction" and name in COLUMN_NAMES["context"]]
+    if "instruction" not in fitting or not others:
+        return history + choose_one(source, table, "context", fitting, warnings)
+    values, _ = sample(table, ["instruction", others[0]], watched=["instruction"])
+    if len(set(values["instruction"])) == 1 < len(values["instruction"]) and all(values[others[0]]):
+        both = advice(source, context=f"instruction+{others[0]}")
+        warnings.append(f"the instruction is the same in every row, and is not used. To use it, add {both}.")
+        return history + choose_one(source, table, "context", others, warnings)
+    # A long context loses its beginning, so Dolly's passage goes before the instruction.
+    passage = [name for name in others if name == "context"]
+    given = choose_one(source, table, "context", others[len(passage) :], warnings)
+    return [*history, *passage, "instruction", *given]
+
+
+def _pair_columns(source: InputFile, table: Table, for_task: bool) -> Columns:
+    named, warnings = source.options.named_columns, list[str]()
+    fitting = _responses(table, named) or [name for name in INTENT_NAMES if name in table.header][:1]
+    response = choose_one(source, table, "response", fitting, warnings)
+    used = {"context": _context_columns(source, table, response[0], warnings), "response": response}
+    negatives = _fitting("negatives", table, named)
+    if "negatives" not in named:
+        negatives += filter(NUMBERED_NEGATIVE.fullmatch, table.header)
+    used["negatives"] = negatives
+    used |= find_roles(table.header, named, "candidates", "id")
+    used["conversation"] = [
+        name for name in columns_for("conversation", table.header, named) if name not in used["context"]
+    ][:1]
+    used = {role: names for role, names in used.items() if names}
+    columns = account_for(
+        source, table, used, lambda row: str([row.get(name) for name in used.get("context", ())]), warnings
+    )
+    if not for_task:
+        for role in ("negatives", "candidates", "id", "conversation"):
+            columns.listed.difference_update(columns.used.pop(role, ()))
+    return columns
+
+
+def choose_columns(source: InputFile, table: Table, shape: Shape, for_task: bool) -> Columns:
+    named = source.options.named_columns
+    if shape == "pair":
+        return _pair_columns(source, table, for_task)
+    if shape == "text":
+        fitting = columns_for("text", table.header, named)
+        if len(fitting) == 1 or "text" in named:
+            return account_for(source, table, {"text": fitting})
+        also = f"the column {fitting[1]} could also be the text. To use it, add {advice(source, text=fitting[1])}."
+        return account_for(source, table, {"text": fitting[:1]}, warnings=[also])
+    name = _turns_column(table, named)[0]
+
+    def context_of(row: Row) -> Hashable:
+        with suppress(BadRecord):
+            return tuple((turns_in(spelled_list(row.get(name)) or row.get(name)) or [])[:-1])
+        return None
+
+    return account_for(source, table, {"turns": [name]}, context_of)

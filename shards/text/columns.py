@@ -1,0 +1,224 @@
+"""Accounting for a table's columns: each is used for a role, or is reported as unused."""
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from polyenc_core.errors import UserError
+from shards.text.inputs import InputFile
+from shards.text.labels import (
+    IsRight,
+    is_binary_or_fraction,
+    is_plain_value,
+    judge,
+    label_text,
+    looks_like_a_label,
+    truth,
+    weigh,
+)
+from shards.text.lists import spelled_list
+from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NUMBERED_NEGATIVE, columns_for
+from shards.text.tables import Row, Table
+from shards.text.tally import Account, BadRecord, Tally
+
+SAMPLE_ROWS = 30_000
+_MOST_COLUMNS = 200
+_LONGEST_VALUE = 40
+ContextOf = Callable[[Row], Hashable]
+
+
+@dataclass
+class Columns(Account):
+    is_right: IsRight | None = None
+    # Columns whose cells spell out lists.
+    listed: set[str] = field(default_factory=set)
+
+    def cells(self, row: Row, role: str) -> list[Any]:
+        return [row.get(name) for name in self.used.get(role, ())]
+
+    def cell(self, row: Row, role: str) -> Any:
+        return row.get(self.used[role][0]) if role in self.used else None
+
+    def has_label(self, row: Row) -> bool:
+        return self.is_right is not None and self.used["label"][0] in row
+
+    def is_wrong(self, row: Row) -> bool:
+        return self.is_right is not None and self.has_label(row) and not self.is_right(self.cell(row, "label"))
+
+
+def _brief(cell: object) -> str:
+    if isinstance(cell, list | dict) or (isinstance(cell, str) and len(cell) > _LONGEST_VALUE):
+        return f"#{hash(str(cell))}" if cell else ""
+    return label_text(cell)
+
+
+def sample(
+    table: Table, names: Sequence[str], watched: Collection[str] = (), context_of: ContextOf = lambda _: None
+) -> tuple[dict[str, list[str]], list[Hashable]]:
+    """The first rows' values by column, and their contexts. It reads on while a `watched` column is constant."""
+    values: dict[str, list[str]] = {name: [] for name in names}
+    contexts: list[Hashable] = []
+    constant = set(watched)
+    for _, row in table.rows(Tally()):
+        changed = {name for name in constant if contexts and _brief(row.get(name)) != values[name][0]}
+        constant -= changed
+        if len(contexts) < SAMPLE_ROWS or changed:
+            contexts.append(hash(context_of(row)))
+            for name in names:
+                values[name].append(_brief(row.get(name)))
+        elif not constant:
+            break
+    return values, contexts
+
+
+def holds_text(table: Table, name: str) -> bool:
+    """`target` may be a response or a 0, and `rejected` a response or a no."""
+    values = {_brief(row.get(name)) for row in table.head} - {""}
+    return not values or not all(map(is_plain_value, values))
+
+
+def holds_lists(table: Table, name: str) -> bool:
+    cells = [cell for row in table.head if (cell := row.get(name)) not in (None, "")]
+    try:
+        return bool(cells) and all(spelled_list(cell) is not None for cell in cells)
+    except BadRecord:
+        return True
+
+
+def advice(source: InputFile, **roles: str) -> str:
+    """The user's own --columns with more roles, so that following it undoes nothing."""
+    return "--columns " + ",".join(f"{role}={name}" for role, name in {**source.options.named_columns, **roles}.items())
+
+
+def choose_one(source: InputFile, table: Table, role: str, fitting: list[str], warnings: list[str]) -> list[str]:
+    """Of the columns that fit a role, the one that is meant. Where that is in doubt, the user must say."""
+    if len(fitting) < 2 or role in source.options.named_columns:
+        return fitting
+    rivals = [name for name in fitting if name in COLUMN_NAMES[role]] or fitting
+    if len(rivals) > 1:
+        values, _ = sample(table, rivals, watched=rivals)
+        # An empty column, a number, one text for all rows or a copy is no rival.
+        filled = [name for name in rivals if any(values[name])] or rivals[:1]
+        texts = [name for name in filled if name == filled[0] or holds_text(table, name)]
+        varied = [name for name in texts if len(set(values[name])) > 1] or texts
+        rivals = [name for name in varied if name == varied[0] or values[name] != values[varied[0]]]
+    if len(rivals) > 1:
+        both = f", or join them with {advice(source, context='+'.join(rivals))}" if role == "context" else ""
+        raise UserError(
+            f"{source.path}: the columns {' and '.join(rivals)} could each be the {role}. "
+            f"Choose one, as in {advice(source, **{role: rivals[-1]})}{both}."
+        )
+    other = next(name for name in fitting if name != rivals[0])
+    warnings.append(f"the column {other} could also be the {role}. To use it, add {advice(source, **{role: other})}.")
+    return rivals
+
+
+def _shown(values: Sequence[str]) -> str:
+    distinct = [value for value in dict.fromkeys(values) if value and not value.startswith("#")]
+    return ", ".join(distinct[:5]) + (", ..." if len(distinct) > 5 else "")
+
+
+def _label_advice(source: InputFile, name: str, values: Sequence[str]) -> str:
+    if is_binary_or_fraction(values):
+        return f"{advice(source, label=name)} (1, true, or 0.5 and more is right)"
+    return f"{advice(source, label=f'{name}:VALUE')} with the right value, or {name}:N+ for N and more"
+
+
+def _use_named_label(source: InputFile, table: Table, columns: Columns, name: str) -> None:
+    written = source.options.named_columns["label"]
+    right = "" if written == name else written.partition(":")[2]
+    columns.used["label"], columns.is_right = [name], judge(name, right)
+    if right or holds_lists(table, name):
+        return
+    values = sample(table, [name])[0][name]
+    if sum(is_binary_or_fraction([value]) for value in values) < 0.9 * len(values):
+        raise UserError(
+            f"{source.path}: the label {name} holds {_shown(values)}, so it is not clear which rows are right. "
+            f"Say it with {_label_advice(source, name, values)}."
+        )
+
+
+def _weigh_unused(source: InputFile, table: Table, columns: Columns, context_of: ContextOf, asks: bool) -> None:
+    names = sorted(columns.unused[:_MOST_COLUMNS], key=lambda name: name not in COLUMN_NAMES["label"])
+    labels = [name for name in names if name in COLUMN_NAMES["label"]]
+    if (
+        labels
+        and holds_lists(table, labels[0])
+        and all(holds_lists(table, n) for n in columns.used.get("response", "?"))
+    ):
+        columns.used["label"], columns.is_right = labels[:1], judge(labels[0])  # One for each of a row's responses.
+        return
+    # A file may be sorted by its label.
+    watched = [name for name in labels if not any(truth(_brief(row.get(name))) for row in table.head)]
+    values, contexts = sample(table, names, watched, context_of)
+    for name in names:
+        verdict, shown = weigh(name, values[name], contexts, table.header), _shown(values[name])
+        is_settled = columns.is_right is not None or "negatives" in columns.used or not asks
+        if verdict == "use" and columns.is_right is None:
+            columns.used["label"], columns.is_right = [name], judge(name)
+        elif verdict == "ask" and not is_settled:
+            raise UserError(
+                f"{source.path}: the column {name} ({shown}) may say which rows are right, and is not used. "
+                f"If it does, add {_label_advice(source, name, values[name])}. "
+                f"If every row is right, add {advice(source, label='none')}."
+            )
+        elif verdict != "list" and shown and columns.is_right is None and (asks or looks_like_a_label(name)):
+            columns.warnings.append(
+                f"the column {name} ({shown}) is not used, so every row counts as right. "
+                f"If it says which are, add {_label_advice(source, name, values[name])}."
+            )
+
+
+def account_for(
+    source: InputFile,
+    table: Table,
+    used: dict[str, list[str]],
+    context_of: ContextOf | None = None,
+    warnings: Sequence[str] = (),
+    asks: bool = True,
+) -> Columns:
+    """`used`, and the label if there is one. `context_of` is None for rows that hold no response, such as prose."""
+    named = source.options.named_columns
+    columns = Columns(table.header, used, [*table.warnings, *warnings], table.note)
+    if label := columns_for("label", table.header, named) if "label" in named else None:
+        _use_named_label(source, table, columns, label[0])
+    elif "label" not in named and context_of and columns.unused:
+        _weigh_unused(source, table, columns, context_of, asks)
+    if "parent" not in {*named, *used} and (links := columns_for("parent", columns.unused, {})):
+        columns.warnings.append(
+            f"the column {links[0]} is not used. If it names the row that each row replies to, "
+            f"add {advice(source, id='NAME', parent=links[0], text='NAME')}."
+        )
+    if table.is_flat:
+        names = (name for role in ("context", "response", "label") for name in used.get(role, ()))
+        columns.listed = {name for name in names if holds_lists(table, name)}
+    # Nobody writes a plain text in these roles to look like a list.
+    columns.listed.update(name for role in ("negatives", "candidates", "turns") for name in used.get(role, ()))
+    return columns
+
+
+def _may_matter(name: str) -> bool:
+    return name in KNOWN_NAMES or looks_like_a_label(name) or bool(NUMBERED_NEGATIVE.fullmatch(name))
+
+
+def rows_with_columns(
+    source: InputFile, table: Table, choose: Callable[[Table], Columns], tally: Tally
+) -> Iterator[tuple[int, Row, Columns]]:
+    """Each row, with its lists read. The columns are chosen again when a row of JSON brings a new key."""
+    columns = tally.accounts[source.path] = choose(table)
+    known = set(table.header)
+    for line, row in source.limit.take(
+        table.rows(tally), lambda item: sum(len(str(cell)) for cell in item[1].values())
+    ):
+        if not known.issuperset(row) and len(known) < _MOST_COLUMNS:
+            new = [name for name in row if name not in known]
+            known.update(new)
+            table = replace(table, header=[*table.header, *new])
+            columns = choose(table) if any(map(_may_matter, new)) else replace(columns, header=table.header)
+            tally.accounts[source.path] = columns
+        try:
+            lists = {name: found for name in columns.listed if (found := spelled_list(row.get(name))) is not None}
+        except BadRecord as error:
+            tally.bad(source.path, line, str(error))
+        else:
+            yield line, row | lists if lists else row, columns

@@ -1,0 +1,129 @@
+"""Columns that say whether a row's response is right, and how to tell them from topics and votes."""
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal
+
+from shards.text.options import column_key
+from shards.text.roles import COLUMN_NAMES
+from shards.text.tally import BadRecord
+
+# Use the column as the label, stop and ask, warn that it is not used, or only list it as unused.
+Verdict = Literal["use", "ask", "warn", "list"]
+IsRight = Callable[[object], bool]
+
+_RIGHT = {"1", "true", "t", "yes", "y", "correct", "right", "positive", "pos", "relevant", "good", "match"}
+_WRONG = {"0", "-1", "false", "f", "no", "n", "incorrect", "wrong", "negative", "neg", "irrelevant", "bad", "no_match"}
+_INFERENCE = {"entailment", "not_entailment", "contradiction"}
+_SCORES = re.compile(
+    r"((sim|similarity|relevance|relatedness|match)_?)?scores?|sim|similarity|relevance|relevancy|rel|relatedness"
+    r"|target|y|quality|verdict|judge?ment|accepted|is_accepted|chosen|selected|rejected|match|duplicate"
+)
+_LOOKS_LIKE_ONE = re.compile(r"label|score|rating|^rank$|grade|reward|relevan|correct|similar|helpful")
+_ABOUT_SOMETHING_ELSE = re.compile("sentiment|emotion|topic|toxic|categor|intent|spam|lang")
+# Beside these columns, a label is never a topic.
+_JUDGED_COLUMNS = {"context", "hypothesis", "sentence2", "sentence_b", "question2"}
+_HIGHEST_GRADE = 5
+
+
+def _number(value: str) -> float | None:
+    try:
+        number = float(value.replace(",", "."))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def label_text(cell: object) -> str:
+    """One spelling for 1, 1.0 and " 1", and for True and "true"."""
+    text = "" if cell is None or cell != cell else str(cell).strip()  # NaN differs from itself.
+    number = _number(text)
+    return column_key(text) if number is None else f"{number + 0:.12g}"
+
+
+def truth(value: str) -> bool | None:
+    return True if value in _RIGHT else False if value in _WRONG else None
+
+
+def is_plain_value(value: str) -> bool:
+    """A number, a yes or a no, as opposed to a text."""
+    return truth(value) is not None or _number(value) is not None
+
+
+def looks_like_a_label(name: str) -> bool:
+    return bool(name in COLUMN_NAMES["label"] or _SCORES.fullmatch(name) or _LOOKS_LIKE_ONE.search(name))
+
+
+def _tells_responses_apart(values: Sequence[str], contexts: Sequence[Hashable]) -> bool:
+    """Whether one context often comes with different values, as it does with a label and not with a topic."""
+    seen: dict[Hashable, set[str]] = {}
+    for context, value in zip(contexts, values, strict=True):
+        seen.setdefault(context, set()).update([value] if value else [])
+    return sum(len(seen[context]) > 1 for context in contexts) >= 0.2 * len(contexts)
+
+
+def weigh(name: str, cells: Sequence[str], contexts: Sequence[Hashable], header: Sequence[str]) -> Verdict:
+    """What to do with a column that has no role yet, given its `label_text`s and each row's context."""
+    values = [value for value in cells if value]
+    distinct = set(values)
+    truths = set(map(truth, distinct))
+    is_label, is_score = name in COLUMN_NAMES["label"], bool(_SCORES.fullmatch(name)) or name.isdecimal()
+    is_judged = is_label and bool(_JUDGED_COLUMNS.intersection(header))
+    if not values:
+        return "list"
+    if is_label and None not in truths and not {"0", "-1"} <= distinct:
+        return "use" if is_judged or set(cells) != {"0"} else "warn"
+    if truths == {True, False} and len(distinct) == 2:
+        is_likely = is_score or (looks_like_a_label(name) and not _ABOUT_SOMETHING_ELSE.search(name))
+        return "ask" if is_likely or _tells_responses_apart(cells, contexts) else "list"
+    if not (is_score or looks_like_a_label(name)):
+        return "list"
+
+    numbers = [number for value in distinct if (number := _number(value)) is not None]
+    is_numeric = len(numbers) == len(distinct)
+    has_low_fractions = is_numeric and not all(map(float.is_integer, numbers)) and min(numbers) < max(numbers) / 2
+    has_grades = is_numeric and min(numbers) >= 0 and max(numbers) <= _HIGHEST_GRADE
+    # A label with a few typing errors. Topics, by contrast, are mostly sorted.
+    is_nearly_binary = sum(truth(value) is not None for value in values) >= 0.9 * len(values) and len(
+        list(itertools.groupby(values))
+    ) > len(distinct)
+    if (
+        (is_judged and is_numeric)
+        or distinct & _INFERENCE
+        or (is_label and is_nearly_binary)
+        or ((is_label or is_score) and has_low_fractions)
+        or (name.startswith("rel") and has_grades and "0" in distinct)
+        or ((is_label or has_grades or has_low_fractions) and _tells_responses_apart(cells, contexts))
+    ):
+        return "ask"
+    return "list" if name.isdecimal() else "warn"
+
+
+def is_binary_or_fraction(values: Sequence[str]) -> bool:
+    numbers = (_number(value) for value in values if value and truth(value) is None)
+    return all(number is not None and 0 <= number <= 1 for number in numbers)
+
+
+def judge(name: str, right: str = "") -> IsRight:
+    """Reads a label's cell. `right` is the right value, or the least one as in `4+`. Fractions are right from 0.5."""
+    right = re.sub(r"^_(?=\d)", "-", right)  # As a column's name, it has lost its hyphens.
+    least, wanted = _number(right.removesuffix("+")) if right.endswith("+") else None, label_text(right)
+
+    def is_right(cell: object) -> bool:
+        value = label_text(cell)
+        number = _number(value)
+        if value and right and least is None:
+            return value == wanted
+        if number is not None and (least is not None or 0 <= number <= 1):
+            return number >= (0.5 if least is None else least)
+        if not right and truth(value) is not None:
+            return bool(truth(value))
+        found = f"'{value[:20]}'" if value else "empty"
+        raise BadRecord(
+            f"the label is {found}, not {'a number' if right else '0 or 1'} "
+            f"(if the column {name} does not say which rows are right, add label=none to --columns)"
+        )
+
+    return is_right

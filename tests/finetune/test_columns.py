@@ -1,0 +1,482 @@
+"""Tables in the shapes that public data sets have: each is read rightly, or refused for its true cause."""
+
+import json
+import pickle
+import re
+
+import pytest
+
+from finetune.config import FinetuneConfig
+from finetune.data import TaskData
+from finetune.tasks import has_random_negatives, read_examples
+from finetune.tasks.candidates import read_candidates, read_pool
+from finetune.tasks.examples import RowOptions, TaskOptions
+from polyenc.commands import inspect_input
+from polyenc.commands.inspect_input import describe_input
+from polyenc_core.errors import UserError
+from shards.build.plan import survey
+from shards.config import CorpusOptions
+from shards.text import columns
+from shards.text.splits import TEST
+from tests.finetune.test_tasks import read
+from tests.shards import sets
+from tests.shards.writers import arrow, comment, delimited, json_lines, tar, workbook
+
+Q, A = [f"When is bus {n} due?" for n in range(6)], [f"Bus {n} is due at noon." for n in range(6)]
+WRONG = A[1:] + A[:1]
+TRIPLES = list(zip(Q, A, WRONG, strict=True))
+PAIRS = [([q], [a], []) for q, a, _ in TRIPLES]
+WITH_NEGATIVES = [([q], [a], [wrong]) for q, a, wrong in TRIPLES]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="data"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+def sharded(path, **options):
+    return [
+        (document.texts[parent], text)
+        for document in sets.read(path, **options)[1]
+        for text, parent, is_response in zip(document.texts, document.parents, document.is_response, strict=True)
+        if is_response
+    ]
+
+
+def rows(row_of):
+    return json_lines(row_of(*triple) for triple in TRIPLES)
+
+
+def table(header, row_of, **dialect):
+    return delimited([header.split(), *(row_of(*triple) for triple in TRIPLES)], **dialect)
+
+
+def judged(header, right, wrong, **dialect):
+    """The wrong rows lie far from the right ones."""
+    lines = [*((q, a, right) for q, a, _ in TRIPLES), *((q, bad, wrong) for q, _, bad in TRIPLES)]
+    return delimited([*([header.split()] if header else []), *lines], **dialect)
+
+
+def chat(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def said(question, answer):
+    return chat(("user", question), ("assistant", answer))
+
+
+NAMED = "context=left,response=right"
+SHAPES_WITH_NEGATIVES = {
+    "label": (judged("question answer label", 1, 0), None),
+    "label as Ubuntu's": (judged("Context Utterance Label", 1.0, 0.0), None),
+    "label in words": (judged("Q A is_correct", "Yes", "no"), None),
+    "label -1": (judged("query passage label", 1, -1), None),
+    "label, WikiQA": (judged("Question Sentence Label", 1, 0, delimiter="\t"), None),
+    "label under other headers": (judged("left right is_duplicate", True, False), NAMED),
+    "label named": (judged("left right gut", 0.9, 0.1), f"{NAMED},label=gut"),
+    "label by value": (judged("left right label", 0, 2), f"{NAMED},label=label:0"),
+    "label by word": (judged("left right x", "entailment", "neutral"), f"{NAMED},label=x:Entailment"),
+    "label from a grade": (judged("left right score", 4.2, 3), f"{NAMED},label=score:4+"),
+    "label by number": (judged("", 1, 0), "context=1,response=2,label=3"),
+    "label first": (
+        "label\tcontext\tresponse\n" + "".join(f"1\t{q}\t{a}\n0\t{q}\t{w}\n" for q, a, w in TRIPLES),
+        None,
+    ),
+    "label, no header": ("".join(f"1\t{q}\t{a}\n0\t{q}\t{w}\n" for q, a, w in TRIPLES), None),
+    "labels in a list": (rows(lambda q, a, w: {"query": q, "answers": [w, a], "labels": [0, 1]}), None),
+    "labelled chats": (
+        json_lines({"messages": said(q, text), "label": text == a} for q, a, w in TRIPLES for text in (w, a)),
+        None,
+    ),
+    "pos and neg": (rows(lambda q, a, w: {"query": q, "pos": [a], "neg": [w], "pos_scores": [0.5]}), None),
+    "passages": (
+        rows(lambda q, a, w: {"query": q, "positive_passages": [{"text": a}], "negative_passages": [{"text": w}]}),
+        None,
+    ),
+    "MS MARCO": (rows(lambda q, a, w: {"query": q, "passages": {"is_selected": [0, 1], "passage_text": [w, a]}}), None),
+    "preferences": (rows(lambda q, a, w: {"prompt": q, "chosen": a, "rejected": w, "score": len(a) % 7 / 9}), None),
+    "preferences as chats": (
+        rows(lambda q, a, w: {"prompt": q, "chosen": said(q, a), "rejected": said(q, w), "messages": said(q, a)}),
+        None,
+    ),
+    "preferences without a prompt": (rows(lambda q, a, w: {"chosen": said(q, a), "rejected": said(q, w)}), None),
+    "preferences, ShareGPT": (
+        rows(
+            lambda q, a, w: {
+                "conversations": [{"from": "human", "value": q}],
+                "chosen": {"from": "gpt", "value": a},
+                "rejected": {"from": "gpt", "value": w},
+            }
+        ),
+        None,
+    ),
+    "preferences, hh-rlhf": (
+        rows(lambda q, a, w: {k: f"\n\nHuman: {q}\n\nAssistant: {t}" for k, t in (("chosen", a), ("rejected", w))}),
+        None,
+    ),
+    "pandas lists": (table("context response negatives", lambda q, a, w: ([q], [a], [w])), None),
+    "triples": (delimited(TRIPLES, delimiter="\t"), "context=1,response=2,negatives=3"),
+    "distractors": (table("question distractor1 correct_answer", lambda q, a, w: (q, w, a)), None),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES_WITH_NEGATIVES)
+def test_wrong_responses_are_negatives_and_never_pairs(saved, shape):
+    content, named = SHAPES_WITH_NEGATIVES[shape]
+    path = saved(content)
+    assert read(path, columns=named) == WITH_NEGATIVES
+    assert sharded(path, columns=named) == list(zip(Q, A, strict=True))
+    assert not has_random_negatives(str(path), TaskOptions(columns=named))
+
+
+OBJECTS = [{"question": q, "answer": a} for q, a, _ in TRIPLES]
+SHAPES = {
+    "plural": (table("Questions Answers", lambda q, a, _: (q, a)), None),
+    "completion": (rows(lambda q, a, _: {"prompt": q, "completion": a}), None),
+    "message and reply": (table("user message reply", lambda q, a, _: ("ann", q, a)), None),
+    "instruction": (rows(lambda q, a, _: {"instruction": q, "input": "", "output": a, "text": f"{q} {a}"}), None),
+    "an empty rival": (rows(lambda q, a, _: {"context": "", "question": q, "answer": a}), None),
+    "a copy as rival": (rows(lambda q, a, _: {"question": q, "answer": a, "output": a}), None),
+    "a prompt of messages": (rows(lambda q, a, _: {"messages": chat(("user", q)), "response": a}), None),
+    "SQuAD's answers": (rows(lambda q, a, _: {"question": q, "answers": {"text": [a], "answer_start": [0]}}), None),
+    "no header": (delimited(zip(Q, A, strict=True)), "context=1,response=2"),
+    "no header, a sheet": (workbook(zip(A, Q, strict=True)), "context=2,response=1"),
+    "numbers under a header": (table("Frage Antwort", lambda q, a, _: (q, a)), "context=1,response=2"),
+    "pandas' numbers": (table("0 1", lambda q, a, _: (q, a)), "context=0,response=1"),
+    "numbers in JSON": (rows(lambda q, a, _: {"x": q, "y": a}), "context=1,response=2"),
+    "Arrow": (arrow(OBJECTS), None),
+    "Feather": (arrow(OBJECTS, is_stream=False), None),
+    "rows under a key": (json.dumps({"version": 1, "data": OBJECTS}, indent=1), None),
+    "rows by id": (json.dumps(dict(enumerate(OBJECTS))), None),
+    "columns of pandas": (json.dumps({"question": dict(enumerate(Q)), "answer": dict(enumerate(A))}), None),
+    "columns as lists": (json.dumps({"question": Q, "answer": A}), None),
+    "indented objects": ("\n".join(json.dumps(row, indent=1) for row in OBJECTS), None),
+    "an array of lists": (json.dumps(list(zip(Q, A, strict=True)), indent=1), None),
+    "lines of lists": (rows(lambda q, a, _: [q, a]), None),
+    "ParlAI's conversations": (
+        rows(lambda q, a, _: {"dialog": [[{"id": "x", "text": q}, {"id": "y", "text": a}]]}),
+        None,
+    ),
+    "typed parts": (rows(lambda q, a, _: {"messages": said(*([{"type": "text", "value": t}] for t in (q, a)))}), None),
+    "Gemini": (rows(lambda q, a, _: {"contents": [{"role": "x", "parts": [{"text": t}]} for t in (q, a)]}), None),
+    "a conversation column": (rows(lambda q, a, _: {"conversation_id": q, "conversation": said(q, a)}), None),
+    "turns by column": (rows(lambda q, a, _: {"turns": {"speaker": [0, 1], "utterance": [q, a]}}), None),
+    "messages from pandas": (table("id messages", lambda q, a, _: (1, said(q, a))), None),
+    "messages from numpy": (table("id messages", lambda q, a, _: (1, str(said(q, a)).replace("}, ", "}\n "))), None),
+    "turns from numpy": (table("dialog act", lambda q, a, _: (f"[{q!r}\n {a!r}]", "[1 2]")), None),
+    "named lines": (rows(lambda q, a, _: {"dialogue": f"Ann: {q}\r\n#Person2#: {a}", "summary": "Buses."}), None),
+    "Guanaco": (rows(lambda q, a, _: {"text": f"### Human: {q}### Assistant: {a}"}), None),
+    "Llama's template": (table("text", lambda q, a, _: [f"<s>[INST] {q} [/INST] {a} </s>"]), "text=text"),
+    "ChatML": (
+        rows(lambda q, a, _: {"text": f"<|im_start|>user\n{q}<|im_end|>\n<|im_start|>assistant\n{a}<|im_end|>"}),
+        None,
+    ),
+    "DailyDialog": ("".join(f"{q} __eou__ {a} __eou__\n" for q, a, _ in TRIPLES), None),
+    "tweets": (
+        delimited(
+            [
+                ["tweet_id", "text", "in_response_to_tweet_id"],
+                *([10 + n, a, f"{n}.0"] for n, a in enumerate(A)),
+                *([n, q, ""] for n, q in enumerate(Q)),
+            ]
+        ),
+        None,
+    ),
+    "OASST": (
+        json_lines(
+            {"message_id": text, "parent_id": parent, "text": text, "message_tree_id": q, "labels": {"name": ["x"]}}
+            for q, a, _ in TRIPLES
+            for text, parent in ((q, None), (a, q))
+        ),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shapes_of_public_data_sets(saved, shape):
+    content, named = SHAPES[shape]
+    path = saved(content)
+    assert read(path, columns=named) == PAIRS
+    assert sharded(path, columns=named) == list(zip(Q, A, strict=True))
+
+
+def test_contexts_of_several_columns(saved):
+    def context(**cells):
+        lines = [{**cells, "output": "a"}, {**{name: f"{cell}!" for name, cell in cells.items()}, "output": "b"}]
+        return read(saved(json_lines(lines)))[0][0]
+
+    assert context(input="I am a member.", instruction="Say when.") == ["Say when.", "I am a member."]
+    assert context(instruction="Say when.", context="A long page.") == ["A long page.", "Say when."]
+    history = json_lines([{"history": [["hi", "hello"]], "query": "when?", "response": "now"}])
+    assert read(saved(history))[0][0] == ["hi", "hello", "when?"]
+    both = saved(table("page question answer", lambda q, a, w: (w, q, a)))
+    assert read(both, columns="context=page+question")[0][0] == [WRONG[0], Q[0]]
+
+
+def test_numpy_lists_keep_their_items_apart(saved):
+    negatives = "['It is late.' \"It's gone.\"\n 'No.']"
+    assert read(saved(delimited([["q", "a", "negatives"], ["q", "a1", negatives], ["q", "a2", "[]"]]))) == [
+        (["q"], ["a1"], ["It is late.", "It's gone.", "No."]),
+        (["q"], ["a2"], []),
+    ]
+    code = saved(delimited([["q", "a"], ["list?", "['x', 'y']"], ["more?", "No."]]))
+    assert read(code)[0][1] == ["['x', 'y']"]
+
+
+TOOL_CALLS = {
+    "OpenAI": [{"role": "assistant", "tool_calls": [{"id": "1"}]}, {"role": "tool", "content": "{}"}],
+    "with words": [{"role": "assistant", "content": "One moment.", "function_call": {"name": "f"}}],
+    "items": [{"type": "function_call", "name": "f"}, {"type": "function_call_output", "output": "{}"}],
+    "blocks": chat(
+        ("assistant", [{"type": "tool_use", "input": {}}]), ("user", [{"type": "tool_result", "content": "7"}])
+    ),
+    "ShareGPT": [{"from": "function_call", "value": "f()"}, {"from": "observation", "value": "7"}],
+    "tags": chat(("assistant", "<tool_call>f()</tool_call>"), ("user", "<tool_response>7</tool_response>")),
+    "weight": [{"role": "assistant", "content": "Who cares?", "weight": 0}],
+}
+
+
+@pytest.mark.parametrize("kind", TOOL_CALLS)
+def test_tools_and_opening_questions_are_no_responses(saved, kind):
+    turns = [*chat(("developer", "Be brief."), ("user", Q[0])), *TOOL_CALLS[kind], *chat(("assistant", A[0]))]
+    path = saved(json_lines([{"messages": turns}] * 2))
+    assert [(context[:2], responses) for context, responses, _ in read(path)] == [(["Be brief.", Q[0]], [A[0]])] * 2
+    assert [label for _, label in sharded(path)] == [A[0]] * 2
+
+
+STILL_READ = {
+    "votes": (table("question answer score", lambda q, a, _: (q, a, Q.index(q) ** 3 - 1)), "the column score"),
+    "topics": (table("Q A label", lambda q, a, _: (q, a, Q.index(q) // 2)), r"the column label \(0, 1, 2\)"),
+    "one topic": (table("Q A label", lambda q, a, _: (q, a, 0)), "the column label"),
+    "named topics": (table("Q A label", lambda q, a, _: (q, a, "bus" + q[12])), "the column label"),
+    "high scores": (table("q a score", lambda q, a, _: (q, a, 0.9 + Q.index(q) / 100)), "the column score"),
+    "one instruction": (rows(lambda q, a, _: {"instruction": "Help.", "input": q, "output": a}), "the instruction"),
+    "one prompt": (rows(lambda q, a, _: {"prompt": "Help.", "question": q, "answer": a}), "the column prompt"),
+    "a link": (table("q a parent_id", lambda q, a, _: (q, a, 7)), "the column parent_id"),
+}
+
+
+@pytest.mark.parametrize("kind", STILL_READ)
+def test_a_harmless_column_gets_a_warning(saved, capsys, kind):
+    content, warning = STILL_READ[kind]
+    path = saved(content)
+    assert read(path) == PAIRS
+    assert re.search(f"not used: .*\nwarning: {path}: {warning}.*--columns", capsys.readouterr().err)
+
+
+DOUBTFUL = {
+    "scores": (judged("query answer score", 0.9, 0.0), "the column score"),
+    "scores of 0 and 1": (judged("query answer score", 1, 0), "the column score"),
+    "grades": (judged("query answer relevance", 3, 0), "the column relevance"),
+    "an unknown name": (judged("query answer richtig", 1, 0), "the column richtig"),
+    "a typing error": (judged("query answer label", 1, 0) + "x,y,1\nx,z,o\n", "the column label"),
+    "inference": (table("q a label", lambda q, a, _: (q, a, "entailment" if "1" in q else "neutral")), "label:VALUE"),
+    "two contexts": (rows(lambda q, a, w: {"context": w, "question": q, "answer": a}), "context and question"),
+    "two responses": (rows(lambda q, a, w: {"question": q, "answer": a, "output": w}), "answer and output"),
+    "a link without ids": (table("nr in_reply_to text", lambda q, a, _: (q[12], 2, a)), "reply link.*id=nr"),
+}
+
+
+@pytest.mark.parametrize("kind", DOUBTFUL)
+def test_a_doubtful_column_stops_finetune_and_the_plan_of_a_build(saved, kind):
+    content, message = DOUBTFUL[kind]
+    path = saved(content)
+    for command in (lambda: read(path), lambda: survey([str(path)], CorpusOptions())):
+        with pytest.raises(UserError, match=message) as error:
+            command()
+        assert "--columns" in str(error.value)
+
+
+def test_a_label_is_found_wherever_it_first_shows(saved, monkeypatch):
+    monkeypatch.setattr(columns, "SAMPLE_ROWS", 3)
+    right = [{"q": f"q{n}", "a": f"a{n}"} for n in range(60)]
+    assert len(sharded(saved(json_lines([*right, {"q": "q0", "a": "no", "label": False}])))) == 60
+    wrong_first = json_lines([*({**row, "label": 0} for row in right), {"q": "q0", "a": "yes", "label": 1}])
+    assert sharded(saved(wrong_first)) == [("q0", "yes")]
+
+
+def test_labels_in_other_readers(saved):
+    members = [(f"{n}.json", json.dumps({"q": "q", "a": f"a{n}", "label": n}).encode()) for n in range(2)]
+    assert sharded(saved(tar(members))) == [("q", "a1")]
+    assert sharded(saved("chat_id,text,label\n1,hi,\n1,go away,0\n1,sorry,1\n")) == [("go away", "sorry")]
+    assert sharded(saved("id,parent_id,text,label\n1,,hi,\n2,1,go away,0\n3,1,hello,1\n")) == [("hi", "hello")]
+    ubuntu = saved("Context,Utterance,Label\na __eou__ __eot__ b __eou__ __eot__,yes __eou__,1\nc __eou__,no,0\n")
+    assert sharded(ubuntu) == [("b", "yes")]
+    assert has_random_negatives(str(ubuntu), TaskOptions())
+    assert sharded(saved("text,label\nIt is bad. Stay away.,0\nIt is good.,1\n")) == [("It is bad.", "Stay away.")]
+    assert len(read(saved(judged("q a label", 1, 0)), columns="label=none")) == 12
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (delimited(TRIPLES, delimiter="\t"), WITH_NEGATIVES),
+        (judged("", 1, 0), WITH_NEGATIVES),
+        (workbook((n, q, a) for n, (q, a, _) in enumerate(TRIPLES)), PAIRS),
+        (judged("query answer score", 0.9, 0), WITH_NEGATIVES),
+        (rows(lambda q, a, w: {"context": w, "question": q, "answer": a}), PAIRS),
+    ],
+    ids=["triples", "labelled", "numbered", "scored", "passage"],
+)
+def test_following_the_advice_loses_nothing(saved, content, expected):
+    with pytest.raises(UserError) as error:
+        read(saved(content))
+    assert read(saved(content), columns=re.search(r"--columns (\S+?)[.,]?(\s|$)", str(error.value))[1]) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (delimited([["", "text_left", "text_right"], [0, Q[0], A[0]]]), "its columns are: text_left, text_right"),
+        (json.dumps({"version": 1, "data": [{"title": "t"}]}, indent=1), "one JSON object.*version, data.*title"),
+        ('{\n "data": [\n  {"q": "q", "a": "a"}', "is not valid JSON.*premature"),
+        ("text:hi    labels:hello    episode_done:True\n", "line 1: .*needs tabs"),
+        ("q,a,negatives\nq,a,['x' ... 'y']\n", "line 2: a list was shortened"),
+        ("q,a,label\nq,a,1\nq,b,0\nq,c,\n", "line 4: the label is empty"),
+        ("It rained, and rained, all day.\nThen it stopped.\nWell, nearly.\n", "it is plain text"),
+    ],
+)
+def test_a_message_names_the_true_cause(saved, content, cause):
+    with pytest.raises(UserError, match=cause):
+        read(saved(content))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (pickle.dumps([" ".join(A)] * 9), "is not text"),
+        (b"%PDF-1.4\n" + " ".join(A).encode(), "is not text"),
+        ("1 your persona: i like buses.\n2 hi\thello\n", "ConvAI2"),
+        ("text:hi\tlabels:hello\ntext:bye\tlabels:see you\n", "ParlAI"),
+        ("".join(f"Human: {q}\nAssistant: {a}\n\n" for q, a, _ in TRIPLES), "dialogue"),
+        ("".join(f"L{n} +++$+++ u0 +++$+++ {a}\n" for n, a in enumerate(A)), "Cornell"),
+        (delimited(TRIPLES, delimiter="\t"), "a table of 3 columns"),
+        ("<posts>\n" + "".join(f'<row Body="{a}" />\n' for a in A), "XML"),
+    ],
+    ids=["pickle", "pdf", "convai2", "parlai", "transcript", "cornell", "tabs", "xml"],
+)
+def test_what_is_no_prose_is_not_sharded_as_prose(saved, content, cause):
+    with pytest.raises(UserError, match=cause):
+        sharded(saved(content))
+    if isinstance(content, str):
+        assert sharded(saved(content), format="text")
+
+
+def test_stray_quotation_marks(saved, capsys):
+    lines = [("Who?", '"Early, says the sign.'), ('"Stop, he said.', "Why?"), ("How wide?", 'It is 27"')]
+    unquoted = "q\ta\n" + "".join(f"{q}\t{a}\n" for q, a in lines)
+    assert read(saved(unquoted)) == [([q], [a], []) for q, a in lines]
+    quoted = delimited([("q", "a"), ("one\ntwo", "three\n\nfour"), ("five", 'a "six"\nseven')], delimiter="\t")
+    assert read(saved(quoted)) == [(["one two"], ["three four"], []), (["five"], ['a "six" seven'], [])]
+    assert "warning" not in capsys.readouterr().err
+    read(saved('q,a\nWho?,"Early\nWhy?,Because\nHow wide?,27"\n'))
+    assert capsys.readouterr().err.count("lines 2 to 4 are read as one row") == 1
+
+
+def test_chats_that_run_newest_first(saved, capsys):
+    def talks(*lines):
+        return sets.texts_of(saved(delimited([("chat_id", "time", "text"), *lines])))
+
+    late, early = "3/14/2024 10:12", "3/14/2024 10:10"
+    tied = [(1, late, "d"), (1, late, "c"), (1, early, "b"), (1, early, "a"), (2, early, "y"), (2, early, "x")]
+    assert talks(*tied) == [["a", "b", "c", "d"], ["x", "y"]]
+    assert talks((1, late, "c"), (1, "", "b"), (1, early, "a")) == [["a", "b", "c"]]
+    assert "line 3: the time is missing" in capsys.readouterr().err
+    assert talks(*((1, f"Tue Oct 10 10:0{n}:00 +0000 2017", n) for n in (1, 0, 2))) == [["0", "1", "2"]]
+
+
+def test_reddit_parents_as_numbers(saved):
+    lines = [comment("k0a", None, "p", "one", parent_id=None), comment("k0b", None, "p", "two", parent_id=25930)]
+    assert int("k0a", 36) == 25930
+    assert sharded(saved(json_lines(lines))) == [("one", "two")]
+
+
+def test_a_tar_whose_metadata_lies_apart(saved):
+    members = [
+        ("0.json", b'{"by": "x"}'),
+        ("1.json", b'{"by": "y"}'),
+        ("0.txt", b"It is. So."),
+        ("1.txt", b"We go. On."),
+    ]
+    _, documents, tally = sets.read(saved(tar(members)))
+    assert (len(documents), tally.skipped) == (2, {})
+
+
+def test_parlai_without_episode_done(saved, capsys):
+    read(saved("text:a\tlabels:b\tepisode_end:True\ntext:c\tlabels:d\tepisode_end:True\n"))
+    assert "has episode_done" in capsys.readouterr().err
+
+
+def _personachat(saved):
+    def dialogues(triples):
+        return [{"personality": [], "utterances": [{"history": [q], "candidates": [w, a]}]} for q, a, w in triples]
+
+    return saved(json.dumps({"train": dialogues(TRIPLES[:4]), "valid": dialogues(TRIPLES[4:])}))
+
+
+def _saved_dataset(saved):
+    for split, part in (("train", TRIPLES[:4]), ("validation", TRIPLES[4:])):
+        saved(arrow([{"q": q, "a": a, "negative": w} for q, a, w in part]), f"set/{split}/data-00000-of-00001.arrow")
+        saved(arrow(OBJECTS), f"set/{split}/cache-1.arrow")
+        saved("{}", f"set/{split}/state.json")
+    return saved('{"splits": ["train", "validation"]}', "set/dataset_dict.json").parent
+
+
+def _beir(saved):
+    for split, numbers in (("train", range(4)), ("dev", range(4, 6))):
+        lines = "".join(f"q{n}\td{n}\t2\nq{n}\td{(n + 1) % 6}\t0\n" for n in numbers)
+        saved(f"query-id\tcorpus-id\tscore\n{lines}", f"set/qrels/{split}.tsv")
+    saved(json_lines({"_id": f"q{n}", "text": q} for n, q in enumerate(Q)), "set/queries.jsonl")
+    documents = json_lines({"_id": f"d{n}", "title": "", "text": a} for n, a in enumerate(A))
+    return saved(documents, "set/corpus.jsonl").parent
+
+
+@pytest.mark.parametrize("write", [_personachat, _saved_dataset, _beir])
+def test_splits_stay_apart(saved, capsys, write):
+    path = write(saved)
+    assert read(path) == WITH_NEGATIVES[:4]
+    assert "read train, and not " in capsys.readouterr().err
+    assert [example.context[0] for example in read_examples(str(path), TaskOptions(), TEST)] == Q[4:]
+    data = TaskData.read(FinetuneConfig.build({"train": str(path)}))
+    assert (len(data.train), len(data.valid)) == (4, 2)
+    assert describe_input(path, {})["examples"] == 4
+
+
+def test_candidates_account_for_their_columns(saved, capsys):
+    def candidates(path, **options):
+        return list(read_candidates(str(path), RowOptions.build(options)).values())
+
+    german = saved(table("Frage Antwort", lambda q, a, _: (q, a), delimiter="\t"), "faq.txt")
+    with pytest.raises(UserError, match=r"frage, antwort.*--columns text=NAME"):
+        candidates(german)
+    assert candidates(german, columns="text=2") == A
+    assert "columns text=antwort; not used: frage" in capsys.readouterr().err
+    assert list(read_pool(TaskOptions(candidates=str(german), columns="context=Frage,response=Antwort"))) == A
+    assert candidates(saved(json.dumps(A))) == A
+    assert candidates(saved(SHAPES_WITH_NEGATIVES["preferences, hh-rlhf"][0])) == A
+    assert read_candidates(str(_beir(saved)), RowOptions()) == {f"d{n}": a for n, a in enumerate(A)}
+
+
+def test_inspect_counts_the_whole_file(saved, monkeypatch):
+    def counts(content):
+        found = describe_input(saved(content), {})
+        return [found[key] for key in ("examples", "responses", "negatives", "pairs")], found
+
+    numbers, found = counts(judged("question answer label note", 1, 0))
+    assert (numbers, found["counted"]) == ([6, 6, 6, 6], "the whole file")
+    assert found["columns"] == {
+        "used": {"question": "context", "answer": "response", "label": "label"},
+        "unused": ["note"],
+    }
+    assert counts(table("text category", lambda q, *_: (q, (q[12] < "3" and "early") or "late")))[0] == [6, 6, 0, None]
+    assert counts(" ".join(A))[0] == [None, None, None, 5]
+    numbers, found = counts("q,a\nx,y\nx,y\nlonely,\n")
+    assert (numbers, "line 4" in found["refused"]["finetune"]) == ([None, None, None, 1], True)
+    monkeypatch.setattr(inspect_input, "COUNTED_CHARACTERS", 50)
+    assert counts(json_lines(OBJECTS))[1]["counted"] == "the first 50 characters"
