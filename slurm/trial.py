@@ -54,7 +54,7 @@ def _run_on_one_cpu(*argv: object) -> None:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS_VARIABLES)}
     ended = subprocess.run(
         own_command([str(word) for word in argv]),
-        env={**env, "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"},
+        env={**env, "CUDA_VISIBLE_DEVICES": ""},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -179,7 +179,7 @@ def test_a_run_outlives_its_time_limit_a_killed_task_and_preemption(cluster, sma
 
 def test_the_main_job_goes_from_reddit_to_a_table_on_simulated_gpus(cluster, samples, tmp_path):
     login = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
-    options = {"cwd": tmp_path, "env": login}
+    options = {"cwd": tmp_path, "env": {**login, "DS_ACCELERATOR": "cpu"}}  # As a user of DeepSpeed may set it there.
     gpus = ("--nodes", 2, "--gpus-per-node", 1, "--cpus-per-task", 1, *launcher(*simulated_python.COMMAND))
     run, task, steps = tmp_path / "run", samples / "ubuntu-v2", 24
     sharding = ("shard", samples / "reddit", "--out", "shards", "--vocab-size", 1000, "--max-tokens", 64)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 _QUIET = "POLYENC_QUIET" in os.environ
-if not torch.cuda.is_available():
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+# DeepSpeed must take the device that we take, whatever the shell on a login node had set.
+os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
 with contextlib.redirect_stdout(io.StringIO()):  # It greets on stdout, which is for results.
     import deepspeed
     from deepspeed import utils
