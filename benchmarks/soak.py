@@ -1,4 +1,4 @@
-"""One pre-training under random kills and signals, against an unbroken one.
+"""One pre-training under random kills, signals and faults of storage, against an unbroken one.
 
     python -m benchmarks.soak --data SHARDS
 
@@ -7,6 +7,7 @@ takes up to as long again.
 """
 
 import argparse
+import errno
 import os
 import random
 import signal
@@ -27,18 +28,36 @@ from pretrain.engine.saving.run_folder import RunFolder, read_log
 
 KEPT = 2
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# Every third interruption is an outage of the storage: in turn a short one and a lasting one.
+OUTAGE_EVERY = 3
 ALLOWED_GROWTH = 1.1
 EXIT_SECONDS = 300
+# Every process of the job runs this as it starts. While the flag exists, each use of the run's folder fails.
+SITECUSTOMIZE = """import os
+from benchmarks.storage_faults import inject
+
+flag, number = {flag!r}, {number}
+inject({run!r}, lambda call, path: os.access(flag, os.F_OK) and number)
+"""
+
+
+def outage_flag(out):
+    return out.with_suffix(".outage")
 
 
 @contextmanager
-def training(args, out, steps):
+def training(args, out, steps, fault=errno.ESTALE):
     words = f"--size {args.size} --steps {steps} --nproc {args.nproc} --zero-stage {args.zero_stage} --log-steps 1"
     words += f" --global-batch-tokens 2048 --save-steps 5 --keep-checkpoints {KEPT} --set micro_batch_tokens=700"
     words += " --set valid_steps=50 --set valid_tokens=4000"
     command = own_command(["pretrain", "--data", args.data, "--out", str(out), *words.split()])
+    hooks = out.with_name("hooks")
+    hooks.mkdir(exist_ok=True)
+    code = SITECUSTOMIZE.format(flag=str(outage_flag(out)), number=fault, run=str(out))
+    (hooks / "sitecustomize.py").write_text(code)
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (hooks, Path(__file__).resolve().parents[1])))}
     with out.with_suffix(".log").open("ab") as file:
-        process = subprocess.Popen(command, stderr=file, start_new_session=True)
+        process = subprocess.Popen(command, stderr=file, env=env, start_new_session=True)
     try:
         yield process
     finally:
@@ -71,6 +90,33 @@ def interrupt(process, run, seconds, rng):
     # A signal may come before Python has started far enough to handle it.
     codes = (-number, 1) if number == signal.SIGKILL else (75, -number) if seconds < 3 else (75,)
     return f"{number.name}{' in a save' * in_save}", code in codes and not any(map(is_running, members))
+
+
+def wait_for_a_save(process, run):
+    """Whether the job lived to save another checkpoint."""
+    before, deadline = max(run.checkpoints.steps(), default=0), time.monotonic() + EXIT_SECONDS
+    while max(run.checkpoints.steps(), default=0) <= before:
+        if process.poll() is not None or time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def cut_off_storage(process, run, seconds, rng, lasts):
+    """As `interrupt`. The job must outlive a short outage, and is then killed. After a lasting one it must exit 1."""
+    with suppress(subprocess.TimeoutExpired):
+        return "nothing", process.wait(seconds) is None
+    if not wait_for_a_save(process, run):
+        return "nothing", False
+    time.sleep(rng.uniform(0, 1))
+    outage_flag(run.path).touch()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(EXIT_SECONDS if lasts else rng.uniform(2, 6))
+    outage_flag(run.path).unlink()
+    if lasts:
+        return "lasting outage", process.poll() == 1
+    # The second save has brought the logs up to date, even if the first was under way in the outage.
+    return "short outage", wait_for_a_save(process, run) and wait_for_a_save(process, run)
 
 
 def is_running(member):
@@ -108,8 +154,12 @@ def soak(args, folder):
     lives = [rng.uniform(0.02, 1) for _ in range(args.interruptions)]
     sent, clean, disk = Counter(), 0, []
     for number, life in enumerate(lives, 1):
-        with training(args, broken.path, 10**9) as process:
-            what, ended_well = interrupt(process, broken, life / sum(lives) * args.minutes * 60, rng)
+        seconds = life / sum(lives) * args.minutes * 60
+        with training(args, broken.path, 10**9, rng.choice([errno.ESTALE, errno.EIO])) as process:
+            if number % OUTAGE_EVERY:
+                what, ended_well = interrupt(process, broken, seconds, rng)
+            else:
+                what, ended_well = cut_off_storage(process, broken, seconds, rng, number % (2 * OUTAGE_EVERY) == 0)
         sent[what] += 1
         clean += ended_well
         disk.append(size_of(broken.checkpoints.folder))
@@ -158,7 +208,7 @@ def main():
     if args.keep:
         args.keep.mkdir(parents=True)
     with TemporaryDirectory() as folder:
-        rows = soak(args, args.keep or Path(folder))
+        rows = soak(args, (args.keep or Path(folder)).resolve())
     show_table((name, value, "ok" if good else "FAILED") for name, value, good in rows)
     sys.exit(not all(good for _, _, good in rows))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from finetune.ranking.texts import TextFormat
 from finetune.ranking.trained_parts import own_reduction, reranker_head, reranker_reduction, unused_parts
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, fingerprint
+from polyenc_core.storage import Json, fingerprint, write_json
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
 from pretrain.engine.saving.run_folder import RunFolder
@@ -130,6 +131,10 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
 @dataclass(frozen=True)
 class FinetuneJob(Job):
     kind = "finetune"
+    model_keys = (
+        "arch", "codes", "code_kind", "code_range", "reduction", "reduction_tokens", "shared_tower", "output_scale",
+        "keep_head", "freeze_embeddings", "top_layers", "optimizer",
+    )  # fmt: skip
     config: FinetuneConfig
     # Its scale is not yet calibrated.
     head_config: HeadConfig
@@ -138,6 +143,21 @@ class FinetuneJob(Job):
     @property
     def identity(self) -> str:
         return fingerprint([self.inputs, self.config.defining()])
+
+    @property
+    def example_offset(self) -> int:
+        """A branch continues its ancestors' pass over the same examples, and starts other ones at the beginning."""
+
+        def taken_by(ancestor: Json) -> Fraction:
+            size = ancestor["settings"]["global_batch_size"]
+            examples = ancestor["inputs"]["--train"], round(ancestor["steps_per_epoch"] * size)
+            return Fraction(size if examples == (self.inputs["--train"], self.counts["train"]) else 0)
+
+        return int(self.data_offset(Fraction(self.config.global_batch_size), taken_by))
+
+    @property
+    def steps_ahead(self) -> float:
+        return self.example_offset / self.config.global_batch_size
 
     @property
     def step_tokens(self) -> float:
@@ -153,7 +173,7 @@ class FinetuneJob(Job):
         return float(tokens * config.global_batch_size)
 
     def epochs_by_input(self) -> list[tuple[str, float]]:
-        return [(str(self.config.train), self.total_steps / self.steps_per_epoch)]
+        return [(str(self.config.train), (self.total_steps + self.steps_ahead) / self.steps_per_epoch)]
 
     def batch_flag(self, tokens: int) -> str | None:
         size = math.ceil(self.config.global_batch_size * tokens / self.step_tokens)
@@ -174,7 +194,14 @@ class FinetuneJob(Job):
         return shape_of(self.head_config, tower_config(locate_model(str(config.init)), config), config), rows
 
     def prepare(self, run: RunFolder) -> None:
-        from finetune.training.starting_model import calibrated_scale, starting_tower, tower_config, write_configs
+        from finetune.training.starting_model import (
+            HEAD_CONFIG_FILE,
+            calibrated_scale,
+            read_configs,
+            starting_tower,
+            tower_config,
+            write_configs,
+        )
 
         config, head_config, folder = self.config, self.head_config, locate_model(str(self.config.init))
         tokenizer = (
@@ -185,7 +212,12 @@ class FinetuneJob(Job):
             if not config.valid:
                 data.write_held_out(run.held_out)
             data.save(run.cache, head_config.text_format, tokenizer)
-        if not run.model_config.exists():
+        if run.model_config.exists():
+            stored = read_configs(run.model_config)[0]
+            if self.lineage and stored.text_format != head_config.text_format:  # A branch may change the lengths.
+                own = dataclasses.replace(head_config, output_scale=stored.output_scale)
+                write_json(run.model_config / HEAD_CONFIG_FILE, own.to_json())
+        else:
             model = read_encoder_config(folder, str(config.init))
             if unused := unused_parts(folder, model, config.reduction, config.keep_head):
                 warn(f"Of {config.init}, this run does not use {'; '.join(unused)}.")
@@ -204,7 +236,7 @@ class FinetuneJob(Job):
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from finetune.training.task import FinetuneTask
 
-        return FinetuneTask(self.config, run, ranks)
+        return FinetuneTask(self.config, run, ranks, self.example_offset)
 
     @staticmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None:

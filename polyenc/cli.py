@@ -29,7 +29,7 @@ COMMANDS = {
     "rank": ("ranking", "Rank candidates for each context on standard input."),
     "mine": ("evaluation", "Write a task file with hard negatives that a model finds."),
     "submit": ("cluster", "Submit any of these commands to Slurm."),
-    "inspect": ("inspect", "Describe an input file, shard set, run, model or index."),
+    "inspect": ("inspect", "Describe an input file, shard set, run, model or index; or compare runs."),
     "doctor": ("cluster", "Check this machine or allocation."),
 }
 

@@ -34,6 +34,10 @@ class RunFailed(UserError):
     exit_code = EXIT_FAILED
 
 
+class NotFinite(RunFailed):
+    """A model has given NaN or infinity."""
+
+
 class TransientError(RunFailed):
     """A fault of storage or the network that may pass. `retrying` tries again, and after that Slurm does."""
 
@@ -88,6 +92,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def system_reason(error: BaseException) -> str:
+    """The operating system's words for the fault behind an error, without the advice that was put around them."""
+    cause: BaseException | None = error
+    while cause is not None and not getattr(cause, "strerror", None):
+        cause = cause.__context__
+    return getattr(cause, "strerror", None) or first_line(error)
 
 
 class WriteError(UserError):

@@ -20,6 +20,8 @@ from polyenc_core.retries import retrying
 HEARTBEAT_SECONDS = 5.0
 EXPIRY_SECONDS = 90.0
 _PREFIX = ".lease-"
+# Of this process's released leases, whose files a fault of storage may have left behind.
+_released_tokens: set[str] = set()
 
 
 def _process_space() -> str:
@@ -64,7 +66,7 @@ def _was_copied(holder: dict[str, Any], folder: Path) -> bool:
 
 def _known_alive(holder: dict[str, Any], folder: Path) -> bool | None:
     """Whether the holder lives and writes this folder, where that can be known without waiting."""
-    if not holder or _was_copied(holder, folder):
+    if not holder or holder.get("token") in _released_tokens or _was_copied(holder, folder):
         return False
     if holder.get("space") == _process_space():
         try:
@@ -117,6 +119,7 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
+        _released_tokens.add(self._token)
         with suppress(OSError):  # A lease that is left behind expires.
             if _read(self._path).get("token") == self._token:
                 self._path.unlink()
@@ -162,7 +165,7 @@ class Lease:
             self._path.unlink(missing_ok=True)  # Someone else came in while this process waited.
             return False
         for generation in earlier:
-            (self._folder / f"{_PREFIX}{generation}").unlink(missing_ok=True)
+            retrying(partial((self._folder / f"{_PREFIX}{generation}").unlink, missing_ok=True))
         return True
 
     def _wait_until_dead(self, path: Path) -> None:

@@ -138,10 +138,10 @@ def differences(before: Mapping[str, object], now: Mapping[str, object]) -> list
     ]
 
 
-def refuse_changes(what: object, changes: list[str]) -> None:
+def refuse_changes(what: object, changes: list[str], other_cure: str = "") -> None:
     if changes:
         shown = changes if len(changes) <= 20 else [*changes[:20], f"and {len(changes) - 20} more"]
         raise UserError(
             f"{what} was made with other inputs or settings:\n  " + "\n  ".join(shown) + "\n"
-            "Undo the change to resume, choose another --out, or add --overwrite to start again."
+            f"Undo the change to resume, choose another --out, or add --overwrite to start again.{other_cure}"
         )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ from polyenc_core.storage import Json
 from polyenc_core.urls import redact
 from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, new_model_config
 from pretrain.config import RULES, Facts, PretrainConfig, open_sets
+from pretrain.data_position import cursors_of
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
 from pretrain.engine.saving.run_folder import RunFolder
@@ -23,6 +26,7 @@ from pretrain.objectives import in_every_pass
 from pretrain.probe import Probe
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
+from shards.stream.batches import Cursor
 from shards.stream.word_boundaries import word_boundaries
 from shards.tokenizer import TextTokenizer
 
@@ -62,12 +66,16 @@ def _check_init(init: str, folder: Path, sets: list[ShardSet], config: PretrainC
     model = read_model_config(folder, init)
     pretraining_for(model)  # Refuses a model that cannot be continued.
     check_architecture(config, model)
+    _check_positions(sets, model, init)
+    return model
+
+
+def _check_positions(sets: list[ShardSet], model: Json, name: str) -> None:
     if (longest := max(shard_set.max_tokens for shard_set in sets)) > (positions := usable_positions(model)):
         raise UserError(
-            f"The shards hold pairs of {longest} tokens, and {init} has {positions} positions. "
+            f"The shards hold pairs of {longest} tokens, and {name} has {positions} positions. "
             f"Shard with --max-tokens {positions}."
         )
-    return model
 
 
 def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str], Probe] | None = None) -> PretrainJob:
@@ -104,6 +112,7 @@ def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str],
 @dataclass(frozen=True)
 class PretrainJob(Job):
     kind = "pretrain"
+    model_keys = (*ARCHITECTURE_KEYS, "optimizer")
     config: PretrainConfig
     # The training tokens of each set.
     set_tokens: list[int]
@@ -113,14 +122,23 @@ class PretrainJob(Job):
     def step_tokens(self) -> float:
         return self.config.global_batch_tokens
 
+    @cached_property
+    def cursors(self) -> list[Cursor]:
+        return cursors_of(self, self.set_tokens)
+
+    @property
+    def steps_ahead(self) -> float:
+        return float(sum(cursor.offset for cursor in self.cursors) / self.config.global_batch_tokens)
+
     @property
     def _batch_fractions(self) -> list[float]:
         weights = self.config.weights or self.set_tokens
         return [weight / sum(weights) for weight in weights]
 
     def epochs_by_input(self) -> list[tuple[str, float]]:
-        sets = zip(map(redact, self.config.data), self._batch_fractions, self.set_tokens, strict=True)
-        return [(name, self.total_steps * self.step_tokens * fraction / tokens) for name, fraction, tokens in sets]
+        sets = zip(map(redact, self.config.data), self.cursors, self._batch_fractions, self.set_tokens, strict=True)
+        total = self.total_steps * self.step_tokens
+        return [(name, (cursor.offset + total * fraction) / tokens) for name, cursor, fraction, tokens in sets]
 
     def batch_flag(self, tokens: int) -> str:
         return f"--global-batch-tokens {tokens}"
@@ -153,6 +171,12 @@ class PretrainJob(Job):
             )
         return shape_of(model_config_of(self.config, sets), self.config, sets), rows
 
+    def check_parent(self, parent: RunFolder) -> None:
+        sets = open_sets(self.config)
+        if sets[0].tokenizer.fingerprint != TextTokenizer.read(parent.model_config).fingerprint:
+            raise _other_tokenizer(sets[0], str(parent.model_config))
+        _check_positions(sets, json.loads((parent.model_config / "config.json").read_bytes()), str(parent.path))
+
     def prepare(self, run: RunFolder) -> None:
         from pretrain.pretraining_model import write_model_config
 
@@ -164,7 +188,7 @@ class PretrainJob(Job):
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from pretrain.task import PretrainTask
 
-        return PretrainTask(self.config, run, ranks, self.total_steps, self.probe)
+        return PretrainTask(self.config, run, ranks, self.total_steps, self.probe, self.cursors)
 
     @staticmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import shutil
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,9 @@ def checkpoint_fingerprint(checkpoint: Path) -> str:
 
 def provenance(run: RunFolder, checkpoint: Path) -> Json:
     progress = CHECKPOINT.read(checkpoint)["content"]["progress"]
-    validation = next((line for line in read_log(run.validation) if line["step"] == progress["step"]), {})
+    validation: Json = {}
+    with suppress(OSError):  # Trouble with a log must not cost the model.
+        validation = next((line for line in read_log(run.validation) if line["step"] == progress["step"]), {})
     return {
         "checkpoint": checkpoint_fingerprint(checkpoint),
         "step": progress["step"],

@@ -1,5 +1,6 @@
 """The model that a pre-training run trains: its config, its starting weights and its forward pass."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -33,7 +34,8 @@ def _model_class(model_config: Json) -> Any:
 
 
 def _stored_config(folder: Path) -> Any:
-    values = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+    # transformers would take a file that is out of reach for absent, and give BERT-base's defaults.
+    values = json.loads((folder / "config.json").read_bytes())
     return _model_class(values).config_class.from_dict(values)
 
 

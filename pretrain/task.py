@@ -21,7 +21,7 @@ from pretrain.model.packing import chunks_needed, split_by_length
 from pretrain.objectives import OBJECTIVES, cycle_of, in_every_pass, splits_pairs, trained_by
 from pretrain.pretraining_model import PretrainingInputs, PretrainingModel, shape_of, starting_model
 from pretrain.probe import Probe
-from shards.stream.batches import NOT_MASKED, PairBatch, PairStream
+from shards.stream.batches import NOT_MASKED, Cursor, PairBatch, PairStream
 from shards.stream.masking import Masking
 
 _SHOWN_PAIRS = 4
@@ -52,7 +52,13 @@ def _sums(logits: dict[str, Tensor], inputs: PretrainingInputs) -> dict[str, dic
 
 class PretrainTask(Task):
     def __init__(
-        self, config: PretrainConfig, run: RunFolder, ranks: Ranks, total_steps: int, probe: Probe | None
+        self,
+        config: PretrainConfig,
+        run: RunFolder,
+        ranks: Ranks,
+        total_steps: int,
+        probe: Probe | None,
+        cursors: list[Cursor],
     ) -> None:
         self._config, self._ranks = config, ranks
         sets = open_sets(config)
@@ -66,7 +72,9 @@ class PretrainTask(Task):
         self.most_counts = 1 + len(self._objectives)
         self._tokenizer = sets[0].tokenizer
         masking = Masking(config.mask_share, config.mask_whole_words, config.final_mask_share, total_steps)
-        self._stream = PairStream(sets, config.global_batch_tokens, config.seed, config.weights, masking)
+        self._stream = PairStream(
+            sets, config.global_batch_tokens, config.seed, config.weights, masking, cursors=cursors
+        )
         self._probe = probe.start(run.model_config, ranks) if probe else None
         self._has_held_out = any(shard_set.manifest["valid"]["pairs"] for shard_set in sets)
         self.valid_steps = config.valid_steps if self._has_held_out or probe else None

@@ -11,7 +11,7 @@ from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.arrays import Ints
 from polyenc_core.console import say, show_table
-from polyenc_core.errors import RunFailed
+from polyenc_core.errors import NotFinite
 from polyenc_core.storage import Json
 
 WRITTEN_CANDIDATES = 100
@@ -25,7 +25,7 @@ def collect(scored: Scored, task: EvaluationSet) -> list[Outcome]:
     own = {row: Outcome.of(scores, int(answers[row])) for row, _, scores in scored if np.isfinite(scores).all()}
     outcomes = {row: outcome for part in task.gather(own) for row, outcome in part.items()}
     if len(outcomes) < len(task.rows):
-        raise RunFailed(
+        raise NotFinite(
             "The model gives scores that are not finite. Train it with a lower --lr, or with --precision fp32."
         )
     return [outcomes[row] for row in task.rows]

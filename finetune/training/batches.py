@@ -55,7 +55,11 @@ def _epoch_order(seed: int, epoch: int, count: int) -> Ints:
 
 
 class Batches:
-    def __init__(self, examples: ExampleSet, tokens: Ragged, text_format: TextFormat, config: FinetuneConfig) -> None:
+    def __init__(
+        self, examples: ExampleSet, tokens: Ragged, text_format: TextFormat, config: FinetuneConfig, offset: int = 0
+    ) -> None:
+        """`offset` moves every step by that many examples, for a run that continues another."""
+        self._offset = offset
         self._examples, self._tokens, self._text_format, self._config = examples, tokens, text_format, config
 
     def _keys(self, texts: NDArray[Any]) -> Keys:
@@ -64,7 +68,7 @@ class Batches:
     def _rows(self, step: int) -> tuple[Ints, Keys]:
         """The examples, each with a key for its draws in this epoch."""
         seed, size, count = self._config.seed, self._config.global_batch_size, len(self._examples)
-        epochs, positions = np.divmod(step * size + np.arange(size), count)
+        epochs, positions = np.divmod(self._offset + step * size + np.arange(size), count)
         rows = np.concatenate(
             [_epoch_order(seed, int(epoch), count)[positions[epochs == epoch]] for epoch in np.unique(epochs)]
         )

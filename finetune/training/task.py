@@ -25,7 +25,7 @@ class FinetuneTask(Task):
     measures = ("accuracy",)
     best_by = "recall@1"
 
-    def __init__(self, config: FinetuneConfig, run: RunFolder, ranks: Ranks) -> None:
+    def __init__(self, config: FinetuneConfig, run: RunFolder, ranks: Ranks, example_offset: int) -> None:
         self._config, self._ranks = config, ranks
         head_config, self._tower = read_configs(run.model_config)
         self.shape = shape_of(head_config, self._tower, config)
@@ -36,7 +36,7 @@ class FinetuneTask(Task):
             tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
         self.module = model
         train, tokens = open_cached(run.cache, "train")
-        self._batches = Batches(train, tokens, head_config.text_format, config)
+        self._batches = Batches(train, tokens, head_config.text_format, config, example_offset)
         valid, self._valid_tokens = open_cached(run.cache, "valid")
         self._valid = EvaluationSet(valid, config.candidate_count, config.valid_examples, ranks)
         self.valid_steps = max(1, round(config.valid_epochs * len(train) / config.global_batch_size))

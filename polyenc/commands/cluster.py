@@ -13,6 +13,7 @@ from polyenc_core.errors import UserError
 from polyenc_core.storage import check_writable
 from pretrain.config import PretrainConfig
 from pretrain.engine.recipes import Values
+from pretrain.engine.saving.run_folder import RunFolder
 from shards.build.stages import Build
 from shards.build.vocabulary import plan_tokenizer
 from shards.config import TokenizerConfig
@@ -57,7 +58,9 @@ def _inner_command(args: argparse.Namespace) -> argparse.Namespace:
 def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> Path | None:
     """Returns the folder of intermediate files, where the command has one."""
     if inner.command in TRAINING:
-        preflight.check_training(*prepare_training(inner), site, inputs)
+        inputs.paths(None if RunFolder(inner.out, inner.overwrite).earlier() else inner.parent)
+        if inputs.are_all_there:  # A branch takes its settings from its parent.
+            preflight.check_training(*prepare_training(inner, for_slurm=True), site, inputs)
     elif inner.command == "shard":
         options = shard_config(inner)
         build = Build(inner.inputs, inner.out, options, inner.overwrite)
@@ -84,7 +87,7 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
         inputs.paths(getattr(inner, "index", None))
         inputs.rankers(inner.model, getattr(inner, "rerank", None))
     elif inner.command in ("export", "inspect"):
-        inputs.paths(inner.run if inner.command == "export" else inner.path)
+        inputs.paths(*([inner.run] if inner.command == "export" else inner.paths))
     elif inner.command == "doctor":
         _trial(inner)
     return None

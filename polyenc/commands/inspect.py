@@ -7,12 +7,13 @@ from pathlib import Path
 
 from finetune.formats import INDEX, RANKER
 from polyenc.cli import Command
+from polyenc.commands.comparing import compare_runs, show_comparison
 from polyenc.commands.inspect_input import describe_input
 from polyenc.flags import add_settings, given_settings
 from polyenc_core.console import say, show_table
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
-from polyenc_core.urls import is_url
+from polyenc_core.urls import is_url, redact
 from pretrain.engine.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.formats import CHECKPOINT, ENCODER
@@ -97,15 +98,31 @@ def _rows(value: object, name: str = "") -> Iterator[tuple[str, object]]:
 
 
 def _define(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="An input file, shard set (or its URL), run, model or index.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    text = "An input file, shard set (or its URL), run, model or index. Several runs are compared in one table."
+    parser.add_argument("paths", nargs="+", metavar="PATH", help=text)
+    parser.add_argument("--json", action="store_true", help="Print a JSON object for each path, or comparison.")
     parser.add_argument("--verify", action="store_true", help="Check the checksums, which reads everything.")
     add_settings(parser, ReadOptions)
 
 
 def _run(args: argparse.Namespace) -> None:
-    path = Path(args.path)
-    shard_set = ShardSet(args.path) if is_url(args.path) or (path / SHARDS.marker).exists() else None
+    paths = list(map(Path, args.paths))
+    if len(paths) > 1 and all(map(RUN.is_at, paths)):
+        comparison = compare_runs(paths, args.verify)
+        if args.json:
+            say(json.dumps(comparison, ensure_ascii=False))
+        else:
+            show_comparison(comparison)
+        return
+    for number, name in enumerate(args.paths):
+        if len(paths) > 1 and not args.json:
+            say("\n" * bool(number) + f"{redact(name)}:")
+        _inspect(name, args)
+
+
+def _inspect(name: str, args: argparse.Namespace) -> None:
+    path = Path(name)
+    shard_set = ShardSet(name) if is_url(name) or (path / SHARDS.marker).exists() else None
     if shard_set:
         (shard_set.verify if args.verify else shard_set.check_present)()
     description = (

@@ -10,19 +10,30 @@ from finetune.config import FinetuneConfig
 from finetune.evaluation.probe import RankingProbe
 from finetune.formats import RANKER
 from polyenc.cli import Command
-from polyenc.flags import add_output, add_settings, given_settings, positive
-from polyenc_core.console import log
+from polyenc.flags import add_output, add_settings, given_settings, not_negative, positive
+from polyenc_core.console import log, warn
 from polyenc_core.settings import refuse_changes
 from pretrain import job as pretraining
 from pretrain.config import PretrainConfig
+from pretrain.engine.branching import Branch
 from pretrain.engine.cluster.placement import ALONE, find_placement
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
+from pretrain.engine.recipes import Values
 from pretrain.engine.reports import show_plan, show_settings
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked, local_ranks, start
 from pretrain.formats import ENCODER
 
+# Each command's settings, its values from a recipe and flags, and its plan.
+_KINDS: dict[str, tuple[type[TrainingConfig], Callable[..., Values], Callable[[Values, RunFolder], Job]]] = {
+    "pretrain": (
+        PretrainConfig,
+        pretraining.given_values,
+        partial(pretraining.plan_pretraining, read_probe=RankingProbe.read),
+    ),
+    "finetune": (FinetuneConfig, finetuning.given_values, finetuning.plan_finetuning),
+}
 # Once training has started, the loop handles Ctrl-C itself, and saves.
 _NOT_STARTED = "Training had not started, so the run's folder is unchanged."
 
@@ -36,18 +47,30 @@ def _define_training(settings: type[TrainingConfig], recipes: Path, parser: argp
         help=f"A YAML file, or one of: {names}. Its keys replace the defaults below.",
     )
     add_output(parser, "RUN", "The run's folder. The same command resumes it.")
+    text = "Branch from a checkpoint of this run, with its optimizer, data position and settings."
+    parser.add_argument("--from", dest="parent", type=Path, metavar="RUN", help=text)
+    text = "That checkpoint's step. Default: the newest, or the last good one of a run that diverged."
+    parser.add_argument("--from-step", type=not_negative, metavar="N", help=text)
     add_settings(parser, settings)
     parser.add_argument("--dry-run", action="store_true", help="Check everything; print the settings and the plan.")
 
 
-def prepare_training(args: argparse.Namespace) -> tuple[TrainingConfig, Callable[[], Job], RunFolder]:
+def prepare_training(
+    args: argparse.Namespace, for_slurm: bool = False
+) -> tuple[TrainingConfig, Callable[[], Job], RunFolder]:
     """The settings as given, a way to resolve them against the data, and the run's folder."""
-    run = RunFolder(args.out, args.overwrite)
-    if args.command == "pretrain":
-        values = pretraining.given_values(args.recipe, given_settings(args, PretrainConfig))
-        return PretrainConfig.build(values), partial(pretraining.plan_pretraining, values, run, RankingProbe.read), run
-    values = finetuning.given_values(args.recipe, given_settings(args, FinetuneConfig))
-    return FinetuneConfig.build(values), partial(finetuning.plan_finetuning, values, run), run
+    (settings, given_values, plan), run = _KINDS[args.command], RunFolder(args.out, args.overwrite)
+    flags = given_settings(args, settings)
+    branch = Branch.of(run, args.parent, args.from_step, args.command, settings)
+    if branch is None:
+        values = given_values(args.recipe, flags)
+        return settings.build(values), partial(plan, values, run), run
+    inherited = branch.inherited(settings)
+    # These decide which parts of a recipe apply.
+    model = {key: inherited[key] for key in ("arch", "init") if inherited.get(key) and key not in flags}
+    given = {key: value for key, value in given_values(args.recipe, model | flags).items() if key not in model}
+    values = branch.values(given, settings, starts_ranks=not for_slurm and find_placement() is ALONE)
+    return settings.build(values), partial(branch.plan, partial(plan, values, run), given), run
 
 
 def _run_training(args: argparse.Namespace) -> int:
@@ -72,8 +95,11 @@ def _define_export(parser: argparse.ArgumentParser) -> None:
 
 def _run_export(args: argparse.Namespace) -> None:
     run = RunFolder(args.run)
-    is_pretraining = run.description()["kind"] == "pretrain"
-    checkpoint, kind = run.checkpoints.for_export(args.step), ENCODER if is_pretraining else RANKER
+    is_pretraining, step = run.description()["kind"] == "pretrain", args.step
+    if diverged := run.description().get("diverged"):
+        warn(f"{run.path} has diverged; step {diverged['from_step']:,} was its last good one.")
+        step = step or (diverged["from_step"] if is_pretraining else None)
+    checkpoint, kind = run.checkpoints.for_export(step), ENCODER if is_pretraining else RANKER
     if kind.is_at(args.out) and not args.overwrite:
         from pretrain.model_card import checkpoint_fingerprint
 

@@ -2,11 +2,12 @@
 
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from polyenc_core.settings import Settings, one_of, setting
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.schedules import SCHEDULES
+from pretrain.engine.trackers import TRACKERS
 
 Precision = Literal["bf16", "fp16", "fp32"]
 
@@ -37,6 +38,7 @@ class TrainingConfig(Settings):
     plateau_factor: float = setting(
         0.4, "plateau multiplies the learning rate by this when validation loss stalls.", gt=0, le=1
     )
+    skip_steps: int = setting(0, "Pass over this many steps' batches at the run's start.", flag="N", ge=0)
 
     nproc: int | None = setting(
         None, "Ranks to start on this machine.", auto="one for each GPU, or one", flag="N", ge=1, runtime=True
@@ -56,7 +58,19 @@ class TrainingConfig(Settings):
     save_steps: int | None = setting(None, "Save a checkpoint every N steps.", flag="N", ge=1, runtime=True)
     save_minutes: float = setting(30, "Save a checkpoint at least this often.", flag="N", gt=0, runtime=True)
     keep_checkpoints: int = setting(3, "How many of the newest checkpoints to keep.", flag="N", ge=1, runtime=True)
+    keep_every: int | None = setting(
+        None, "Also save a checkpoint every N steps that is never removed.", flag="N", ge=1, runtime=True
+    )
+    spike_steps: int | None = setting(
+        100, "End the run as diverged once its loss has been high for N steps; null for never.", ge=1, runtime=True
+    )
     log_steps: int = setting(10, "Write metrics every N steps.", flag="N", ge=1, runtime=True)
+    report_to: list[str] = setting(
+        [], f"Also log the curves to {' or '.join(TRACKERS)}. May be repeated.", flag="NAME", runtime=True
+    )
+    profile_steps: int | None = setting(
+        None, "Write a torch.profiler trace of N steps to RUN/traces.", flag="N", ge=1, runtime=True
+    )
     micro_batch_tokens: int | None = setting(
         None, "Tokens in one forward pass.", auto="fitted to memory", ge=1, runtime=True
     )
@@ -66,6 +80,13 @@ class TrainingConfig(Settings):
     )
     cpu_kernels: bool = setting(True, "On a CPU, use quicker attention, dropout and linear layers.", runtime=True)
     timeout_minutes: float = setting(30, "End the job if a rank waits this long for another.", gt=0, runtime=True)
+
+    @field_validator("report_to")
+    @classmethod
+    def _trackers_exist(cls, names: list[str]) -> list[str]:
+        if not set(names) <= TRACKERS.keys():
+            raise ValueError(f"Choose from {', '.join(TRACKERS)}; TensorBoard is always written")
+        return names
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pretrain.engine.saving.run_folder import JobPlan, RunFolder
 
@@ -90,6 +90,9 @@ class Task(ABC):
 
 @dataclass(frozen=True)
 class Job(JobPlan, ABC):
+    # The keys that decide which tensors a checkpoint holds, or how they began. A branch cannot change them.
+    model_keys: ClassVar[tuple[str, ...]]
+
     @property
     @abstractmethod
     def step_tokens(self) -> float:
@@ -106,6 +109,9 @@ class Job(JobPlan, ABC):
     @abstractmethod
     def describe(self) -> tuple[ModelShape, list[tuple[str, object]]]:
         """For a dry run: the model, and rows about the data."""
+
+    def check_parent(self, parent: RunFolder) -> None:
+        """Refuse a branch whose data the parent's model cannot read."""
 
     @abstractmethod
     def prepare(self, run: RunFolder) -> None:

@@ -13,19 +13,24 @@ import torch
 from numpy.typing import NDArray
 
 from polyenc_core.console import ProgressBar, log, warn
-from polyenc_core.errors import EXIT_UNFINISHED, UserError, writing
+from polyenc_core.errors import EXIT_UNFINISHED, NotFinite, UserError
 from polyenc_core.lease import Lease
+from polyenc_core.retries import retrying
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
+from pretrain.engine.divergence import Diverged
 from pretrain.engine.fast_paths import choose_fast_paths
 from pretrain.engine.job import Job, Task
 from pretrain.engine.loader import loading
 from pretrain.engine.memory import fit_micro_batch, reuse_freed_memory
 from pretrain.engine.monitor import Monitor
+from pretrain.engine.opening import opened
+from pretrain.engine.rescue import end_diverged_run
 from pretrain.engine.saving import state
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.engine.training_state import TrainingState
+from pretrain.engine.watching.profiler import Profiler
 from pretrain.engine.zero.config import ZeroConfig
 from pretrain.engine.zero.engine import Engine, zero_config_on
 from pretrain.engine.zero.gradient_order import confirm_one_order
@@ -47,16 +52,24 @@ class _Loop:
         self, job: Job, run: RunFolder, task: Task, ranks: Ranks, zero: ZeroConfig, lease: Lease | None
     ) -> None:
         self.job, self.config, self.run, self.task, self.ranks, self.lease = job, job.config, run, task, ranks, lease
-        self.saved_step = state.newest_whole(run, ranks)
+        self.saved_step, damaged = state.newest_whole(run, ranks)
         if self.saved_step is not None:
             load_weights(task.module, StoredTensors(run.checkpoints.path(self.saved_step)))
-        micro_batch_tokens = self.config.micro_batch_tokens or _micro_batch_tokens(job, run, task, ranks, zero)
+        fitted: dict[str, int] = ranks.on_first(lambda: run.description()["micro_batch_tokens"])
+        micro_batch_tokens = self.config.micro_batch_tokens or _micro_batch_tokens(fitted, job, task, ranks, zero)
         fast_paths = choose_fast_paths(task.module, self.config, zero, ranks, micro_batch_tokens)
-        ranks.on_first(lambda: run.update(fast_paths=fast_paths))
         self.engine = Engine(task.module, self.config, zero, ranks, micro_batch_tokens)
-        self.progress = (
-            TrainingState() if self.saved_step is None else state.restore(self.engine, run.checkpoints, self.saved_step)
-        )
+        self.progress = TrainingState()
+        if (step := self.saved_step) is not None:
+            self.progress = state.restore(self.engine, run.checkpoints, step)
+            ranks.on_first(partial(state.fall_back, run, step, damaged))
+        ranks.on_first(partial(run.confirm, job, saved_step=step, micro_batch_tokens=fitted, fast_paths=fast_paths))
+        if ranks.on_first(lambda: run.description().get("extended_at")) == self.progress.step and self.stopped_early:
+            self.progress.validations_since_best = 0
+        if len(ranks.on_first(run.checkpoints.steps)) == 1:  # A job that stopped in good health has kept no other.
+            self.progress.watch.healthy_step = self.progress.watch.trusted_step
+        # Whether an older checkpoint may be waiting until the loss shows that the newest is healthy.
+        self.has_spare_checkpoint = step is not None
         self.monitor = Monitor(run, job, self.engine, self.progress, task.measures)
         self.saved_at = time.monotonic()
         self.clock_start = self.saved_at - self.progress.seconds
@@ -70,13 +83,14 @@ class _Loop:
         out_of_time = self.config.max_hours is not None and self.progress.seconds >= self.config.max_hours * 3600
         return self.progress.step >= self.job.total_steps or out_of_time or self.stopped_early
 
-    def train(self, batches: Iterator[Any], bar: ProgressBar) -> int:
+    def train(self, batches: Iterator[Any], bar: ProgressBar, profiler: Profiler) -> int:
         """Returns the signal that stopped the run, or 0 once it is finished."""
         config, progress, engine = self.config, self.progress, self.engine
         if progress.step == 0 and self.task.valid_steps:
             self.validate()
         lr, is_best, first_step = 0.0, False, progress.step
         while True:
+            profiler.between_steps(progress.step)
             has_stepped = progress.step > first_step
             logs = has_stepped and (progress.step % config.log_steps == 0 or self.is_finished)
             batch = None
@@ -86,10 +100,14 @@ class _Loop:
             agreed = self.agree(batch, logs)
             if logs:
                 self.monitor.log_step(lr, agreed.log_numbers)
-            is_due = self.is_finished or (config.save_steps and progress.step % config.save_steps == 0)
+                self.drop_spare_checkpoint()
+            is_due = any(every and progress.step % every == 0 for every in (config.save_steps, config.keep_every))
             is_overdue = agreed.unsaved_seconds >= config.save_minutes * 60
-            if is_best or is_due or is_overdue or agreed.stop or agreed.load_failed:
-                self.save()
+            is_last = self.is_finished or bool(agreed.stop) or agreed.load_failed
+            if self.is_finished:
+                progress.watch.note_end(progress.step, config.spike_steps)
+            if is_best or is_due or is_overdue or is_last:
+                self.save(is_last)
             if agreed.load_failed:
                 self.ranks.on_each(partial(_raise_if_error, batch))
             if self.is_finished or agreed.stop:
@@ -99,7 +117,7 @@ class _Loop:
             engine.step_number = progress.step
             lr = progress.learning_rate(self.job.total_steps, config)
             work = self.task.accumulate(engine, batch, agreed.counts)
-            self.monitor.record(work, *engine.step(lr))
+            self.monitor.record(work, *engine.step(lr), lr)
             bar.advance()
 
             is_best = False
@@ -113,7 +131,7 @@ class _Loop:
         """
         load_failed, now = isinstance(batch, UserError), time.monotonic()
         own_counts = [] if batch is None or load_failed else self.task.count(batch, self.engine.micro_batch_tokens)
-        is_replaced = logs and self.lease is not None and not self.lease.is_held()
+        is_replaced = self.lease is not None and self.lease.seems_lost()
         parts: list[list[float]] = [
             [stopping.received(), load_failed, is_replaced, now - self.saved_at, now - self.clock_start],
             [self.engine.gradient_order.take_digest()],
@@ -136,8 +154,11 @@ class _Loop:
     def validate(self) -> bool:
         """Whether this is the best model so far."""
         started = time.perf_counter()
-        with self.engine.whole_model() as module:
-            validation = self.task.validate(module, self.engine.micro_batch_tokens)
+        try:
+            with self.engine.whole_model() as module:
+                validation = self.task.validate(module, self.engine.micro_batch_tokens)
+        except NotFinite:
+            raise Diverged(f"The held-out scores are not finite by step {self.progress.step:,}") from None
         self.ranks.on_first(self.confirm_lease)
         self.monitor.log_validation(validation, time.perf_counter() - started)
         if self.progress.step == 0:
@@ -147,18 +168,46 @@ class _Loop:
             self.progress.note_loss(validation.metrics["loss"], self.config)
         return self.task.best_by is not None and self.progress.note_metric(validation.metrics[self.task.best_by])
 
-    def save(self) -> None:
-        if self.progress.step not in (0, self.saved_step):
+    def save(self, is_last: bool) -> None:
+        progress, is_new = self.progress, self.progress.step not in (0, self.saved_step)
+        if is_new:
             self.monitor.sum_over_ranks()
             self.monitor.flush()
-            state.save(self.engine, self.progress, self.run, self.lease, self.config.keep_checkpoints)
-            self.saved_step = self.progress.step
+            self.drop_spare_checkpoint()
+            state.save(self.engine, progress, self.run, self.lease, self.config)
+            self.saved_step, self.has_spare_checkpoint = progress.step, True
+        if is_new or is_last:
+            self.prune(progress.watch.trusted_step if is_last else progress.watch.healthy_step)
         self.saved_at = time.monotonic()
+
+    def drop_spare_checkpoint(self) -> None:
+        if self.has_spare_checkpoint and self.progress.watch.healthy_step >= (self.saved_step or 0):
+            self.has_spare_checkpoint = False
+            self.prune(self.progress.watch.healthy_step)
+
+    def prune(self, healthy_step: int) -> None:
+        def prune_as_holder() -> None:
+            self.confirm_lease()
+            self.run.prune(self.config, healthy_step)
+
+        self.ranks.on_first(prune_as_holder)
+
+    def end_as_diverged(self, error: Diverged) -> None:
+        try:
+            self.monitor.sum_over_ranks()  # The steps that are not yet logged may show an earlier cause.
+        except Diverged as earlier:
+            error = earlier
+        self.ranks.on_first(partial(end_diverged_run, str(error), self.job, self.run, self.progress))
 
     def finish(self) -> None:
         run, progress = self.run, self.progress
         chosen = progress.best_step or progress.step
-        self.job.export(run, run.checkpoints.for_export(chosen), run.model)
+        is_gone = chosen not in run.checkpoints.steps()
+        if not (is_gone and run.exported_step() == chosen):
+            if is_gone:
+                warn(f"Step {chosen:,} was the best, but its checkpoint is gone. The last step takes its place.")
+                chosen = progress.step
+            retrying(partial(self.job.export, run, run.checkpoints.for_export(chosen), run.model))
         run.update(finished={"step": progress.step, "seconds": progress.seconds, "stopped_early": self.stopped_early})
         reason = ""
         if self.stopped_early:
@@ -166,7 +215,7 @@ class _Loop:
         elif progress.step < self.job.total_steps:
             reason = " --max-hours was reached."
         log(f"Finished at step {progress.step:,}.{reason} The model of step {chosen:,} is in {run.model}.")
-        self.job.final_report(run)
+        retrying(partial(self.job.final_report, run))
 
 
 def _raise_if_error(batch: object) -> None:
@@ -174,46 +223,25 @@ def _raise_if_error(batch: object) -> None:
         raise batch
 
 
-def _micro_batch_tokens(job: Job, run: RunFolder, task: Task, ranks: Ranks, zero: ZeroConfig) -> int:
+def _micro_batch_tokens(fitted: dict[str, int], job: Job, task: Task, ranks: Ranks, zero: ZeroConfig) -> int:
     """Fitted once for each layout and then stored, since dropout and rounding depend on it."""
     device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
     recompute = job.config.activation_checkpointing
     key = ranks.on_first(lambda: f"{ranks.size} x {device}, {zero}{', recomputing' if recompute else ''}")
-    fitted: dict[str, int] = ranks.on_first(lambda: run.description()["micro_batch_tokens"])
     if key not in fitted:
         fitted[key] = fit_micro_batch(task, zero, ranks, job.config)
-        ranks.on_first(lambda: run.update(micro_batch_tokens=fitted))
     return fitted[key]
 
 
-def _open_run(job: Job, run: RunFolder, lease: Lease, stack: ExitStack) -> None:
-    existed = run.path.exists()
-    with writing(run.path):
-        run.path.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(lease)
-        run.check(job)  # Again, since another job may have come first.
-        is_new = run.earlier() is None
-        run.begin(job)
-        try:
-            job.prepare(run)
-        except UserError:
-            if is_new:
-                run.discard()
-                stack.close()
-                if not existed:
-                    run.path.rmdir()
-            raise
-    if not is_new and not run.description()["saved_step"] and not run.checkpoints.steps():
-        warn(f"{run.path} was stopped before its first checkpoint, so it starts from step 0.")
+def _build_task(job: Job, run: RunFolder, ranks: Ranks) -> Task:
+    built: list[Task] = []
 
+    def attempt() -> None:
+        torch.manual_seed(job.config.seed)
+        built.append(job.task(run, ranks))
 
-def _check_shared(run: RunFolder, ranks: Ranks) -> None:
-    # A network file system may take some seconds to show a new file.
-    for _ in range(60):
-        if run.model_config.exists():
-            return
-        time.sleep(1)
-    raise UserError(f"Rank {ranks.rank} cannot see {run.path}. Put --out on a file system that all nodes share.")
+    ranks.on_each(partial(retrying, attempt))  # A task stays on its rank, and only a failure is shared.
+    return built[0]
 
 
 def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
@@ -224,17 +252,13 @@ def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
         torch.set_float32_matmul_precision("high")  # TF32, where the GPU has it.
     else:
         reuse_freed_memory()
-    lease = Lease(run.path)
-    with ExitStack() as stack:
-        ranks.on_first(lambda: _open_run(job, run, lease, stack))
-        ranks.on_each(lambda: _check_shared(run, ranks))
-        torch.manual_seed(config.seed)
-        task = job.task(run, ranks)
+    with opened(job, run, ranks) as lease, ExitStack() as stack:
+        task = _build_task(job, run, ranks)
         # DeepSpeed asks for full collections, each of which would walk the libraries' million objects.
         gc.freeze()
         stack.callback(gc.unfreeze)
-        loop = _Loop(job, run, task, ranks, zero, lease if ranks.is_first else None)
-        stack.enter_context(closing(loop.monitor))
+        loop = _Loop(job, run, task, ranks, zero, lease)
+        stack.push(lambda _, error, __: loop.monitor.close(has_failed=error is not None))
         if ranks.is_first:
             for note in zero.notes:
                 warn(note)
@@ -245,11 +269,16 @@ def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
                 f"tensorboard --logdir {run.tensorboard}"
             )
         steps = range(loop.progress.step, job.total_steps)
+        traced_steps = config.profile_steps if ranks.is_first else None
         with (
             loading(task.load, steps, config.loader_workers) as batches,
             ProgressBar("Training", job.total_steps, steps.start, visible=ranks.is_first, plain=False) as bar,
+            closing(Profiler(run.traces, traced_steps, steps)) as profiler,
         ):
-            stop = loop.train(batches, bar)
+            try:
+                stop = loop.train(batches, bar, profiler)
+            except Diverged as error:
+                loop.end_as_diverged(error)
         if not stop:
             ranks.on_first(loop.finish)
             return 0

@@ -10,7 +10,7 @@ from shards.text.yaml_files import read_mapping
 
 Values = dict[str, Any]
 Config = TypeVar("Config", bound=Settings)
-GIVEN, STORED, RULE, DEFAULT = "given", "stored run", "rule", "default"
+GIVEN, PARENT, STORED, RULE, DEFAULT = "given", "parent run", "stored run", "rule", "default"
 
 
 def read_recipe(name: str | None, shipped: Path) -> Values:

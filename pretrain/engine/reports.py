@@ -90,21 +90,24 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     offloaded = 20 * shape.parameters if zero.offloads else 0
     host = _PROCESS_BYTES["cuda" if on_gpu else "cpu"] + (checkpoint + offloaded) / ranks
     host += 12 * shape.parameters if on_gpu else states + activations
-    disk = checkpoint * (config.keep_checkpoints + 1) + 4 * shape.parameters
+    milestones = (job.total_steps - job.first_step) // config.keep_every if config.keep_every else 0
+    disk = checkpoint * (config.keep_checkpoints + milestones + 1) + 4 * shape.parameters
     resumes_at = run.earlier() is not None and resume_step(run)
-    start = f"continues from step {resumes_at:,}" if resumes_at else "step 0"
+    start = f"continues from step {resumes_at:,}" if resumes_at else f"step {job.first_step:,}"
+    if job.lineage and not resumes_at:
+        start += f" of {job.lineage[-1]['run']}"
     rows = {
         "steps": f"{job.total_steps:,}" + (f", or {config.max_hours:g} hours" if config.max_hours else ""),
         "tokens": f"{step_tokens * job.total_steps:,.0f} in all, {step_tokens:,.0f} a step, "
         f"{per_rank:,.0f} for each rank",
-        "epochs": f"{job.total_steps / job.steps_per_epoch:,.2f}",
+        "epochs": f"{(job.total_steps + job.steps_ahead) / job.steps_per_epoch:,.2f}",
         "learning rate": f"{config.lr:g}, {config.warmup_steps:,} warm-up steps, then {config.schedule}",
         "layout": f"{ranks} x {'GPU' if on_gpu else 'CPU'}, {zero}",
         "memory": f"about {format_bytes(states + activations)} for each rank: {format_bytes(states)} of state, "
         f"{format_bytes(activations)} for {micro:,.0f} tokens at once",
         "host memory": f"about {format_bytes(host)} for each rank{'' if on_gpu else ', with the above'}",
-        "disk": f"about {format_bytes(disk)}: {config.keep_checkpoints} checkpoints of {format_bytes(checkpoint)}, "
-        "one being written, and the model",
+        "disk": f"about {format_bytes(disk)}: {config.keep_checkpoints + milestones} checkpoints of "
+        f"{format_bytes(checkpoint)}, one being written, and the model",
         "files": f"{ranks + 1} in each checkpoint, under {run.checkpoints.folder}",
         "start": "already finished" if run.is_finished(job) else start,
     }
@@ -127,10 +130,13 @@ def describe_run(run: RunFolder, thorough: bool) -> Json:
         next(iter(collections.deque(read_log(path), 1)), None) for path in (run.metrics, run.validation)
     )
     resume = resume_step(run, thorough)
+    ending = next((state for state in ("finished", "diverged") if description.get(state)), "stopped")
     return {
         "type": "run",
         "kind": description["kind"],
-        "state": "running" if holder else "finished" if description.get("finished") else "stopped",
+        "state": "running" if holder else ending,
+        "diverged": description.get("diverged"),
+        "lineage": [{key: ancestor[key] for key in ("run", "step")} for ancestor in description.get("lineage", [])],
         "alive": holder is not None,
         "held_by": holder,
         "step": max(metrics["step"] if metrics else 0, resume or 0),

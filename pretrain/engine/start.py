@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from polyenc_core.console import log
 from polyenc_core.errors import RunFailed, UserError, first_line, writing
+from polyenc_core.retries import retrying
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
 from pretrain.engine.cluster.placement import ALONE, Placement, count_gpus, find_placement, use_local_caches
@@ -13,19 +15,21 @@ from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.reports import warn_of_waste
 from pretrain.engine.saving.run_folder import RunFolder
+from pretrain.engine.trackers import check_installed
 from pretrain.engine.zero.config import zero_config
 
 
 def checked(plan: Callable[[], Job], run: RunFolder) -> Job:
-    job = plan()
+    job = retrying(plan)
     zero_config(job.config)
-    run.check(job)
+    check_installed(job.config.report_to)
+    retrying(partial(run.check, job))
     return job
 
 
 def _unless_finished(plan: Callable[[], Job], run: RunFolder) -> Job | None:
     job = checked(plan, run)
-    if run.is_finished(job):
+    if retrying(partial(run.is_finished, job)):
         log(
             f"{run.path} is already finished, at step {run.description()['finished']['step']:,}. "
             f"Its model is in {run.model}."
@@ -46,7 +50,7 @@ def start(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, argv:
     code = _start(config, plan, run, argv)
     if code == 0 and (confirmation := os.environ.get("POLYENC_FINISHED_FILE")):  # slurm/job.sbatch waits for it.
         with writing(Path(confirmation)):
-            Path(confirmation).touch()
+            retrying(Path(confirmation).touch)
     return code
 
 

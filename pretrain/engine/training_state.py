@@ -1,14 +1,17 @@
 """How far a run has come, which decides its learning rate and its end."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
+from polyenc_core.storage import Json
 from pretrain.engine.config import TrainingConfig
+from pretrain.engine.divergence import LossWatch
 from pretrain.engine.schedules import SCHEDULES
 
 
 @dataclass
 class TrainingState:
-    """What a checkpoint holds besides tensors. The data's position is the step."""
+    """What a checkpoint holds besides tensors. The data's position follows from the step."""
 
     step: int = 0
     seconds: float = 0.0
@@ -20,6 +23,12 @@ class TrainingState:
     validations_since_best: int = 0
     # Sums and counts since the last logged step.
     window: dict[str, list[float]] = field(default_factory=dict)
+    watch: LossWatch = field(default_factory=LossWatch)
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        """A checkpoint from before the loss was watched counts as healthy."""
+        return cls(**{**stored, "watch": LossWatch(**stored.get("watch", {"healthy_step": stored["step"]}))})
 
     def learning_rate(self, total_steps: int, config: TrainingConfig) -> float:
         peak = config.lr * self.plateau_scale

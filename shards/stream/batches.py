@@ -39,6 +39,22 @@ class PairBatch:
         return PairBatch(*by_token, lengths, self.is_false[pairs], self.label_starts[pairs])
 
 
+@dataclass(frozen=True)
+class Cursor:
+    """Where a stream stands in a set, when it continues another stream with other batches, weights or sets."""
+
+    # At a step, the stream has passed this many tokens plus the step times its tokens in a step.
+    offset: Fraction
+    # The set's place in the list, and its tokens in a step, where it was first read. They decide an epoch's order.
+    number: int
+    first_tokens_per_step: Fraction
+
+
+def tokens_per_step(batch_tokens: int, weights: Sequence[float], sizes: Sequence[int]) -> list[Fraction]:
+    parts = [Fraction(weight if size else 0) for weight, size in zip(weights or sizes, sizes, strict=True)]
+    return [batch_tokens * part / sum(parts) for part in parts]
+
+
 class PairStream:
     def __init__(
         self,
@@ -48,16 +64,18 @@ class PairStream:
         weights: Sequence[float] = (),
         masking: Masking | None = None,
         split: str = "train",
+        cursors: Sequence[Cursor] = (),
     ) -> None:
         """`weights` are the sets' fractions of each batch's tokens. Without them, each set counts by its size."""
         self._sets, self._split = sets, split
         self._sizes = sizes = [int(shard_set.splits[split].tokens.sum()) for shard_set in sets]
-        parts = [Fraction(weight if size else 0) for weight, size in zip(weights or sizes, sizes, strict=True)]
-        self.tokens_per_step = [batch_tokens * part / sum(parts) for part in parts]
-        self._keys = [key_of(seed, number) for number in range(len(sets))]
+        self.tokens_per_step = tokens_per_step(batch_tokens, weights, sizes)
+        cursors = cursors or [Cursor(Fraction(0), *first) for first in enumerate(self.tokens_per_step)]
+        self._offsets = [cursor.offset for cursor in cursors]
+        self._keys = [key_of(seed, cursor.number) for cursor in cursors]
         # A lane's slice is at least as long as a pair, so that batches differ little in size.
         lanes = [
-            min(MAX_LANES, max(1, tokens // s.max_tokens)) for tokens, s in zip(self.tokens_per_step, sets, strict=True)
+            min(MAX_LANES, max(1, c.first_tokens_per_step // s.max_tokens)) for c, s in zip(cursors, sets, strict=True)
         ]
         self._orders = [
             EpochOrder(s.splits[split], derive(key, 0), count)
@@ -91,7 +109,8 @@ class PairStream:
         self, step: int, rank: int = 0, ranks: int = 1, *, masks: bool = True, false_labels: bool = True
     ) -> PairBatch:
         """A rank's batch for a step, counted from 0. The batches of any number of ranks make the same global batch."""
-        spans = [(int(step * tokens), int((step + 1) * tokens)) for tokens in self.tokens_per_step]
+        by_set = zip(self._offsets, self.tokens_per_step, strict=True)
+        spans = [(int(offset + step * tokens), int(offset + (step + 1) * tokens)) for offset, tokens in by_set]
         for prefetcher, (start, stop) in zip(self._prefetchers, spans, strict=False):
             prefetcher.look_ahead(start, stop, rank, ranks)
         return self._between(spans, step, rank, ranks, masks, false_labels)

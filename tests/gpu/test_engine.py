@@ -12,6 +12,7 @@ from pretrain.engine.zero.engine import Engine
 from pretrain.model.layers import PackedLayer
 from tests.gpu.launches import on_gpus, run_commands, simulated_only
 from tests.pretrain.runs import content_of, logged, state_of, steps_saved
+from tests.pretrain.test_watching import traced_steps
 
 pytestmark = pytest.mark.gpu
 
@@ -63,6 +64,12 @@ def layers_on_the_gpu_in_validation(words):
 
 def test_zero_3_validates_with_one_layer_on_the_gpu_at_a_time(tmp_path, command):
     assert on_gpus(1, layers_on_the_gpu_in_validation, command(tmp_path, 1, zero_stage=3, nproc=1)) == (2, {1})
+
+
+def test_the_profiler_traces_a_gpu_run_that_is_shorter_than_asked(tmp_path, command):
+    words = command(tmp_path, 2, precision="bf16", compile=False, micro_batch_tokens=1000, nproc=1, profile_steps=5)
+    on_gpus(1, run_commands, {"run": words})
+    assert traced_steps(tmp_path) == ("steps-1-2.pt.trace.json", ["ProfilerStep#1", "ProfilerStep#2"])
 
 
 @simulated_only

@@ -33,6 +33,13 @@ def test_a_stored_run_resumes_as_it_would_have(stored, command, stage):
     assert losses(stored / kind) == pytest.approx(expected(stored)[kind], rel=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["pretrain", "finetune"])
+def test_a_branch_of_a_stored_run_continues_as_that_would_have(stored, kind):
+    ended = polyenc(kind, "--from", kind, "--out", "branch", "--steps", LAST_STEP, cwd=stored)
+    assert "with the same data and settings" in ended.err
+    assert losses(stored / "branch") == pytest.approx(expected(stored)[kind], rel=1e-4)
+
+
 def test_stored_models_and_indexes_give_the_same_answers(stored):
     polyenc("export", "finetune", "--out", "exported", cwd=stored)
     for model, source in (("finetune", ["--index", "index"]), ("exported", ["--candidates", "pairs.jsonl"])):

@@ -100,11 +100,9 @@ def _with_room(limits, *argv):
 
 
 # Two ranks' shares have 190 kB each.
-@pytest.mark.parametrize(
-    ("limits", "name"), [((0, 100_000), "step-7"), ((100_000, 0), "step-7"), ((9_000,), "tfevents")]
-)
-def test_a_full_disk_is_one_message_and_leaves_earlier_checkpoints_whole(limits, name, run, command):
-    words = command(run, 50 if name == "tfevents" else 7, zero_stage=0, keep_checkpoints=1)
+@pytest.mark.parametrize(("limits", "steps"), [((0, 100_000), 7), ((100_000, 0), 7), ((9_000,), 20)])
+def test_a_full_disk_is_one_message_and_leaves_earlier_checkpoints_whole(limits, steps, run, command):
+    words, name = command(run, steps, zero_stage=0, keep_checkpoints=3), f"step-{steps}"
     with started(_with_room, limits, *words, ranks=len(limits)) as children:
         ended = wait_for_all(children)
     err = "".join(rank.err for rank in ended)
@@ -136,7 +134,7 @@ def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint(stage, precision, 
     with started(_poisoned, *words, ranks=2) as children:
         first, second = wait_for_all(children)
     assert (first.value, second.value) == (1, 1), first.err
-    assert "is not finite by step" in first.err and "error" not in second.err
+    assert "is not finite by step 3" in first.err and "--from-step 2 " in first.err and "error" not in second.err
     assert steps_saved(tmp_path) == [2]
 
 

@@ -183,12 +183,20 @@ def test_one_job_writes_a_run_and_a_dead_one_does_not_block_its_successor(tmp_pa
     assert f"Continuing from step {report['resume_step']}." in polyenc(*command(tmp_path, report["step"] + 1)).err
 
 
+def _with_a_quick_heartbeat(*argv):
+    from polyenc.cli import main
+    from polyenc_core import lease
+
+    lease.HEARTBEAT_SECONDS = 0.05
+    return main([str(word) for word in argv])
+
+
 def test_a_job_that_has_been_replaced_stops(tmp_path, command):
-    with start_polyenc(*command(tmp_path, ENDLESS)) as children:
+    with started(_with_a_quick_heartbeat, *command(tmp_path, ENDLESS)) as children:
         wait_until(lambda: last_step(tmp_path), children)
         next(tmp_path.glob(".lease-*")).unlink()
         ended = children[0].wait()
-    assert ended.code == 1 and "Another job has taken over" in ended.err
+    assert ended.value == 1 and "Another job has taken over" in ended.err
     assert not steps_saved(tmp_path)
 
 

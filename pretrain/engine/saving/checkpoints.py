@@ -1,11 +1,14 @@
 """A run's checkpoint folders. One counts once it has its final name; they are found by looking, not by a pointer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from polyenc_core.console import warn
-from polyenc_core.errors import UserError
+from polyenc_core.errors import UserError, reading
+from polyenc_core.retries import retrying
 from polyenc_core.storage import Json, fingerprint, flush_to_disk, is_plain_name, remove, sha256_of
 from pretrain.formats import CHECKPOINT
 
@@ -15,6 +18,34 @@ _NAME = re.compile(r"step-(\d+)")
 def shard_files(content: Json) -> Json:
     """Each one's size and checksum. An older checkpoint also lists DeepSpeed's own files, which are not needed."""
     return {name: entry for name, entry in content["files"].items() if name.startswith("state-")}
+
+
+def names_in(folder: Path) -> list[str]:
+    """Not by `glob`, to which a folder that is out of reach may look empty."""
+    try:
+        return retrying(lambda: sorted(path.name for path in folder.iterdir()))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _file_damage(path: Path, size: int, checksum: str | None) -> str | None:
+    with reading(path):
+        if not path.is_file():
+            return "is missing"
+        is_whole = path.stat().st_size == size and (checksum is None or sha256_of(path) == checksum)
+        return None if is_whole else "does not match its checksum"
+
+
+def _for_each(action: Callable[[Any], object], items: Iterable[Any]) -> None:
+    """One that fails does not hold up the others."""
+    errors = []
+    for item in items:
+        try:
+            action(item)
+        except OSError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 class Checkpoints:
@@ -29,7 +60,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Newest first."""
-        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        names = map(_NAME.fullmatch, names_in(self.folder))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def describe(self, step: int) -> Json | None:
@@ -48,21 +79,18 @@ class Checkpoints:
         if not (content := self.content(step)):
             return f"{CHECKPOINT.marker} is missing or damaged"
         for name, (size, checksum) in sorted(shard_files(content).items())[rank::ranks]:
-            path = self.path(step) / name
-            if not is_plain_name(name) or not path.is_file():
-                return f"{name} is missing"
-            try:
-                if path.stat().st_size != size or (thorough and sha256_of(path) != checksum):
-                    return f"{name} does not match its checksum"
-            except OSError as error:
-                raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions, and the disk.") from None
+            check = partial(_file_damage, self.path(step) / name, size, checksum if thorough else None)
+            if problem := retrying(check) if is_plain_name(name) else "is missing":
+                return f"{name} {problem}"
         return None
 
     def commit(self, step: int, content: Json) -> None:
+        """It can be repeated: a network file system may report a fault for a rename that it has made."""
         unfinished = self.unfinished_path(step)
-        CHECKPOINT.write(unfinished, {"content": content, "checksum": fingerprint(content)})
-        flush_to_disk(unfinished)
-        unfinished.rename(self.path(step))
+        if unfinished.exists() or not self.path(step).exists():
+            CHECKPOINT.write(unfinished, {"content": content, "checksum": fingerprint(content)})
+            flush_to_disk(unfinished)
+            unfinished.rename(self.path(step))
         flush_to_disk(self.folder)
 
     def set_aside(self, step: int) -> Path:
@@ -71,29 +99,27 @@ class Checkpoints:
         remove(aside)
         return self.path(step).rename(aside)
 
-    def prune(self, keep: int) -> None:
-        """Keep the newest, and whichever they name as their best."""
+    def prune(self, keep: int, others: Collection[int]) -> None:
+        """Keep the newest, whichever they name as their best, and the `others`."""
         steps = self.steps()
-        wanted = {*steps[:keep], *(self.content(step).get("progress", {}).get("best_step") for step in steps[:keep])}
-        for step in set(steps) - wanted:
-            self.path(step).rename(self.unfinished_path(step))  # A half-removed one must not look like a checkpoint.
-        self.remove_unfinished()
+        best = (self.content(step).get("progress", {}).get("best_step") for step in steps[:keep])
+        unwanted = set(steps) - {*steps[:keep], *best, *others}
+        try:
+            # A half-removed one must not look like a checkpoint.
+            _for_each(lambda step: self.path(step).rename(self.unfinished_path(step)), unwanted)
+        finally:
+            self.remove_unfinished()
 
     def remove_unfinished(self) -> None:
-        for path in self.folder.glob(".step-*.partial"):
-            remove(path)
+        _for_each(remove, list(self.folder.glob(".step-*.partial")))
 
-    def for_export(self, step: int | None) -> Path:
-        """The named checkpoint; or else the best, where the run keeps one; or else the newest whole one."""
+    def whole_step(self, step: int | None, flag: str) -> int:
+        """`step` if its checkpoint is whole; without one, the newest that is. `flag` is how a user names another."""
         steps = self.steps()
-        if step is None:
-            best = next((content["progress"]["best_step"] for content in map(self.content, steps) if content), None)
-            candidates: Sequence[int] = steps if best is None else [best]
-        else:
-            candidates = [step]
+        candidates = steps if step is None else [step]
         if not candidates or candidates[0] not in steps:
             have = (
-                f"Its checkpoints are at steps {', '.join(map(str, sorted(steps)))}: choose one with --step."
+                f"Its checkpoints are at steps {', '.join(map(str, sorted(steps)))}: choose one with {flag}."
                 if steps
                 else "Train until it saves one."
             )
@@ -102,9 +128,15 @@ class Checkpoints:
             )
         for candidate in candidates:
             if not (damage := self.damage(candidate)):
-                return self.path(candidate)
+                return candidate
             warn(f"{self.path(candidate)} is damaged: {damage}.")
         raise UserError(
-            f"No whole checkpoint is left to export from {self.folder.parent}. Restore one, "
-            "or choose another with --step."
+            f"No whole checkpoint is left to use in {self.folder.parent}. Restore one, or choose another with {flag}."
         )
+
+    def for_export(self, step: int | None) -> Path:
+        """The named checkpoint; or else the best, where the run keeps one; or else the newest whole one."""
+        if step is None:
+            contents = map(self.content, self.steps())
+            step = next((content["progress"]["best_step"] for content in contents if content), None)
+        return self.path(self.whole_step(step, "--step"))

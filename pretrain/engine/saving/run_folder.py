@@ -3,14 +3,21 @@
 import json
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
-from polyenc_core.errors import UserError, writing
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError, first_line, reading, writing
+from polyenc_core.retries import retrying
 from polyenc_core.settings import differences, refuse_changes
 from polyenc_core.storage import Json, check_target, remove, write_text
 from pretrain.engine.config import TrainingConfig
@@ -23,6 +30,7 @@ OWN_NAMES = (
     "model",
     "checkpoints",
     "tensorboard",
+    "traces",
     "metrics.jsonl",
     "validation.jsonl",
     "valid.jsonl",
@@ -30,6 +38,9 @@ OWN_NAMES = (
     "blueprint",
     "cache",
 )
+# These are stored with the keys that define the result, but only decide where it ends, so they may change.
+_ENDING_KEYS = ("patience",)
+_BRANCH_INSTEAD = " To continue from a checkpoint with the change, give this run as --from, and a new --out."
 
 
 def _slurm_job() -> str | None:
@@ -47,6 +58,9 @@ class JobPlan:
     # A fingerprint for each input, so that inputs may move but not change.
     inputs: dict[str, str]
     steps_per_epoch: float
+    # For a branch: each ancestor, with the step at which the next run left it; and the keys that its parent had.
+    lineage: list[Json] = field(default_factory=list, kw_only=True)
+    inheritance: Json | None = field(default=None, kw_only=True)
 
     @property
     def given(self) -> list[str]:
@@ -55,12 +69,43 @@ class JobPlan:
 
     @property
     def total_steps(self) -> int:
-        return self.config.steps or max(1, math.ceil(round((self.config.epochs or 1) * self.steps_per_epoch, 6)))
+        by_epochs = (self.config.epochs or 1) * self.steps_per_epoch - self.steps_ahead
+        return self.config.steps or max(1, math.ceil(round(by_epochs, 6)))
+
+    @property
+    def first_step(self) -> int:
+        """The steps that ancestors took."""
+        return int(self.lineage[-1]["step"]) if self.lineage else 0
+
+    @property
+    def steps_ahead(self) -> float:
+        """How many steps' batches the data's position is ahead of the step."""
+        return 0.0
+
+    def data_offset(self, per_step: Fraction, taken_by: Callable[[Json], Fraction]) -> Fraction:
+        """The position in an input is this offset plus the step times `per_step`.
+
+        `taken_by` says how much of that input an ancestor took in a step. After 100 steps of 8 examples, a branch with
+        batches of 32 has the offset -2,400: its step 100 starts at example 800.
+        """
+        position, start = Fraction(0), 0
+        for ancestor in self.lineage:
+            position += (ancestor["step"] - start + ancestor["settings"].get("skip_steps", 0)) * taken_by(ancestor)
+            start = ancestor["step"]
+        return position + (self.config.skip_steps - start) * per_step
 
 
-def _stored_settings(description: Json, settings: type[TrainingConfig]) -> Values:
+def settings_text(config: TrainingConfig) -> str:
+    return yaml.safe_dump(config.shown(), allow_unicode=True, sort_keys=False)
+
+
+def stored_settings(description: Json, settings: type[TrainingConfig]) -> Values:
     """A key that an older polyenc did not have was at its declared default, whatever rule it has now."""
     return {**settings.model_construct().defining(), **description["settings"]}
+
+
+def _ending(job: JobPlan) -> Values:
+    return {key: value for key, value in job.config.defining().items() if key in _ENDING_KEYS}
 
 
 class RunFolder:
@@ -72,6 +117,10 @@ class RunFolder:
         # A folder with the model config and the tokenizer, so that a checkpoint can be exported with nothing else.
         self.model_config = path / "blueprint"
         self.cache, self.held_out = path / "cache", path / "valid.jsonl"
+        self.traces, self._settings = path / "traces", path / "config.yaml"
+        # What --overwrite replaces waits here, until the new run is ready to train.
+        self._replaced = path / ".replaced"
+        self.is_unconfirmed = False
         self._overwrite = overwrite
         self.how_to_resume = f"The same command{' without --overwrite' * overwrite} resumes from the newest checkpoint."
 
@@ -80,6 +129,13 @@ class RunFolder:
 
     def update(self, **changes: Any) -> None:
         RUN.write(self.path, {**self.description(), **changes})
+
+    def last_settings(self) -> Values:
+        """Every key, as the last start had it."""
+        with reading(self._settings), suppress(FileNotFoundError, yaml.YAMLError):
+            if isinstance(values := yaml.safe_load(retrying(self._settings.read_bytes)), dict):
+                return values
+        return {}
 
     def earlier(self) -> Json | None:
         """The description of the run that this command resumes, if there is one."""
@@ -97,7 +153,7 @@ class RunFolder:
             return {}
         if earlier["kind"] != kind:
             raise UserError(f"{self.path} holds a {earlier['kind']} run. Choose another --out, or add --overwrite.")
-        stored = _stored_settings(earlier, settings)
+        stored = stored_settings(earlier, settings)
         return {key: stored[key] for key in stored if key in settings.model_fields and key not in earlier["given"]}
 
     def check(self, job: JobPlan) -> None:
@@ -108,53 +164,125 @@ class RunFolder:
                 for name in {**earlier["inputs"], **job.inputs}
                 if earlier["inputs"].get(name) != job.inputs.get(name)
             ]
-            stored = _stored_settings(earlier, type(job.config))
-            refuse_changes(self.path, changed + differences(stored, job.config.defining()))
+            stored = {**stored_settings(earlier, type(job.config)), **_ending(job)}
+            refuse_changes(self.path, changed + differences(stored, job.config.defining()), _BRANCH_INSTEAD)
+            if earlier["saved_step"] and not self.checkpoints.steps() and not self.is_finished(job):
+                raise self.no_checkpoint("they are gone")
         elif not RUN.is_at(self.path) and (foreign := [name for name in OWN_NAMES if (self.path / name).exists()]):
             raise UserError(
                 f"{self.path} is no run, and holds {', '.join(foreign)}, which a run would replace. "
                 "Choose another --out."
             )
 
+    def exported_step(self) -> int | None:
+        with suppress(FileNotFoundError):
+            return int(json.loads(retrying((self.model / "polyenc.json").read_bytes))["step"])
+        return None
+
+    def no_checkpoint(self, causes: str) -> UserError:
+        cure = "add --overwrite to start from step 0"
+        if (self.model / "polyenc.json").exists():
+            cure = f"start a new run from its model, which is whole, with --init {self.path} and another --out"
+        return UserError(f"{self.path} has no whole checkpoint left ({causes}). Restore one, or {cure}.")
+
     def is_finished(self, job: JobPlan) -> bool:
-        finished = (self.earlier() or {}).get("finished")
-        if not finished or not (self.model / "polyenc.json").exists():
+        earlier = self.earlier() or {}
+        if not (finished := earlier.get("finished")) or not (self.model / "polyenc.json").exists():
             return False
         out_of_time = job.config.max_hours is not None and finished["seconds"] >= job.config.max_hours * 3600
-        return bool(finished["stopped_early"] or finished["step"] >= job.total_steps or out_of_time)
+        same_ending = all(earlier["settings"].get(key) == value for key, value in _ending(job).items())
+        stays_stopped = finished["stopped_early"] and same_ending and job.total_steps <= earlier["total_steps"]
+        return bool(stays_stopped or finished["step"] >= job.total_steps or out_of_time)
 
     def begin(self, job: JobPlan) -> None:
-        """Call with the lease held."""
-        with writing(self.path):
-            if self.earlier() is None:
-                if RUN.is_at(self.path):
-                    self.discard()
-                start = {"kind": job.kind, "inputs": job.inputs, "settings": job.config.defining(), "given": job.given}
-                RUN.write(
-                    self.path, {**start, "started_by": _slurm_job(), "saved_step": None, "micro_batch_tokens": {}}
-                )
-            self._overwrite = False
-            self.update(finished=None, total_steps=job.total_steps, steps_per_epoch=job.steps_per_epoch)
-            self.checkpoints.remove_unfinished()
-            for leftover in self.path.glob(".*.[0-9]*.partial"):
-                remove(leftover)
-            resolved = yaml.safe_dump(job.config.shown(), allow_unicode=True, sort_keys=False)
-            write_text(self.path / "config.yaml", resolved)
+        """Start a new run, with the lease held. Until `confirm`, `undo_begin` can bring back the one before."""
 
-    def discard(self) -> None:
-        """Remove what the run wrote. The mark comes first, so that a half-removed run is never resumed."""
-        self.update(discarded=True)
+        def set_aside() -> None:
+            remove(self._replaced)
+            self._replaced.mkdir()
+            shutil.copyfile(self.path / RUN.marker, self._replaced / RUN.marker)
+
+        with writing(self.path):
+            if RUN.is_at(self.path):
+                retrying(set_aside)
+                self.update(discarded=True)  # First, so that a half-moved run is never resumed.
+                retrying(partial(_move_own, self.path, self._replaced))
+        start = {"kind": job.kind, "inputs": job.inputs, "settings": job.config.defining(), "given": job.given}
+        branch = {"lineage": job.lineage, "inheritance": job.inheritance} if job.lineage else {}
+        RUN.write(
+            self.path, {**start, **branch, "started_by": _slurm_job(), "saved_step": None, "micro_batch_tokens": {}}
+        )
+        self._overwrite, self.is_unconfirmed = False, True
+
+    def undo_begin(self) -> None:
+        had_run = (self._replaced / RUN.marker).exists()
+        if had_run:
+            self.update(discarded=True)
         for name in OWN_NAMES:
             remove(self.path / name)
-        (self.path / RUN.marker).unlink()
+        if had_run:
+            _move_own(self._replaced, self.path)
+            (self._replaced / RUN.marker).replace(self.path / RUN.marker)
+            self._replaced.rmdir()
+        else:
+            (self.path / RUN.marker).unlink()
+
+    def confirm(self, job: JobPlan, **facts: Any) -> None:
+        """Record a start that nothing can refuse any more."""
+        self.is_unconfirmed = False
+        with suppress(OSError):  # They only take room, and the next start tries again.
+            for leftover in (self._replaced, *self.path.glob(".*.[0-9]*.partial")):
+                remove(leftover)
+            self.checkpoints.remove_unfinished()
+        write_text(self._settings, settings_text(job.config))
+        before, ending = self.description(), _ending(job)
+        if (before.get("finished") or {}).get("stopped_early") and job.total_steps > before["total_steps"]:
+            facts["extended_at"] = before["finished"]["step"]
+        self.update(
+            id=before.get("id") or uuid.uuid4().hex,
+            settings={**before["settings"], **ending},
+            started_in=str(Path.cwd()),
+            finished=None,
+            diverged=None,
+            total_steps=job.total_steps,
+            steps_per_epoch=job.steps_per_epoch,
+            **facts,
+        )
+
+    def note_saved(self, step: int, config: TrainingConfig) -> None:
+        """Milestones are listed, so that they stay even if a later start lacks --keep-every."""
+        milestone = [step] if config.keep_every and step % config.keep_every == 0 else []
+        self.update(saved_step=step, kept_steps=sorted({*self.description().get("kept_steps", []), *milestone}))
+
+    def prune(self, config: TrainingConfig, healthy_step: int) -> None:
+        """The newest checkpoint up to `healthy_step` stays, beside those that the settings keep."""
+        try:
+            steps = self.checkpoints.steps()
+            healthy = [step for step in steps if step <= healthy_step][:1]
+            milestones = [step for step in steps if config.keep_every and step % config.keep_every == 0]
+            self.checkpoints.prune(
+                config.keep_checkpoints, {*healthy, *milestones, *self.description().get("kept_steps", [])}
+            )
+        except (OSError, UserError) as error:
+            warn(f"Cannot remove an old checkpoint ({first_line(error)}). The next save tries again.")
+
+
+def _move_own(source: Path, target: Path) -> None:
+    for name in OWN_NAMES:
+        with suppress(FileNotFoundError):
+            (source / name).rename(target / name)
 
 
 def read_log(path: Path) -> Iterator[Json]:
     """The whole lines of a metrics file. A kill may have cut the last one."""
-    if path.exists():
+    if path.is_file():
         with path.open("rb") as file:
             for line in file:
                 try:
                     yield json.loads(line)
                 except ValueError:
                     continue
+
+
+def log_text(path: Path, last_step: int) -> str:
+    return "".join(json.dumps(line) + "\n" for line in read_log(path) if line["step"] <= last_step)

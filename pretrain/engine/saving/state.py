@@ -16,10 +16,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from polyenc_core.console import format_bytes, log, warn
-from polyenc_core.errors import RunFailed, UserError, WriteError, first_line, writing
+from polyenc_core.errors import UserError, WriteError, as_transient, first_line, writing
 from polyenc_core.lease import Lease
+from polyenc_core.retries import retrying
 from polyenc_core.storage import flush_to_disk, remove, sha256_of
 from pretrain.engine.cluster.ranks import Ranks
+from pretrain.engine.config import TrainingConfig
+from pretrain.engine.divergence import Diverged
 from pretrain.engine.saving.checkpoints import Checkpoints
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import WEIGHT, StoredTensors, shard_path
@@ -49,6 +52,8 @@ def _write_shard(shard: dict[str, Tensor], path: Path, checkpoint: Path) -> tupl
         flush_to_disk(path)  # By its writer, since a network file system keeps the data on that host until then.
         return path.stat().st_size, sha256_of(path)
     except (OSError, SafetensorError) as error:
+        if as_transient(error):
+            raise
         free = format_bytes(shutil.disk_usage(checkpoint.parent).free)
         raise WriteError(
             f"Cannot write the checkpoint {checkpoint} ({first_line(error)}); the disk has {free} free. "
@@ -64,18 +69,14 @@ def _check_all_visible(folder: Path, ranks: int) -> None:
         )
 
 
-def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease | None, keep: int) -> None:
+def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease | None, config: TrainingConfig) -> None:
     """`lease` is held by the first rank."""
     ranks, checkpoints = engine.ranks, run.checkpoints
     folder = checkpoints.unfinished_path(progress.step)
     shard = _own_shard(engine)
-
-    def check_finite() -> None:
-        if not_finite := [key for key, value in shard.items() if not torch.isfinite(value).all()]:
-            raise RunFailed(
-                f"{not_finite[0]} is not finite at step {progress.step}, so nothing is saved. "
-                "Start a new run with a lower --lr."
-            )
+    own_fault = next((key for key, value in shard.items() if not torch.isfinite(value).all()), None)
+    if not_finite := next(filter(None, ranks.gather(own_fault)), None):
+        raise Diverged(f"{not_finite} is not finite by step {progress.step:,}")
 
     def begin() -> None:
         assert lease is not None
@@ -84,12 +85,13 @@ def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease |
             remove(folder)
             folder.mkdir(parents=True)
 
-    ranks.on_each(check_finite)
-    ranks.on_first(begin)
+    ranks.on_first(partial(retrying, begin))
     try:
         own_path = shard_path(folder, ranks.rank)
-        written = ranks.on_each(partial(_write_shard, shard, own_path, checkpoints.path(progress.step)))
-    except WriteError:
+        written = ranks.on_each(
+            lambda: retrying(partial(_write_shard, shard, own_path, checkpoints.path(progress.step)))
+        )
+    except UserError:
         if ranks.is_first:
             shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -104,48 +106,43 @@ def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease |
     def commit() -> None:
         assert lease is not None
         lease.confirm()
-        _check_all_visible(folder, ranks.size)
+        retrying(partial(_check_all_visible, folder, ranks.size))
         with writing(folder):
-            checkpoints.commit(progress.step, content)
-            run.update(saved_step=progress.step)
-            checkpoints.prune(keep)
+            retrying(partial(checkpoints.commit, progress.step, content))
+        run.note_saved(progress.step, config)
 
     ranks.on_first(commit)
 
 
-def newest_whole(run: RunFolder, ranks: Ranks) -> int | None:
-    """The step to resume from, or None for a run that has never saved."""
+def newest_whole(run: RunFolder, ranks: Ranks) -> tuple[int | None, dict[int, str]]:
+    """The step to resume from, or None for a run that has never saved; and what is wrong with each newer one."""
     checkpoints = run.checkpoints
-    steps = ranks.on_first(checkpoints.steps)
-    damaged = {}
-    for step in steps:
-        if damage := next(filter(None, ranks.on_each(partial(checkpoints.damage, step, ranks.rank, ranks.size))), None):
-            damaged[step] = damage
-            continue
-        ranks.on_first(partial(_fall_back, run, step, damaged))
-        return step
-    ranks.on_first(partial(_refuse_restart, run, damaged))
-    return None
+    damaged: dict[int, str] = {}
+    for step in ranks.on_first(checkpoints.steps):
+        damage = next(filter(None, ranks.on_each(partial(checkpoints.damage, step, ranks.rank, ranks.size))), None)
+        if not damage:
+            return step, damaged
+        damaged[step] = damage
+    if damaged or ranks.on_first(lambda: run.description()["saved_step"]):
+        causes = "; ".join(f"step {step}: {damage}" for step, damage in damaged.items()) or "they are gone"
+        ranks.on_first(partial(_refuse_restart, run, causes))
+    return None, {}
 
 
-def _fall_back(run: RunFolder, step: int, damaged: dict[int, str]) -> None:
+def _refuse_restart(run: RunFolder, causes: str) -> None:
+    raise run.no_checkpoint(causes)
+
+
+def fall_back(run: RunFolder, step: int, damaged: dict[int, str]) -> None:
     for newer, damage in damaged.items():
-        aside = run.checkpoints.set_aside(newer)
+        with writing(run.checkpoints.folder):
+            aside = retrying(partial(run.checkpoints.set_aside, newer))
         warn(
             f"The checkpoint of step {newer} is damaged ({damage}), and was moved to {aside}. "
             f"Falling back to step {step}."
         )
     if (saved := run.description()["saved_step"] or 0) > max([step, *damaged]):
         warn(f"The checkpoint of step {saved} is gone. Falling back to step {step}.")
-    run.update(saved_step=step)
-
-
-def _refuse_restart(run: RunFolder, damaged: dict[int, str]) -> None:
-    if damaged or run.description()["saved_step"]:
-        causes = "; ".join(f"step {step}: {damage}" for step, damage in damaged.items()) or "they are gone"
-        raise UserError(
-            f"{run.path} has no whole checkpoint left ({causes}). Restore one, or add --overwrite to start from step 0."
-        )
 
 
 def restore(engine: Engine, checkpoints: Checkpoints, step: int) -> TrainingState:
@@ -158,4 +155,4 @@ def restore(engine: Engine, checkpoints: Checkpoints, step: int) -> TrainingStat
         is_same = (ranks, name) == (engine.ranks.size, str(engine.zero))
         moved = "" if is_same else f", which {ranks} rank(s) saved under {name}"
         log(f"Continuing from step {step}{moved}.")
-    return TrainingState(**content["progress"])
+    return TrainingState.from_json(content["progress"])

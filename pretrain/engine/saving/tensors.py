@@ -1,11 +1,15 @@
 """A checkpoint's tensors, which fit any layout: fp32, by parameter name, in safetensors."""
 
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+
+from polyenc_core.retries import retrying
+from pretrain.engine.saving.checkpoints import names_in
 
 WEIGHT = "weight"
 
@@ -19,7 +23,8 @@ class StoredTensors(Mapping[str, Tensor]):
 
     def __init__(self, checkpoint: Path, part: str = WEIGHT) -> None:
         self._part = part
-        files = [safe_open(path, "pt") for path in sorted(checkpoint.glob("state-*.safetensors"))]
+        names = [name for name in names_in(checkpoint) if fnmatch(name, "state-*.safetensors")]
+        files = retrying(lambda: [safe_open(checkpoint / name, "pt") for name in names])
         self._files = {
             key.partition("/")[2]: file for file in files for key in file.offset_keys() if key.startswith(f"{part}/")
         }

@@ -10,10 +10,11 @@ import pydantic
 import torch
 from torch import Tensor, nn
 
-from polyenc_core.errors import RunFailed, UserError
+from polyenc_core.errors import UserError
 from polyenc_core.storage import fingerprint
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import Precision, TrainingConfig
+from pretrain.engine.divergence import Diverged
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.timing import Stopwatch
 from pretrain.engine.zero import internals
@@ -123,11 +124,7 @@ class Engine:
         except Exception as error:
             if "loss scale already at minimum" not in str(error):
                 raise
-            message = (
-                "fp16 overflows even without loss scaling. Use --precision bf16 or fp32, "
-                "or a new run with a lower --lr."
-            )
-            raise RunFailed(message if self.ranks.is_first else "") from None
+            raise Diverged(f"fp16 overflows by step {self.step_number:,}, even without loss scaling") from None
         if not self.deepspeed.was_step_applied():
             return torch.tensor(torch.nan), True
         self.updates += 1

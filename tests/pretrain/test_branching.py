@@ -1,0 +1,148 @@
+"""`--from`: exact repetition, what may change, and where a branch stands in its data."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+
+from polyenc.cli import parse
+from polyenc.commands.training import prepare_training
+from polyenc_core.errors import UserError
+from pretrain.config import open_sets
+from pretrain.engine.start import checked
+from shards.stream.batches import PairStream
+from tests.corpora import write_conversations
+from tests.pretrain.runs import assert_identical, content_of, logged, run_all, state_of, steps_saved
+from tests.processes import polyenc
+from tests.shards.sets import contents
+
+KEYS = {"dropout": 0.1, "objectives": "alternate", "keep_every": 3, "keep_checkpoints": 1, "micro_batch_tokens": None}
+
+
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory, command):
+    run = tmp_path_factory.mktemp("parent")
+    polyenc(*command(run, 8, **KEYS))
+    return run
+
+
+@pytest.fixture(scope="module")
+def other_shards(tmp_path_factory, small_shards):
+    folder = tmp_path_factory.mktemp("other")
+    corpus = write_conversations(folder / "other.jsonl", 50, seed=1)
+    polyenc("shard", corpus, "--out", folder / "shards", "--tokenizer", small_shards, "--max-tokens", 48)
+    return folder / "shards"
+
+
+def branch(parent, out, *flags, step=3):
+    return ["pretrain", "--from", parent, *(["--from-step", step] if step is not None else []), "--out", out, *flags]
+
+
+def planned(words, **options):
+    _, plan, run = prepare_training(parse([str(word) for word in words])[1], **options)
+    return checked(plan, run)
+
+
+def test_with_nothing_changed_a_branch_repeats_its_parent_and_then_needs_it_no_more(parent, tmp_path):
+    assert steps_saved(parent) == [3, 6, 8]
+    copy, child = shutil.copytree(parent, tmp_path / "parent"), tmp_path / "child"
+    before = contents(copy)
+    assert "Branching from step 3" in polyenc(*branch(copy, child, "--steps", 5)).err
+    assert contents(copy) == before
+    shutil.rmtree(copy)
+    polyenc(*branch(copy, child), "--set", "keep_every=null")
+    assert_identical(child, parent, 8)
+    assert logged(child, "epoch") == logged(parent, "epoch")
+    assert contents(child / "model")["model.safetensors"] == before["model/model.safetensors"]
+    assert json.loads(polyenc("inspect", child, "--json").out)["lineage"] == [{"run": str(copy), "step": 3}]
+    with pytest.raises(UserError, match="is a branch from step 3 of"):
+        planned(branch(copy, child, step=6))
+
+
+@pytest.mark.slow
+def test_milestones_stay_when_a_later_start_does_not_name_them(parent, tmp_path, command):
+    run = shutil.copytree(parent, tmp_path / "run")
+    polyenc(*command(run, 9, **{**KEYS, "keep_every": None}))
+    assert steps_saved(run) == [3, 6, 9]
+
+
+def test_changed_settings_take_effect_and_inspect_shows_them(parent, tmp_path, other_shards, small_shards):
+    child, grandchild = tmp_path / "child", tmp_path / "grandchild"
+    changes = ["--lr", 1e-3, "--seed", 5, "--dropout", 0, "--global-batch-tokens", 600, "--set", "schedule=linear"]
+    changes += ["--set", "clip_norm=0.5", "--set", "mask_share=0.4", "--set", "objectives=mlm"]
+    changes += ["--data", other_shards, small_shards, "--weights", 1, 2]
+    run_all(1, [branch(parent, child, *changes), branch(child, grandchild, step=6)])
+    assert logged(child, "lr") == pytest.approx([*logged(parent, "lr")[:3], 1e-3, 8e-4, 6e-4, 4e-4, 2e-4])
+    assert logged(child, "tokens")[-1] == pytest.approx(3 * 300 + 5 * 600, rel=0.1)
+    assert json.loads((child / "model/config.json").read_text())["hidden_dropout_prob"] == 0
+    assert content_of(child, 8)["updates"] == 8
+    assert_identical(grandchild, child, 8)
+    comparison = json.loads(polyenc("inspect", parent, child, "--json").out)
+    assert comparison["differences"]["lr"] == [2e-3, 1e-3] and "beta1" not in comparison["differences"]
+    rows = [line.split() for line in polyenc("inspect", parent, child, grandchild).out.splitlines()]
+    assert ["seed", "0", "5", "5"] in rows and ["state", *["finished"] * 3] in rows
+
+
+@pytest.mark.slow
+def test_a_new_learning_rate_scales_the_parents_update_since_the_moments_carry_over(parent, tmp_path):
+    run_all(1, [branch(parent, tmp_path / str(lr), "--lr", lr, "--steps", 4) for lr in (2e-3, 5e-4)])
+    start, whole, quarter = state_of(parent, 3), *(state_of(tmp_path / str(lr), 4) for lr in (2e-3, 5e-4))
+    for name, value in start.items():
+        expected = value + (whole[name] - value) / 4 if name.startswith("weight/") else whole[name]
+        torch.testing.assert_close(quarter[name], expected, rtol=1e-5, atol=1e-7)
+
+
+def pairs_of(job, steps):
+    config, found = job.config, Counter()
+    stream = PairStream(open_sets(config), config.global_batch_tokens, config.seed, config.weights, cursors=job.cursors)
+    for step in steps:
+        batch = stream.batch(step, masks=False, false_labels=False)
+        found.update(tuple(batch.select(torch.tensor([row]).numpy()).tokens) for row in range(len(batch.lengths)))
+    return found
+
+
+def test_another_batch_or_mix_continues_the_parents_epoch(parent, tmp_path, command, small_shards, other_shards):
+    own = planned(command(parent, 8, **KEYS))
+    larger = planned(branch(parent, tmp_path, "--global-batch-tokens", 900, "--epochs", 1))
+    assert pairs_of(larger, range(3, 5)) == pairs_of(own, range(3, 9))
+    assert larger.total_steps == 3 + -(-(own.set_tokens[0] - 900) // 900)
+    assert pairs_of(planned(branch(parent, tmp_path, "--skip-steps", 2)), [3, 4]) == pairs_of(own, [5, 6])
+    mixed = planned(
+        branch(parent, tmp_path, "--data", other_shards, small_shards, "--weights", 1, 1, "--global-batch-tokens", 600)
+    )
+    new_alone = planned([*command(tmp_path, 8, **KEYS, data=other_shards)])
+    assert pairs_of(mixed, range(3, 6)) == pairs_of(own, range(3, 6)) + pairs_of(new_alone, range(3))
+
+
+def test_a_branch_finds_its_parents_inputs_from_another_folder_and_leaves_the_ranks_to_slurm(
+    parent, tmp_path, small_shards
+):
+    run = shutil.copytree(parent, tmp_path / "run")
+    settings = (run / "config.yaml").read_text().replace(str(small_shards), small_shards.name)
+    (run / "config.yaml").write_text(settings.replace("nproc: null", "nproc: 2"))
+    stored = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps({**stored, "started_in": str(small_shards.parent)}))
+    job = planned(branch(run, tmp_path / "out", step=None))
+    assert (job.config.data, job.config.nproc, job.first_step) == ([str(small_shards)], 2, 8)
+    assert (job.sources["lr"], job.given) == ("parent run", [])
+    assert planned(branch(run, tmp_path / "out"), for_slurm=True).config.nproc is None
+
+
+def test_mistakes_are_refused_with_their_cure(parent, tmp_path, small_encoder, task_files):
+    out = tmp_path / "out"
+    for words, message in [
+        (branch(parent, out, step=4), "steps 3, 6, 8: choose one with --from-step"),
+        (branch(parent, out, "--set", "optimizer=adamax"), "optimizer: was adam, is now adamax"),
+        (branch(parent, out, "--init", small_encoder), "--init is another model"),
+        (branch(parent, out, "--lr", 1, step=None), "Raise --steps or --epochs"),
+        (branch(parent, parent, "--overwrite"), "Choose another --out"),
+        (branch(parent, small_encoder.parent), "is no branch of"),
+        (branch(small_encoder, out), "has no run.json"),
+        (["pretrain", "--from-step", 3, "--out", out], "needs --from"),
+        (["finetune", "--from", parent, "--train", task_files[0], "--out", out], "Give it as --init"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            planned(words)
+    assert not out.exists()
