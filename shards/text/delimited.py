@@ -16,6 +16,7 @@ from shards.text.tally import Tally
 # Gives each row's line number and cells.
 Grid = Callable[[Tally], Iterator[tuple[int, Sequence[Any]]]]
 _DELIMITERS = ",\t;|"
+_MOST_CELLS = 2**14  # As many as a spreadsheet has.
 _QUOTED = re.compile(r' *"(?:[^"]|"")*+"')
 
 
@@ -69,6 +70,8 @@ def _cells(
             numbers.append(number)
             if size > MAX_RECORD_SIZE:
                 raise too_large(f"The row at {source.path}, line {numbers[0]},")
+            if len(line) > _MOST_CELLS and len(numbers) == 1 and '"' not in line:
+                line = line.rstrip(f"{delimiter}\n") + "\n"  # Empty cells at the end, which may be millions.
             is_stray = tabs and len(numbers) == 1 and _has_stray_quote(line, following, tabs)
             yield _with_stray_quotes_escaped(line) if is_stray else line
 
@@ -87,6 +90,9 @@ def _cells(
                 ) from None
             tally.bad(source.path, numbers[0], f"a stray quotation mark ({error})")
         else:
+            if len(row) > _MOST_CELLS:
+                tally.bad(source.path, numbers[0], f"it has {len(row):,} cells, over the limit of {_MOST_CELLS:,}")
+                continue
             # A table with an account is being read, and not only looked at.
             if len(numbers) > 2 and source.path in tally.accounts and _holds_rows(row, delimiter):
                 warn(
@@ -114,5 +120,6 @@ def delimited_grids(source: InputFile) -> Iterator[Grid]:
         # Texts have commas too, so another mark that each line has equally often wins a tie.
         return sum(mark in line for line in top), mark != "," and len({line.count(mark) for line in top} - {0}) == 1
 
-    for delimiter in sorted(_DELIMITERS, key=likelihood, reverse=True):
+    present = [mark for mark in _DELIMITERS if any(mark in line for line in top)]
+    for delimiter in sorted(present or ",", key=likelihood, reverse=True):
         yield _tab_grid(source) if delimiter == "\t" else partial(_cells, source, delimiter, csv.QUOTE_MINIMAL, 0)

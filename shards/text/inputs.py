@@ -111,6 +111,8 @@ class InputFile:
 
     def __init__(self, path: Path, options: ReadOptions, split: Split = TRAIN, limit: Limit | None = None) -> None:
         self.path, self.options, self.split, self.limit = path, options, split, limit or Limit()
+        # Of each way to read the file as a grid of cells.
+        self.first_rows: dict[int, list[tuple[int, Sequence[object]]]] = {}
 
     @cached_property
     def head(self) -> bytes:

@@ -150,10 +150,14 @@ def _below(source: InputFile, grid: Grid, header_line: int, header: list[str]) -
     return Table(header, rows, is_flat=True)
 
 
-def _top(grid: Grid) -> list[tuple[int, Cells]]:
+def _top(source: InputFile, index: int, grid: Grid) -> list[tuple[int, Cells]]:
+    """The first rows of the file's grid number `index`. Every reader looks at them, so they are kept."""
+    if index in source.first_rows:
+        return source.first_rows[index]
     top: list[tuple[int, Cells]] = []
     with suppress(UnclosedQuote):  # Which may only mean that the file has another separator, or is no table.
         top.extend(itertools.islice((row for row in grid(Tally()) if not _is_blank(row[1])), HEADER_SEARCH_ROWS))
+    source.first_rows[index] = top
     return top
 
 
@@ -172,14 +176,14 @@ def _likeliest(source: InputFile, grid: Grid, top: list[tuple[int, Cells]], if_u
     return replace(_below(source, grid, top[first][0], header), note=f"line {top[first][0]} is the header")
 
 
-def _tables_in(source: InputFile, grid: Grid) -> Iterator[Table]:
+def _tables_in(source: InputFile, grid: Grid, top: list[tuple[int, Cells]]) -> Iterator[Table]:
     """A table for each of the first rows taken as the header, since a title may stand above the real one."""
-    top, numbers = _top(grid), column_numbers(source.options.named_columns)
+    numbers = column_numbers(source.options.named_columns)
     if numbers and max(numbers) <= max((len(cells) for _, cells in top), default=0):
         yield _likeliest(source, grid, top)
         return
     for number, cells in top:
-        yield _below(source, grid, number, [column_key(cell) for cell in cells])
+        yield _below(source, grid, number, [column_key(str(cell)[:1000]) for cell in cells])
 
 
 def _grids(source: InputFile) -> Iterator[tuple[str | None, Grid]]:
@@ -202,8 +206,8 @@ def _typed_readings(source: InputFile) -> Iterator[Table]:
 
 def _readings(source: InputFile) -> Iterator[Table]:
     yield from _typed_readings(source)
-    for sheet, grid in _grids(source):
-        yield from (replace(table, sheet=sheet) for table in _tables_in(source, grid))
+    for index, (sheet, grid) in enumerate(_grids(source)):
+        yield from (replace(table, sheet=sheet) for table in _tables_in(source, grid, _top(source, index, grid)))
 
 
 def open_table(source: InputFile, accepts: Callable[[Table], object]) -> Table | None:
@@ -235,8 +239,8 @@ def is_regular(table: Table, fewest_cells: int) -> bool:
 def plain_readings(source: InputFile) -> list[Table]:
     """The tables that a file seems to hold, whatever their columns. Prose has commas too, but not equally many."""
     tables = []
-    for sheet, grid in _grids(source):
-        top = _top(grid)
+    for index, (sheet, grid) in enumerate(_grids(source)):
+        top = _top(source, index, grid)
         table = _likeliest(source, grid, top, if_unsure=True)
         widths = Counter(len(cells) for _, cells in top)
         if sheet is not None or table.note != NO_HEADER or max(widths.values(), default=0) >= 0.8 * len(top):

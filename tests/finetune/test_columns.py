@@ -379,6 +379,12 @@ def test_stray_quotation_marks(saved, capsys):
     assert capsys.readouterr().err.count("lines 2 to 4 are read as one row") == 1
 
 
+def test_a_row_of_very_many_cells(saved):
+    assert read(saved("q,a\nhi,hello" + "," * 20_000 + "\n")) == [(["hi"], ["hello"], [])]
+    with pytest.raises(UserError, match="line 2: it has 20,002 cells"):
+        read(saved("q,a\nhi,hello" + ",x" * 20_000 + "\n"))
+
+
 def test_chats_that_run_newest_first(saved, capsys):
     def talks(*lines):
         return sets.texts_of(saved(delimited([("chat_id", "time", "text"), *lines])))
