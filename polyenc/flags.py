@@ -2,6 +2,7 @@
 
 import argparse
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,8 @@ def path(text: str) -> Path:
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
 
 
-def add_output(parser: argparse.ArgumentParser, name: str, text: str) -> None:
-    parser.add_argument("--out", type=path, required=True, metavar=name, help=text)
+def add_output(parser: argparse.ArgumentParser, name: str, text: str, kind: Callable[[str], object] = path) -> None:
+    parser.add_argument("--out", type=kind, required=True, metavar=name, help=text)
     parser.add_argument("--overwrite", action="store_true", help="Replace what polyenc wrote there before.")
 
 

@@ -1,10 +1,11 @@
-"""Fetching shards from any URL that webdataset opens, with retries, into a bounded cache on the node."""
+"""Fetching shards from any URL that webdataset or fsspec opens, with retries, into a bounded cache on the node."""
 
 import hashlib
 import io
 import os
 import re
 import selectors
+import subprocess
 import tempfile
 import threading
 import time
@@ -15,9 +16,10 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from polyenc_core.console import warn
-from polyenc_core.errors import UserError, WriteError, first_line, writing
+from polyenc_core.errors import TransientError, UserError, first_line, status_may_pass, writing
+from polyenc_core.retries import retrying
 from polyenc_core.urls import is_url, redact
+from shards.object_stores import file_system, may_pass, uses_fsspec
 
 DEFAULT_CACHE_GB = 20.0
 RETRY_PAUSES = (0.1, 0.5, 1, 2, 5, 15, 30, 60, 120)
@@ -28,8 +30,9 @@ _SMALL_FILE_RETRIES = 7
 _WRONG_CONTENT_ATTEMPTS = 4
 _PREFETCHES_AT_ONCE = 4
 _LOCK_DIGITS = 3
-# curl's status for an answer such as 404, after its own retries of those that may pass.
-_HTTP_REFUSAL = 22
+# curl's statuses when its reader has had enough.
+_STOPPED_READING = [23, 141]
+_STORE_BLOCK_BYTES = 16 * 2**20
 
 
 def join_url(location: str, name: str) -> str:
@@ -60,38 +63,56 @@ def _chunks(stream: Any) -> Iterator[bytes]:
     raise TimeoutError(f"nothing arrived for {STALL_SECONDS:g} s")
 
 
+def _open(url: str) -> Any:
+    from webdataset.gopen import Pipe, gopen, rewrite_url
+
+    if uses_fsspec(url := rewrite_url(url)):
+        system, path = file_system(url)
+        return system.open(path, block_size=_STORE_BLOCK_BYTES)
+    if url.startswith(("http:", "https:")):  # webdataset's own call of curl does not tell a 503 from a 404.
+        command = ["curl", "--connect-timeout", "30", "--fail", "--silent", "--show-error", "--location", url]
+        return Pipe(command, mode="rb", stderr=subprocess.PIPE, ignore_status=_STOPPED_READING)
+    return gopen(url)
+
+
+def _failure_of(process: Any) -> tuple[str, bool]:
+    """The error's own text holds the command line, and with it any access token."""
+    answer = re.search(rb"returned error: (\d+)", process.stderr.read()) if process.stderr else None
+    if answer is None:
+        return f"the transfer ended with status {process.returncode}", True
+    if status_may_pass(status := int(answer[1])):
+        return f"the server answered {status}", True
+    return f"the server refused it, or has no such file ({status})", False
+
+
 def _attempt(url: str, file: IO[bytes], limit: int) -> tuple[str, bool] | None:
     """What went wrong, if anything, and whether it may pass."""
-    from webdataset.gopen import gopen
-
     process = None
     try:
-        with gopen(url) as stream:
+        with _open(url) as stream:
             process = getattr(stream, "proc", None)
             for data in _chunks(stream):
                 with writing(Path(getattr(file, "name", url))):
                     file.write(data)
                 if file.tell() > limit:
                     break
-    except WriteError:
+    except UserError:
         raise
     except Exception as error:  # Each scheme has its own kinds.
         if process is None:
-            if "no gopen handler" in str(error):
-                return "its scheme is unknown; for another scheme write pipe:COMMAND {}", False
-            return first_line(error).replace(url, redact(url)), not isinstance(error, FileNotFoundError | ValueError)
-        if isinstance(error, TimeoutError):
-            return str(error), True
-        # The error's own text holds the command line, and with it any access token.
-        if process.args[0] == "curl" and process.returncode == _HTTP_REFUSAL:
-            return "the server refused it, or has no such file", False
-        return f"the transfer ended with status {process.returncode}", True
+            is_absent = isinstance(error, FileNotFoundError) and not error.errno  # A store gives only the path.
+            return "there is no such file" if is_absent else first_line(error).replace(url, redact(url)), may_pass(
+                error
+            )
+        return (str(error), True) if isinstance(error, TimeoutError) else _failure_of(process)
     return None
 
 
 def _download(url: str, file: IO[bytes], limit: int, is_right: Callable[[], bool], pauses: Sequence[float]) -> None:
     wrong = 0
-    for pause in (*pauses, None):
+
+    def attempt() -> None:
+        nonlocal wrong
         file.seek(0)
         file.truncate()
         failure = _attempt(url, file, limit)
@@ -100,12 +121,11 @@ def _download(url: str, file: IO[bytes], limit: int, is_right: Callable[[], bool
                 return
             wrong += 1
             failure = "what arrives is damaged, or is another file", wrong < _WRONG_CONTENT_ATTEMPTS
-        problem, may_pass = failure
-        if not may_pass or pause is None:
-            raise UserError(f"Cannot fetch {shown_url(url)}: {problem}. Check the address, and the file there.")
-        if pause >= 2:
-            warn(f"Fetching {shown_url(url)} failed ({problem}); trying again in {pause} s.")
-        time.sleep(pause)
+        problem = f"Cannot fetch {shown_url(url)}: {failure[0].rstrip('.')}"
+        cure = "Check the address, your right to read it, and the file there."
+        raise TransientError(problem) if failure[1] else UserError(f"{problem}. {cure}")
+
+    retrying(attempt, pauses)
 
 
 def fetch_small(url: str, is_right: Callable[[bytes], bool]) -> bytes:

@@ -7,11 +7,11 @@ import os
 import tarfile
 import zlib
 from collections import Counter
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from polyenc_core.errors import UserError, first_line
+from polyenc_core.errors import UserError, first_line, reading
+from polyenc_core.retries import retrying
 from polyenc_core.storage import fingerprint
 from polyenc_core.urls import HIDDEN, is_url, redact
 from shards.blocks import Block
@@ -79,8 +79,12 @@ class ShardSet:
 
         if self._cache is not None:
             return fetch_small(join_url(self._address, f"tokenizer/{name}"), is_right)
-        with self._open_local(f"tokenizer/{name}") as file:
-            content = file.read(min(os.fstat(file.fileno()).st_size, SMALL_FILE_BYTES))
+
+        def read() -> bytes:
+            with self._open_local(f"tokenizer/{name}") as file:
+                return file.read(min(os.fstat(file.fileno()).st_size, SMALL_FILE_BYTES))
+
+        content = retrying(read)
         if not is_right(content):
             raise self._damaged(f"tokenizer/{name}", "is not the file that the shards were made with")
         return content
@@ -122,7 +126,7 @@ class ShardSet:
             return
         for split in self.splits.values():
             for shard in split.shards:
-                self._open(shard).close()
+                retrying(partial(self._open, shard)).close()
 
     def verify(self) -> None:
         """Read every byte, and compare the checksums."""
@@ -131,16 +135,23 @@ class ShardSet:
             for shard in split.shards:
                 if self._cache is not None:
                     self._cache.forget(shard.sha256)  # The server's copy is the one in question.
-                with self._open(shard) as file:
-                    if hashlib.file_digest(file, "sha256").hexdigest() != shard.sha256:
-                        raise self._damaged(shard.name, "is damaged: its checksum differs from the manifest's")
+                if retrying(partial(self._checksum, shard)) != shard.sha256:
+                    raise self._damaged(shard.name, "is damaged: its checksum differs from the manifest's")
+
+    def _checksum(self, shard: Shard) -> str:
+        with self._open(shard) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def _read_range(self, shard: Shard, offset: int, size: int, checksum: int) -> bytes:
-        for _ in range(2):  # A cached copy can go bad, and a network file system can hiccup.
-            with self._open(shard) as file, suppress(OSError):
+        def read() -> bytes:
+            # Each attempt opens the file again, which is what cures a stale NFS handle.
+            with reading(Path(shown_url(join_url(self._address, shard.name)))), self._open(shard) as file:
                 file.seek(offset)
-                if zlib.crc32(data := file.read(size)) == checksum:
-                    return data
+                return file.read(size)
+
+        for _ in range(2):  # A cached copy can go bad.
+            if zlib.crc32(data := retrying(read)) == checksum:
+                return data
             if self._cache is not None:
                 self._cache.forget(shard.sha256)
         raise self._damaged(shard.name, f"is damaged near byte {offset:,}")

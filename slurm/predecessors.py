@@ -5,6 +5,8 @@ from pathlib import Path
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
+from shards.build.destinations import stand_in
+from shards.object_stores import uses_fsspec
 from slurm.client import QueuedJob
 from slurm.work import is_log_folder, log_folders
 
@@ -37,7 +39,7 @@ class Predecessors:
 
     def will_write(self, name: str) -> bool:
         """Whether one of them has this input, or a folder above it, as its --out."""
-        path = Path(name).resolve()
+        path = stand_in(name if uses_fsspec(name) else Path(name)).resolve()
         queued = [job for folder in (path, *path.parents) for job in writers(folder, self._jobs)]
         if not queued or self.ids.intersection(queued):
             return bool(queued)

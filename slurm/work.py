@@ -50,7 +50,7 @@ class Work:
         """A folder, and a pattern whose matches change whenever work is saved. None if the command cannot resume."""
         if self.out and self.command in TRAINING:
             return self.out.resolve(), "checkpoints/step-*"
-        return (self.scratch, "*/*.json") if self.scratch else None
+        return (self.scratch, "*/{,*/}*.json") if self.scratch else None
 
     def fit(self, site: Site, flags: set[str]) -> Site:
         """Drop what the profile offers and this command cannot use. The same in a flag is a mistake."""

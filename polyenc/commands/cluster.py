@@ -14,6 +14,7 @@ from polyenc_core.storage import check_writable
 from pretrain.config import PretrainConfig
 from pretrain.engine.recipes import Values
 from pretrain.engine.saving.run_folder import RunFolder
+from shards.build.destinations import stand_in
 from shards.build.stages import Build
 from shards.build.vocabulary import plan_tokenizer
 from shards.config import TokenizerConfig
@@ -105,7 +106,7 @@ def _run_submit(args: argparse.Namespace) -> None:
     site = Site.load(args.profile, flags)
     preflight.use_the_jobs_hub_cache(site)
     inner = _inner_command(args)
-    out = getattr(inner, "out", None)
+    out = stand_in(inner.out) if getattr(inner, "out", None) else None
     site = Work(inner.argv, out).fit(site, set(flags))
     if out:
         check_writable(out, out.absolute().parent)

@@ -2,13 +2,16 @@
 
 import argparse
 import re
+from pathlib import Path
 
 from polyenc.cli import Command
-from polyenc.flags import add_output, add_settings, given_settings
+from polyenc.flags import add_output, add_settings, given_settings, path
 from polyenc_core.errors import UserError
+from pretrain.engine.cluster import stopping
 from shards.build.stages import ARRAY_STAGES, STAGES, Build
 from shards.build.vocabulary import train_tokenizer
 from shards.config import ShardConfig, TokenizerConfig
+from shards.object_stores import uses_fsspec
 from shards.report import show_counts
 from shards.shard_set import ShardSet
 
@@ -34,9 +37,13 @@ def _task(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _folder_or_url(text: str) -> Path | str:
+    return text if uses_fsspec(text) else path(text)
+
+
 def _define_shard(parser: argparse.ArgumentParser) -> None:
     _add_inputs(parser)
-    add_output(parser, "SHARDS", "The shard set's folder.")
+    add_output(parser, "SHARDS", "The shard set's folder, or a URL such as s3://bucket/name.", _folder_or_url)
     add_settings(parser, ShardConfig)
     parser.add_argument("--stage", choices=STAGES, help="Run one stage only, as `submit --array` does.")
     parser.add_argument(
@@ -56,10 +63,11 @@ def shard_config(args: argparse.Namespace) -> ShardConfig:
 
 
 def _run_shard(args: argparse.Namespace) -> None:
+    stopping.interrupt_at_once()  # Slurm's warning then ends it with 75, as it ends a training.
     Build(args.inputs, args.out, shard_config(args), args.overwrite).run(args.stage, *args.task)
     if args.stage in (None, "merge"):
         show_counts(ShardSet(str(args.out)))
 
 
 TOKENIZER = Command(_define_tokenizer, _run_tokenizer)
-SHARD = Command(_define_shard, _run_shard, "Finished pieces are kept, and the same command resumes from them.")
+SHARD = Command(_define_shard, _run_shard, "The work so far is kept, and the same command resumes from it.")

@@ -12,9 +12,9 @@ from polyenc_core.storage import replacing, write_json
 from shards.build.long_texts import join_sentences
 from shards.build.packing import TokenizedDocuments
 from shards.build.plan import Bucket
+from shards.build.pool import Worker
 from shards.build.scatter import gather_documents
 from shards.build.words import WordCache
-from shards.build.workspace import Workspace
 from shards.readers.records import Document
 from shards.text.tally import Tally
 from shards.tokenizer import TextTokenizer
@@ -37,7 +37,8 @@ def _split(documents: list[Document], fraction: float, bucket: Bucket) -> dict[s
     }
 
 
-def build_bucket(workspace: Workspace, bucket: Bucket) -> None:
+def build_bucket(worker: Worker, bucket: Bucket) -> None:
+    workspace = worker.workspace
     config, words, tally = workspace.config, _words_of(workspace.tokenizer), Tally()
     specials = words.tokenizer.special_tokens.pair_specials
     budget = config.max_tokens - specials

@@ -5,6 +5,8 @@ import json
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ import numpy as np
 
 from polyenc_core.console import ProgressBar
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, sha256_of
+from polyenc_core.retries import retrying
+from polyenc_core.storage import Json, remove, replacing, sha256_of, write_json
 from shards.build.plan import Bucket
 from shards.build.workspace import Workspace
 from shards.formats import SHARDS
@@ -59,6 +62,24 @@ def _by_shard(blocks: list[Located], limit: float) -> Iterator[list[Located]]:
         yield shard
 
 
+def _write_shard(workspace: Workspace, members: list[Located], path: Path) -> Json:
+    """A tar that an earlier attempt has finished is kept."""
+    report = workspace.built / f"{path.name}.json"
+    with suppress(FileNotFoundError, ValueError):
+        if (shard := dict(json.loads(report.read_bytes())))["bytes"] == path.stat().st_size:
+            return shard
+    report.unlink(missing_ok=True)
+    rows: list[list[int]] = []
+    with replacing(path) as aside, aside.open("wb") as file:
+        for bucket, block in members:
+            data = _sample_bytes(workspace, bucket, block, f"{path.stem}-{len(rows):06d}")
+            rows.append([file.tell(), file.write(data), block["pairs"], block["tokens"], zlib.crc32(data)])
+        file.write(bytes(_END_MARKER))
+    shard = {"name": path.name, "bytes": path.stat().st_size, "sha256": sha256_of(path), "blocks": rows}
+    write_json(report, shard, indent=None)
+    return shard
+
+
 def _write_split(workspace: Workspace, split: str, blocks: list[Located], folder: Path) -> Json:
     order = np.random.default_rng(workspace.config.seed).permutation(len(blocks))
     shards = []
@@ -66,20 +87,17 @@ def _write_split(workspace: Workspace, split: str, blocks: list[Located], folder
         for number, members in enumerate(
             _by_shard([blocks[index] for index in order], workspace.config.shard_size * 1e6)
         ):
-            path = folder / f"{split}-{number:06d}.tar"
-            rows: list[list[int]] = []
-            with path.open("wb") as file:
-                for bucket, block in members:
-                    data = _sample_bytes(workspace, bucket, block, f"{path.stem}-{len(rows):06d}")
-                    rows.append([file.tell(), file.write(data), block["pairs"], block["tokens"], zlib.crc32(data)])
-                    bar.advance()
-                file.write(bytes(_END_MARKER))
-            shards.append({"name": path.name, "bytes": path.stat().st_size, "sha256": sha256_of(path), "blocks": rows})
+            shards.append(retrying(partial(_write_shard, workspace, members, folder / f"{split}-{number:06d}.tar")))
+            bar.advance(len(members))
     return {**{key: sum(block[key] for _, block in blocks) for key in ("pairs", "tokens")}, "shards": shards}
 
 
 def merge(workspace: Workspace, folder: Path) -> None:
-    """Write the sealed shard set into the empty `folder`."""
+    """Write the sealed shard set into `folder`, which may hold the tars of an earlier attempt at this plan."""
+    folder.mkdir(exist_ok=True)
+    for path in folder.iterdir():
+        if path.suffix != ".tar":
+            remove(path)
     plan = workspace.plan
     tallies: dict[str, Tally] = defaultdict(Tally)
     for part, inputs in plan.parts.items():

@@ -1,83 +1,139 @@
 """Scattering: each input is read once, and its records go to buckets by the hash of their thread or content."""
 
 import hashlib
+import itertools
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 import orjson
+import psutil
 
-from polyenc_core.errors import UserError
-from polyenc_core.storage import replacing, write_json
-from shards.build.plan import Bucket
+from polyenc_core.console import log
+from polyenc_core.errors import UserError, as_transient, writing
+from polyenc_core.lease import Lease
+from polyenc_core.storage import Json, remove, replacing, write_json
+from shards.build.plan import Bucket, Input
+from shards.build.pool import Worker
+from shards.build.segments import Parsed, Parser, Position, has_segments, read_segments
+from shards.build.spill import Spill
 from shards.build.workspace import Workspace
-from shards.readers import READERS, read_records
-from shards.readers.records import Document
+from shards.readers import READERS, FileTally, read_records
+from shards.readers.records import Document, Record
 from shards.text.inputs import InputFile
 from shards.text.opening import zstd
 from shards.text.tally import Tally
 
-BUFFER_BYTES = 16 * 2**20
-# With thousands of buckets the buffer grows, so that reading one does not take a seek for every few records.
-FRAME_BYTES = 32 * 2**10
 _KEY_CHARACTERS = 24
 _WHOLE, _JOINED = b"w", b"j"
-_ZSTD_OPTIONS: dict[int, int] = {
-    zstd.CompressionParameter.compression_level: 1,
-    zstd.CompressionParameter.checksum_flag: 1,
-}
 
 
-class _Spill:
-    """Writes lines to one file, as a compressed frame for each bucket whenever the buffer is full."""
-
-    def __init__(self, file: IO[bytes], buckets: int) -> None:
-        self._file, self._size, self._limit = file, 0, max(BUFFER_BYTES, buckets * FRAME_BYTES)
-        self._lines: dict[int, list[bytes]] = defaultdict(list)
-        self._frames = [np.zeros((0, 3), np.int64)]
-
-    def add(self, bucket: int, line: bytes) -> None:
-        self._lines[bucket].append(line)
-        self._size += len(line)
-        if self._size > self._limit:
-            self._flush()
-
-    def _flush(self) -> None:
-        frames = [
-            (bucket, self._file.tell(), self._file.write(zstd.compress(b"\n".join(lines), options=_ZSTD_OPTIONS)))
-            for bucket, lines in self._lines.items()
-        ]
-        self._frames.append(np.array(frames, np.int64).reshape(-1, 3))
-        self._lines.clear()
-        self._size = 0
-
-    def finish(self) -> np.ndarray[Any, Any]:
-        """The frames' buckets, offsets and sizes as three rows, in the order of the buckets."""
-        self._flush()
-        frames = np.concatenate(self._frames)
-        return np.ascontiguousarray(frames[frames[:, 0].argsort(kind="stable")].T)
+def _place(seed: int, scope: bytes, buckets: int, record: Record) -> tuple[int, bytes]:
+    key, content = record[0], orjson.dumps(record[1])
+    name = b"%d/%s" % (seed, content if key is None else scope + key.encode())
+    digest = hashlib.sha256(name).hexdigest()[:_KEY_CHARACTERS].encode()
+    return int(digest[-8:], 16) % buckets, digest + (_WHOLE if key is None else _JOINED) + content
 
 
-def scatter_part(workspace: Workspace, part: str) -> None:
-    config, tally, inputs = workspace.config, Tally(), workspace.plan.parts[part]
-    count = workspace.plan.bucket_counts[inputs[0].source]
-    with replacing(workspace.part_file(part, "zst")) as aside, aside.open("wb") as file:
-        spill = _Spill(file, count)
-        for item in inputs:
-            item.check_unchanged()
-            # Two exports may each have a conversation 1.
-            scope = b"" if READERS[item.format].spans_files else item.fingerprint.encode()
-            for key, record in read_records(InputFile(Path(item.path), config), item.format, config, tally):
-                content = orjson.dumps(record)
-                name = b"%d/%s" % (config.seed, content if key is None else scope + key.encode())
-                digest = hashlib.sha256(name).hexdigest()[:_KEY_CHARACTERS].encode()
-                spill.add(int(digest[-8:], 16) % count, digest + (_WHOLE if key is None else _JOINED) + content)
-        frames = spill.finish()
+def megabytes(inputs: list[Input]) -> float:
+    return sum(item.bytes for item in inputs) / 1e6
+
+
+class _Reading:
+    """One input on its way into the spill. A checkpoint gets what its `resumed` must be."""
+
+    def __init__(
+        self, worker: Worker, item: Input, spill: Spill, checkpoint: Callable[[Json], None], megabytes_before: float
+    ) -> None:
+        self._worker, self._item, self._spill, self._checkpoint = worker, item, spill, checkpoint
+        self._before, self._reported_at = megabytes_before, time.monotonic()
+        self._path, self._config = Path(item.path), worker.workspace.config
+        # Two exports may each have a conversation 1.
+        scope = b"" if READERS[item.format].spans_files else item.fingerprint.encode()
+        self._place = partial(_place, self._config.seed, scope, worker.workspace.plan.bucket_counts[item.source])
+
+    def run(self, resumed: Json) -> Tally:
+        self._item.check_unchanged()
+        source = InputFile(self._path, self._config)
+        if has_segments(source, self._item.format):
+            return self._by_segments(resumed)
+        return self._by_records(source, resumed.get("records", 0))
+
+    def _by_segments(self, resumed: Json) -> Tally:
+        tally = FileTally(self._path, self._item.format, self._config.max_bad_share, strict=False)
+        start = Position(*resumed.get("position", ()))
+        if resumed:
+            tally.add(Tally.from_json(resumed["tally"]))
+            log(f"Resuming {self._path} at line {start.line:,}.")
+
+        def deliver(parsed: Parsed) -> None:
+            for bucket, lines in parsed.lines_by_bucket.items():
+                self._spill.add(bucket, lines)
+            tally.add(parsed.tally)
+            tally.check_hope()
+            if self._spill.is_due:
+                self._checkpoint({"position": parsed.end, "tally": tally.to_json()})
+            self._report()
+
+        parser = Parser(self._path, self._item.format, self._config, self._place)
+        read_segments(parser, start, self._worker.cores, deliver, self._report)
+        tally.check(self._config.max_bad_share)
+        return tally
+
+    def _by_records(self, source: InputFile, stored: int) -> Tally:
+        """A parser's state cannot be saved, so the `stored` records are read again, and only not written again."""
+        tally = Tally()
+        if stored:
+            log(f"Resuming {self._path} after record {stored:,}.")
+        for count, record in enumerate(read_records(source, self._item.format, self._config, tally), 1):
+            if count > stored:
+                self._spill.add(*self._place(record))
+                if self._spill.is_due:
+                    self._checkpoint({"records": count})
+            self._report()
+        return tally
+
+    def _report(self) -> None:
+        """The system knows how far the file has been read, whichever library reads it."""
+        if time.monotonic() - self._reported_at > 1:
+            self._reported_at, path = time.monotonic(), str(self._path.resolve())
+            offsets = (getattr(file, "position", 0) for file in psutil.Process().open_files() if file.path == path)
+            self._worker.report(self._before + max(offsets, default=0) / 1e6)
+
+
+def _scatter(worker: Worker, part: str, folder: Path, lease: Lease) -> None:
+    workspace, inputs = worker.workspace, worker.workspace.plan.parts[part]
+    spill = Spill(workspace.part_file(part, "zst"), folder, workspace.plan.bucket_counts[inputs[0].source])
+    resumed = spill.resumed or {"input": 0, "tally": Tally().to_json(), "inside": {}}
+    tally = Tally.from_json(resumed["tally"])
+
+    def checkpoint(number: int, inside: Json) -> None:
+        lease.confirm()
+        spill.checkpoint({"input": number, "tally": tally.to_json(), "inside": inside})
+
+    for number, item in itertools.islice(enumerate(inputs), resumed["input"], None):
+        reading = _Reading(worker, item, spill, partial(checkpoint, number), megabytes(inputs[:number]))
+        tally.add(reading.run(resumed["inside"] if number == resumed["input"] else {}))
+    lease.confirm()
+    frames = spill.finish()
     with replacing(workspace.part_file(part, "npy")) as aside, aside.open("wb") as file:
         np.save(file, frames)
     write_json(workspace.part_file(part, "json"), tally.to_json())
+
+
+def scatter_part(worker: Worker, part: str) -> None:
+    workspace = worker.workspace
+    folder = workspace.part_file(part, "unfinished")
+    with writing(workspace.part_file(part, "zst")):
+        folder.mkdir(exist_ok=True)
+        # Two tasks that were given the same part would append to one file.
+        with Lease(folder) as lease:
+            if not workspace.part_file(part, "json").exists():
+                _scatter(worker, part, folder, lease)
+        remove(folder)
 
 
 def _lines_of(workspace: Workspace, bucket: Bucket) -> Iterator[bytes]:
@@ -91,7 +147,9 @@ def _lines_of(workspace: Workspace, bucket: Bucket) -> Iterator[bytes]:
                 for frame in range(*np.searchsorted(buckets, [bucket.number, bucket.number + 1])):
                     file.seek(offsets[frame])
                     yield from zstd.decompress(file.read(sizes[frame])).split(b"\n")
-        except (OSError, ValueError, EOFError, zstd.ZstdError):
+        except (OSError, ValueError, EOFError, zstd.ZstdError) as error:
+            if as_transient(error):
+                raise
             workspace.part_file(part, "json").unlink(missing_ok=True)
             raise UserError(f"The intermediate file {path} is damaged. Run the command again to remake it.") from None
 

@@ -5,24 +5,26 @@ import json
 import shutil
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from polyenc_core.console import log
-from polyenc_core.errors import RunFailed, UserError, WriteError, writing
+from polyenc_core.errors import RunFailed, UserError, WriteError, as_transient, writing
 from polyenc_core.lease import Lease
 from polyenc_core.processes import usable_cores
+from polyenc_core.retries import retrying
 from polyenc_core.settings import differences, refuse_changes
-from polyenc_core.storage import check_target, fingerprint, new_folder, publish, remove, work_folder, write_json
-from polyenc_core.urls import local_path
+from polyenc_core.storage import fingerprint, new_folder, remove, work_folder, write_json
+from polyenc_core.urls import local_path, redact
 from shards.build.bucket import build_bucket
+from shards.build.destinations import destination
 from shards.build.merge import merge
 from shards.build.plan import Plan, changes_between, survey
 from shards.build.pool import limit_tokenizer_threads, on_all_cores
-from shards.build.scatter import scatter_part
+from shards.build.scatter import megabytes, scatter_part
 from shards.build.vocabulary import sample_from_buckets
 from shards.build.workspace import Workspace, missing_part
 from shards.config import ShardConfig
-from shards.formats import SHARDS
 from shards.shard_set import ShardSet
 from shards.tokenizer import TextTokenizer
 
@@ -35,12 +37,15 @@ _MERGED = "merged"
 
 
 class Build:
-    def __init__(self, names: Sequence[str], out: Path, config: ShardConfig, overwrite: bool) -> None:
-        check_target(out, SHARDS)
-        self._names, self._out, self._config, self._overwrite = names, out, config, overwrite
-        self._home = work_folder(out)
+    def __init__(self, names: Sequence[str], out: str | Path, config: ShardConfig, overwrite: bool) -> None:
+        self._destination = destination(out)
+        self._destination.check()
+        self._names, self._config, self._overwrite = names, config, overwrite
+        self.location, self._out, path = self._destination.location, redact(str(out)), self._destination.path
+        self._home = work_folder(path)
+        self._lease = partial(Lease, self._home, guards=path)
         # A folder of its own, so that nothing else in --tmp-dir is ever removed.
-        self._own_name = f"polyenc-shard-{fingerprint(str(out.resolve()))[:12]}"
+        self._own_name = f"polyenc-shard-{fingerprint(str(path.resolve()))[:12]}"
         # Where the intermediate files go.
         self.scratch = local_path(config.tmp_dir).absolute() / self._own_name if config.tmp_dir else self._home
         self._tokenizer: TextTokenizer | None = None
@@ -52,20 +57,23 @@ class Build:
     def run(self, stage: str | None = None, task: int = 0, tasks: int = 1) -> None:
         """All stages, or one. Task `task` of `tasks` takes every `tasks`-th piece of an array stage."""
         limit_tokenizer_threads(self._config.workers or usable_cores())
-        workspace = self._plan() if stage in (None, "plan") else self._planned()
+        workspace = retrying(self._plan if stage in (None, "plan") else self._planned)
         if workspace is None:
             log(f"{self._out} is already finished.")
             if (self._home / _MERGED).exists():
-                with Lease(self._home, guards=self._out):
+                with self._lease():
                     self._clean_up()
             return
+        if stage in (None, "plan"):
+            self._destination.try_writing()
         with writing(self._home):
             self._home.mkdir(parents=True, exist_ok=True)
-        with nullcontext() if stage in ARRAY_STAGES else Lease(self._home, guards=self._out), writing(self.scratch):
+        with nullcontext() if stage in ARRAY_STAGES else self._lease(), writing(self.scratch):
             try:
                 self._run_stages(workspace, [stage] if stage else STAGES, task, tasks)
             except UserError as error:
-                if stage is None and not isinstance(error, WriteError | RunFailed) and not self._worth_keeping():
+                is_bad_input = not isinstance(error, WriteError | RunFailed) and as_transient(error) is None
+                if stage is None and is_bad_input and not self._worth_keeping():
                     self._clean_up()
                 raise
 
@@ -75,16 +83,17 @@ class Build:
     def _run_stages(self, workspace: Workspace, stages: Sequence[str], task: int, tasks: int) -> None:
         plan = workspace.plan
         if "plan" in stages:
-            self._store(workspace)
+            retrying(partial(self._store, workspace))
         if "scatter" in stages:
             parts = [part for part in list(plan.parts)[task::tasks] if not workspace.part_file(part, "json").exists()]
-            on_all_cores("Reading inputs", scatter_part, workspace, parts)
+            on_all_cores("MB of inputs read", scatter_part, workspace, parts, lambda part: megabytes(plan.parts[part]))
         if {"tokenizer", "build"} & set(stages):
             for part in plan.parts:
                 workspace.part_report(part)
         if "tokenizer" in stages and not workspace.tokenizer.exists():
             log("Training a tokenizer.")
-            trained = TextTokenizer.train(sample_from_buckets(workspace), self._config.vocab_size, self._config.cased)
+            size, cased = self._config.vocab_size, self._config.cased
+            trained = retrying(lambda: TextTokenizer.train(sample_from_buckets(workspace), size, cased))
             self._save_tokenizer(trained, workspace)
         if "build" in stages:
             if not workspace.tokenizer.exists():
@@ -92,15 +101,10 @@ class Build:
             buckets = [b for b in plan.buckets[task::tasks] if not workspace.bucket_file(b, "json").exists()]
             on_all_cores("Tokenizing buckets", build_bucket, workspace, buckets)
         if "merge" in stages:
-            folder = self._home / "new"
-            remove(folder)
-            folder.mkdir()
-            try:
-                merge(workspace, folder)
-                (self._home / _MERGED).touch()
-                publish(folder, self._out, SHARDS)
-            finally:
-                remove(folder)
+            folder = self._home / f"new-{plan.name}"
+            retrying(partial(merge, workspace, folder))
+            (self._home / _MERGED).touch()
+            self._destination.publish(folder, workspace.built)
             self._clean_up()
 
     def _borrowed(self) -> TextTokenizer | None:
@@ -115,8 +119,8 @@ class Build:
         self._tokenizer = self._borrowed()
         settings = {**self._config.defining(), "tokenizer": self._tokenizer and self._tokenizer.fingerprint}
         plan = Plan(survey(self._names, self._config), settings)
-        if SHARDS.is_at(self._out) and not self._overwrite:
-            finished = ShardSet(str(self._out))
+        if self._destination.is_finished() and not self._overwrite:
+            finished = ShardSet(self.location)
             if finished.manifest["settings"].get("tokenizer"):  # A stored fingerprint may leave out added tokens.
                 finished.manifest["settings"]["tokenizer"] = finished.tokenizer.fingerprint
             refuse_changes(self._out, changes_between(finished.manifest, plan.description))
@@ -127,7 +131,7 @@ class Build:
     def _planned(self) -> Workspace | None:
         """Later stages trust the stored plan, so that a thousand tasks do not each look at every input."""
         if not (self._home / "plan.json").exists():
-            if SHARDS.is_at(self._out):
+            if self._destination.is_finished():
                 return None
             raise missing_part(f"{self._out} has no plan yet", "plan")
         plan = Plan.from_json(json.loads((self._home / "plan.json").read_bytes()))
@@ -154,6 +158,7 @@ class Build:
         workspace.built.mkdir(exist_ok=True)
         stale = [path for path in workspace.scattered.iterdir() if path.stem not in workspace.plan.parts]
         stale += [path for path in self.scratch.glob("built-*") if path != workspace.built]
+        stale += [path for path in self._home.glob("new*") if path.name != f"new-{workspace.plan.name}"]
         stale += [*workspace.built.glob(".*.partial"), self._home / _MERGED]
         if (earlier := self._planned_scratch()) and earlier.resolve() != self.scratch.resolve():
             stale.append(earlier)

@@ -56,7 +56,7 @@ def detect_format(source: InputFile) -> str:
     return named or next(name for name, reader in READERS.items() if reader.recognises(source))
 
 
-class _FileTally(Tally):
+class FileTally(Tally):
     """The tally of one file, which fails when too much of the file is bad."""
 
     def __init__(self, path: Path, name: str, allowed: float, strict: bool) -> None:
@@ -65,6 +65,9 @@ class _FileTally(Tally):
 
     def bad(self, path: Path, line: int, reason: str) -> None:
         super().bad(path, line, reason)
+        self.check_hope()
+
+    def check_hope(self) -> None:
         if self.skipped[BAD_LINE] > 5000:
             self.check(max(0.5, self._allowed))  # A hopeless file fails now, not hours later.
 
@@ -81,7 +84,7 @@ class _FileTally(Tally):
 
 def read_records(source: InputFile, name: str, options: CorpusOptions, total: Tally) -> Iterator[Record]:
     """A file's records, unless too many of its lines are bad."""
-    tally = _FileTally(source.path, name, options.max_bad_share, total.strict)
+    tally = FileTally(source.path, name, options.max_bad_share, total.strict)
     tally.accounts = total.accounts
     yield from source.limit.take(READERS[name].read(source, options, tally), lambda record: len(str(record[1])))
     tally.check(options.max_bad_share)

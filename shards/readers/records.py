@@ -42,6 +42,8 @@ class Reader:
     general: bool = False
     # Whether a document's records may lie in several files.
     spans_files: bool = False
+    # Whether, in JSON Lines, it gives each line's records before it takes the next, and needs no other line for them.
+    by_lines: bool = False
     # Refuses a file that would be misread, before any work is done, and says what becomes of a table's columns.
     check: Callable[[InputFile], Account | None] = lambda _: None
 

@@ -69,4 +69,4 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
             yield thread, [name, parent, text, True]
 
 
-READER = Reader(_recognises, _read, assemble_thread, "items", spans_files=True)
+READER = Reader(_recognises, _read, assemble_thread, "items", spans_files=True, by_lines=True)

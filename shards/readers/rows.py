@@ -130,6 +130,7 @@ JSONL_READER = _reader(
     lambda source: source.is_json_lines and not source.is_json_array,
     read=lambda source, options, tally: _read(_json_only(source), options, tally),
     check=lambda source: _check(_json_only(source)),
+    by_lines=True,
 )
 PARQUET_READER = _reader(lambda source: source.container == "parquet")
 ARROW_READER = _reader(lambda source: source.container == "arrow")

@@ -72,4 +72,4 @@ def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Docum
     return article((_TRACE_OF_HOLE.sub(HOLE, text) for text in paragraphs), options, tally, title)
 
 
-READER = Reader(_recognises, _read, _assemble, "articles")
+READER = Reader(_recognises, _read, _assemble, "articles", by_lines=True)

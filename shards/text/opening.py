@@ -28,6 +28,7 @@ __all__ = [
     "Bounded",
     "detect_encoding",
     "is_compressed",
+    "lines_in",
     "open_bytes",
     "read_head",
     "read_lines",
@@ -160,16 +161,23 @@ def read_lines(
     """Each line's number and text, with "\\n" as its end. A line that cannot be decoded goes to `on_bad`."""
     encoding = encoding or detect_encoding(path)
     with open_bytes(path) as file:
-        text, number = io.TextIOWrapper(file, encoding, errors=MARK_UNDECODABLE), 0
-        try:
-            while line := text.readline(MAX_RECORD_SIZE + 1):
-                number += 1
-                if len(line) > MAX_RECORD_SIZE:
-                    raise too_large(f"{path}, line {number},")
-                if _UNDECODABLE in line:
-                    on_bad(path, number, undecodable(encoding))
-                else:
-                    # Files joined with `cat` have a byte order mark in the middle too.
-                    yield number, line.lstrip("\ufeff")
-        except UnicodeError as error:
-            raise UserError(f"{path} cannot be read as {encoding} ({error}). Give another --encoding.") from None
+        yield from lines_in(file, path, on_bad, encoding)
+
+
+def lines_in(
+    file: IO[bytes], path: Path, on_bad: Callable[[Path, int, str], None], encoding: str, first: int = 1
+) -> Iterator[tuple[int, str]]:
+    text, number = io.TextIOWrapper(file, encoding, errors=MARK_UNDECODABLE), first - 1
+    try:
+        while line := text.readline(MAX_RECORD_SIZE + 1):
+            number += 1
+            if len(line) > MAX_RECORD_SIZE:
+                raise too_large(f"{path}, line {number},")
+            if _UNDECODABLE in line:
+                on_bad(path, number, undecodable(encoding))
+            else:
+                # Files joined with `cat` have a byte order mark in the middle too.
+                yield number, line.lstrip("\ufeff")
+    except UnicodeError as error:
+        raise UserError(f"{path} cannot be read as {encoding} ({error}). Give another --encoding.") from None
+    text.detach()  # Or it would close the file, which its owner still checks.

@@ -126,6 +126,12 @@ class Tally:
         self.skipped.update(other.skipped)
         self.bad_lines = (self.bad_lines + other.bad_lines)[:SHOWN_BAD_LINES]
 
+    def take(self) -> "Tally":
+        """The counts so far. These start again from zero."""
+        taken = Tally(self.strict, self.read, self.kept, self.skipped, self.bad_lines)
+        self.read, self.kept, self.skipped, self.bad_lines = 0, 0, Counter(), []
+        return taken
+
     def to_json(self) -> dict[str, Any]:
         skipped = dict(sorted(self.skipped.items()))
         return {"read": self.read, "kept": self.kept, "skipped": skipped, "bad_lines": self.bad_lines}

@@ -205,7 +205,7 @@ def test_a_build_killed_again_and_again_ends_with_the_same_bytes(corpus, tmp_pat
     out, kills, allowance = tmp_path / "set", 0, 5
     out.mkdir()  # Publishing into a folder takes more steps than one rename.
     while True:
-        merging = len(list(tmp_path.rglob("built-*/*.json"))) == 4
+        merging = len(list(tmp_path.rglob("built-*/*.json"))) >= 4
         allowance += merging
         ended = apart(_build_until_killed, corpus[0], out, allowance)
         if ended.code != -signal.SIGKILL:

@@ -31,6 +31,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         path = self.server.folder / name
         if not path.is_file():
             self.send_error(404)
+        elif isinstance(fault, int):
+            self.send_error(fault)
         elif fault != "hang up":
             content = path.read_bytes()
             self.send_response(200)
@@ -78,7 +80,7 @@ def cached(folder):
 
 
 def test_dropped_connections_change_nothing(server, finished_set, tmp_path):
-    faults = ["hang up", "drop", "stop silently", "garble"]
+    faults = ["hang up", "drop", "stop silently", "garble", 429, 503]
     server.faults.default_factory = lambda: list(faults)
     assert batches(server.url, tmp_path) == batches(finished_set)
     assert set(server.requests.values()) == {len(faults) + 1}
@@ -169,13 +171,17 @@ def test_a_cached_copy_that_went_bad_is_fetched_again(server, tmp_path):
     assert batches(server.url, tmp_path) == expected
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("drop", "status 18"), ("garble", "damaged"), (None, "no such file")])
-def test_a_shard_that_never_arrives_is_named(server, tmp_path, fault, cause):
+@pytest.mark.parametrize(
+    ("fault", "cause", "exit_code"),
+    [("drop", "status 18", 1), (502, "answered 502", 1), ("garble", "damaged", 2), (None, "no such file", 2)],
+)
+def test_a_shard_that_never_arrives_is_named(server, tmp_path, fault, cause, exit_code):
     server.faults[FIRST] = [fault] * 99
     if fault is None:
         (server.folder / FIRST).unlink()
     with pytest.raises(UserError, match=f"Cannot fetch {server.url}/{FIRST}: .*{cause}") as caught:
         ShardSet(server.url, ShardCache(str(tmp_path))).read_block("train", 0)
+    assert caught.value.exit_code == exit_code
     assert "curl" not in str(caught.value)  # Its command line can hold an access token.
     assert not cached(tmp_path)
 

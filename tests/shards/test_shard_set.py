@@ -1,5 +1,6 @@
 """Opening a shard set that is damaged, or a stranger's."""
 
+import errno
 import hashlib
 import io
 import json
@@ -8,11 +9,13 @@ import pickle
 import random
 import shutil
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from polyenc_core.errors import UserError
+from polyenc_core import retries
+from polyenc_core.errors import RunFailed, UserError
 from shards.report import show_contents, show_counts
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
@@ -161,3 +164,25 @@ def test_fuzzed_manifests(folder):
         rewrite(folder, {**manifest, key: with_odd_value(manifest[key], rng)})
         outcomes.add(is_usable(folder))
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO])
+def test_a_fault_that_may_pass_is_tried_again_and_then_exits_1(finished_set, monkeypatch, number):
+    real, faults, shard_set = Path.open, [], ShardSet(str(finished_set))
+    expected = ShardSet(str(finished_set)).read_block("train", 0).tokens.tolist()
+
+    def opening(self, *args, **options):
+        if faults:
+            raise OSError(faults.pop(), os.strerror(number), str(self))
+        return real(self, *args, **options)
+
+    monkeypatch.setattr(retries, "PAUSES", (0, 0))
+    monkeypatch.setattr(Path, "open", opening)
+    for read in (lambda: shard_set.tokenizer, shard_set.check_present, shard_set.verify):
+        faults += [number] * 2
+        read()
+        assert not faults
+    faults += [number] * 5
+    with pytest.raises(RunFailed, match=rf"train-000000\.tar: {os.strerror(number)}"):
+        shard_set.read_block("train", 0)
+    assert shard_set.read_block("train", 0).tokens.tolist() == expected

@@ -65,7 +65,7 @@ def test_tasks_run_side_by_side_from_the_command_line(dumps, saved, conversation
 
 
 def test_each_input_is_decompressed_once(saved, tmp_path, monkeypatch):
-    content = json_lines({"turns": ["é", "b"], "padding": "x" * 100_000, "n": n} for n in range(200)).encode()
+    content = json_lines({"turns": [f"é {n}", "b" + " " * 100_000]} for n in range(200)).encode()
     corpus, counted = saved(COMPRESSORS["zst"](content)), Counter()
 
     def counting(read):

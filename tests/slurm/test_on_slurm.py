@@ -344,6 +344,31 @@ def test_an_array_waits_for_a_requeued_task(cluster, conversations, tmp_path):
     assert cluster.field(f"{scatter}_0", "Restarts") == "0"
 
 
+# Each of the first three starts saves one checkpoint, and then gets Slurm's warning of the time limit.
+SHORT_OF_TIME = """import os, subprocess, sys, time
+from polyenc.cli import main
+from shards.build import segments, spill
+segments.SEGMENT_BYTES, spill.BUFFER_BYTES, spill.FRAME_BYTES, save = 2000, 0, 0, spill.Spill.checkpoint
+def checkpoint(*args):
+    save(*args)
+    if int(os.environ.get("SLURM_RESTART_COUNT", 0)) < 3:
+        task = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
+        subprocess.run(["scancel", "--batch", "--signal=USR1", task], check=True)
+        time.sleep(120)
+spill.Spill.checkpoint = checkpoint
+sys.exit(main(sys.argv[4:]))"""
+
+
+def test_an_array_task_finishes_one_input_over_several_time_limits(cluster, conversations, small_shards, tmp_path):
+    flags = ("--vocab-size", 400, "--max-tokens", 48, "--set", "valid_share=0.1")
+    argv = ("--array", 2, *launcher(sys.executable, "-c", SHORT_OF_TIME), "--", "shard", conversations, *flags)
+    assert_ends(cluster, submit(cluster, *argv, "--out", "shards", cwd=tmp_path), "COMPLETED")
+    logs = "".join(path.read_text() for path in (tmp_path / "shards.slurm").glob("*_0.log"))
+    assert logs.count("reached its time limit, and requeues itself") == logs.count("Interrupted.") == 3
+    assert len(set(re.findall(r"Resuming .* at line (\d+)", logs))) == 3
+    assert (tmp_path / "shards/train-000000.tar").read_bytes() == (small_shards / "train-000000.tar").read_bytes()
+
+
 def test_the_printed_stages_of_an_array_give_the_same_shards(cluster, conversations, small_shards, tmp_path):
     flags = ("--vocab-size", 400, "--max-tokens", 48, "--set", "valid_share=0.1")
     argv = ("submit", "--array", 2, "--dry-run", "--", "shard", conversations, "--out", "shards", *flags)

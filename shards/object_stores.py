@@ -1,0 +1,88 @@
+"""S3 and its kin, through fsspec. Each store's own client finds its keys and its endpoint."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from polyenc_core.errors import TransientError, UserError, first_line, status_may_pass
+from polyenc_core.retries import retrying
+from polyenc_core.urls import is_url, redact
+
+T = TypeVar("T")
+_WEBDATASET_SCHEMES = ("file", "pipe", "http", "https", "sftp", "ftps", "scp", "ais", "gs", "htgs", "hf")
+_CURE = (
+    "Check the address, the keys and the endpoint (for S3: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL)."
+)
+
+
+def uses_fsspec(location: str) -> bool:
+    return is_url(location) and location.partition(":")[0] not in _WEBDATASET_SCHEMES
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    """With the URL's path there. It is looked up for each use, since a client does not survive a fork."""
+    import fsspec
+
+    scheme = url.partition(":")[0]
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ValueError:
+        raise UserError(f"The scheme of {redact(url)} is unknown. To read from it, write pipe:COMMAND {{}}.") from None
+    except ImportError as error:
+        cure = "pip install 'polyenc[s3]'" if scheme in ("s3", "s3a") else first_line(error)
+        raise UserError(f"{redact(url)} needs a library that is not installed: {cure}") from None
+    system, path = fsspec.url_to_fs(url, use_listings_cache=False)
+    return system, path
+
+
+def may_pass(error: BaseException) -> bool:
+    """The server's answer decides, if there was one. The clients raise OSError for a 400 as for a 500."""
+    answer = getattr(error.__cause__ or error, "response", None)
+    if isinstance(answer, dict) and (status := answer.get("ResponseMetadata", {}).get("HTTPStatusCode")):
+        return status_may_pass(status)
+    is_setting = any(word in type(error).__name__ for word in ("Credential", "Validation", "Profile"))
+    return not is_setting and not isinstance(error, FileNotFoundError | PermissionError | ValueError)
+
+
+class ObjectStore:
+    """The files below one URL. A fault that may pass is tried again."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/")
+
+    def _call(self, verb: str, name: str, action: Callable[[Any, str], T], if_absent: Any = ...) -> T:
+        url = f"{self._url}/{name}".rstrip("/")
+
+        def attempt() -> T:
+            system, path = file_system(url)
+            try:
+                return action(system, path)
+            except Exception as error:  # Each store has its own kinds.
+                if isinstance(error, FileNotFoundError) and if_absent is not ...:
+                    return if_absent  # type: ignore[no-any-return]
+                problem, passes = f"Cannot {verb} {redact(url)}: {first_line(error).rstrip('.')}", may_pass(error)
+            # Outside the handler, or the client's EIO would make every refusal look like a passing fault.
+            raise TransientError(problem) if passes else UserError(f"{problem}. {_CURE}")
+
+        return retrying(attempt)
+
+    def sizes(self) -> dict[str, int]:
+        """Of the files here and one folder down, by their names below the URL."""
+
+        def listing(system: Any, path: str) -> dict[str, int]:
+            found = system.find(path, maxdepth=2, detail=True)
+            return {name.removeprefix(f"{path}/"): details["size"] for name, details in found.items()}
+
+        return self._call("list", "", listing, {})
+
+    def read(self, name: str) -> bytes | None:
+        return self._call("read", name, lambda system, path: bytes(system.cat_file(path)), None)
+
+    def write(self, name: str, content: bytes) -> None:
+        self._call("write", name, lambda system, path: system.pipe_file(path, content))
+
+    def upload(self, file: Path, name: str) -> None:
+        self._call("write", name, lambda system, path: system.put_file(str(file), path))
+
+    def remove(self, name: str) -> None:
+        self._call("remove", name, lambda system, path: system.rm_file(path), None)
