@@ -21,7 +21,7 @@ from pretrain.engine.divergence import LossWatch
 from pretrain.engine.job import Job
 from pretrain.engine.recipes import GIVEN, PARENT, Values, overlay
 from pretrain.engine.saving.checkpoints import shard_files
-from pretrain.engine.saving.run_folder import JobPlan, RunFolder, log_text, stored_settings
+from pretrain.engine.saving.run_folder import JobPlan, RunFolder, extended_at, log_text, stored_settings
 from pretrain.engine.training_state import TrainingState
 from shards.formats import RUN
 
@@ -220,8 +220,10 @@ def copy_from_parent(job: JobPlan, run: RunFolder) -> None:
                 write_text(copy, retrying(partial(log_text, source, step)))
         except (OSError, UserError) as error:
             warn(f"The logs lack the parent's steps: {error}")
+    description = parent.description()
     if not inputs and before.keys() <= _SAME_LOSS:  # Dropout and rounding depend on the micro-batch.
-        run.update(micro_batch_tokens=parent.description()["micro_batch_tokens"])
+        run.update(micro_batch_tokens=description["micro_batch_tokens"])
+    run.update(extended_at=extended_at(description, job))
     own = job.config.defining()
     changes = [f"another {name}" for name in inputs] + [
         f"{key} {value} → {own.get(key)}" for key, value in before.items()

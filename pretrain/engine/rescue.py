@@ -54,6 +54,8 @@ def end_diverged_run(cause: str, job: JobPlan, run: RunFolder, progress: Trainin
         advice.append("To train on regardless, add --set spike_steps=null to the run's own command.")
     elif job.config.precision != "fp32":
         advice.append("If half precision was, add --precision fp32.")
+    if job.config.shown() != job.config.model_dump(mode="json"):
+        advice.append("Add the run's --redact patterns or its URLs, since a run stores no secrets.")
     raise RunFailed(
         f"The run has diverged. {cause}. {before if from_step else 'No checkpoint is from before that.'}\n"
         f"This starts a new run from step {from_step:,}, past the batches since then and with a lower learning rate:\n"

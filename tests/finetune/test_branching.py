@@ -70,7 +70,8 @@ def test_a_run_that_stopped_early_continues_with_a_longer_length_or_more_patienc
     assert "Finished at step 4. Validation had stopped" in polyenc(*words, "--out", run).err
     shutil.copytree(run, copy)
     assert "already finished" in polyenc(*words, "--out", run).err
-    assert "Finished at step 6. Validation had stopped" in polyenc(*words, "--out", run, "--steps", 20).err
+    for longer in (["finetune", "--from", run, "--out", tmp_path / "branch"], [*words, "--out", run]):
+        assert "Finished at step 6. Validation had stopped" in polyenc(*longer, "--steps", 20).err
     shutil.rmtree(copy / "checkpoints/step-2")
     assert "Finished at step 8. The model of step 2" in polyenc(*words, "--out", copy, "--set", "patience=null").err
     assert content_of(copy, 8)["progress"]["best_step"] == 2

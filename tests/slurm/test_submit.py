@@ -43,6 +43,12 @@ def test_the_papers_run_needs_neither_slurm_nor_a_gpu_to_be_checked(dry_run, sma
     subprocess.run(["bash", "-n"], input=ended.out, text=True, check=True, timeout=60)
 
 
+def test_a_branch_is_checked_against_its_parent_which_may_still_be_in_the_queue(dry_run, small_encoder):
+    ended = dry_run("--", "pretrain", "--from", small_encoder.parent, "--steps", 9, "--out", "R")
+    assert f"step 4 of {small_encoder.parent}" in ended.err and "--from" in ended.out
+    assert "--from later" in dry_run("--after", 7, "--", "pretrain", "--from", "later", "--out", "R").out
+
+
 def test_the_plan_warns_of_a_set_that_is_repeated_and_of_too_little_memory(dry_run, small_shards, tmp_path):
     tokens = json.loads((small_shards / "manifest.json").read_bytes())["train"]["tokens"]
     (tmp_path / "rare").symlink_to(small_shards)

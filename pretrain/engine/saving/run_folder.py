@@ -108,6 +108,13 @@ def _ending(job: JobPlan) -> Values:
     return {key: value for key, value in job.config.defining().items() if key in _ENDING_KEYS}
 
 
+def extended_at(description: Json, job: JobPlan) -> int | None:
+    """The step at which a run had stopped early before it was made longer. Its patience starts again there."""
+    finished = description.get("finished") or {}
+    is_extended = finished.get("stopped_early") and job.total_steps > description["total_steps"]
+    return finished["step"] if is_extended else description.get("extended_at")
+
+
 class RunFolder:
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         self.path = path
@@ -236,12 +243,11 @@ class RunFolder:
             self.checkpoints.remove_unfinished()
         write_text(self._settings, settings_text(job.config))
         before, ending = self.description(), _ending(job)
-        if (before.get("finished") or {}).get("stopped_early") and job.total_steps > before["total_steps"]:
-            facts["extended_at"] = before["finished"]["step"]
         self.update(
             id=before.get("id") or uuid.uuid4().hex,
             settings={**before["settings"], **ending},
             started_in=str(Path.cwd()),
+            extended_at=extended_at(before, job),
             finished=None,
             diverged=None,
             total_steps=job.total_steps,
