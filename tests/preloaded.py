@@ -11,6 +11,7 @@ for name in (
     "pretrain.export",
     "pretrain.task",
     "pytest",
+    "transformers.models.bert.modeling_bert",
     "webdataset",
 ):
     importlib.import_module(name)
