@@ -12,5 +12,6 @@ first, *_, last = read_log(RunFolder(demo / "pretrain").validation)
 assert last["mlm_loss"] < first["mlm_loss"] - 1.5, (first, last)
 command = own_command(["evaluate", str(demo / "poly"), "--data", str(demo / "held-out.jsonl"), "--json"])
 figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-assert figures["recall@1"] >= 2 * figures["baselines"]["chance"]["recall@1"], figures
-print(f"The demo's R@1 of 20 is {figures['recall@1']:.1%}.")
+bm25 = figures["baselines"]["bm25"]["recall@1"]
+assert figures["recall@1"] >= bm25 + 0.08, figures
+print(f"The demo's R@1 of 20 is {figures['recall@1']:.1%}, and BM25's {bm25:.1%}.")

@@ -2,52 +2,133 @@
 
     python -m benchmarks.transfer --prose FILE... --conversation FILE... --train FILE --test FILE --out DIR
 
-One tokenizer serves three tiny BERTs: one untrained, and two pre-trained on equal tokens. Each is then fine-tuned in
-the same two ways. Chit-Chat joins the conversations. An interrupted benchmark resumes where it stopped.
+One tokenizer serves tiny encoders that are pre-trained in several ways, and Chit-Chat joins the conversations. Each
+encoder then becomes a poly-encoder. DIR/results keeps a file for each finished run, and the same command does the rest.
 """
 
 import argparse
+import json
 import os
+import statistics
 import subprocess
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.accuracy import BATCH, CONTEXT_TOKENS, EPOCHS
+from finetune.evaluation.report import metric_cell
 from polyenc.commands.demo import write_conversations
-from polyenc_core.console import show_table
+from polyenc_core.console import say, show_table
 from polyenc_core.processes import own_command, usable_cores
+from polyenc_core.storage import write_json
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from shards.shard_set import ShardSet
 
-BATCH_TOKENS = 4096
-# The defaults expect a well-trained encoder, and freeze its embeddings. The demo's settings are for one that is not.
-FINETUNINGS = {
-    "defaults": "",
-    "all-weights": "--lr 1e-3 --set code_range=1 --set shared_tower=true --set freeze_embeddings=false",
+VOCABULARY, PAIR_TOKENS, BATCH_TOKENS = 8192, 64, 4096
+
+
+class Method(NamedTuple):
+    label: str
+    corpus: str
+    pretraining: str
+    finetuning: str = ""
+
+
+METHODS = {
+    "dialogue": Method("dialogue", "conversation", "dialogue"),
+    "prose": Method("prose", "prose", "prose"),
+    # Its fine-tuning is given the settings that the others get by default, since they suit it better too.
+    "paper": Method(
+        "the paper's objectives",
+        "conversation",
+        f"--global-batch-tokens {BATCH_TOKENS} --set objectives=joint --set schedule=linear",
+        f"--lr 1e-3 --max-context-tokens {2 * PAIR_TOKENS} --set code_range=1 --set shared_tower=true "
+        "--set freeze_embeddings=false",
+    ),
 }
+# METHOD:MILLIONS_OF_TOKENS:SEED, the longest first.
+RUNS = ["paper:17:0", "dialogue:5:0", "dialogue:5:1", "dialogue:5:2", "prose:5:0", "dialogue:1.2:0", "paper:1.2:0"]
 
 
-def polyenc(*words, flags="", **options):
+def polyenc(*words, flags=""):
     # A thread for each run gets more out of the cores than all of them for one run at a time.
-    env = {**os.environ, "OMP_NUM_THREADS": "1"}
-    subprocess.run(own_command([*map(str, words), *flags.split()]), env=env, check=True, **options)
+    env, command = {**os.environ, "OMP_NUM_THREADS": "1"}, own_command([*map(str, words), *flags.split()])
+    return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout
 
 
-def pretrain(args, name):
-    out, steps = args.out / name, args.tokens // BATCH_TOKENS
-    # One step at a rate of next to nothing leaves the random weights.
-    data, length = (args.out / "prose", "--steps 1 --lr 1e-12") if name == "none" else (out, f"--steps {steps}")
-    settings = f"--size tiny --global-batch-tokens {BATCH_TOKENS} --log-steps 100 --set objectives=joint"
-    settings += f" --set warmup_steps={steps // 10} --set schedule=linear --set valid_tokens=30000"
-    polyenc("pretrain", "--data", data / "shards", "--out", out / "bert", flags=f"{settings} {length}")
+def write_shards(args, corpus_names):
+    chats = [args.out / "chit-chat-1.jsonl", args.out / "chit-chat-2.jsonl"]
+    write_conversations(*chats)
+    corpora, tokenizer = {"prose": args.prose, "conversation": [*chats, *args.conversation]}, args.out / "tokenizer"
+    polyenc("tokenizer", *corpora["prose"], *corpora["conversation"], "--out", tokenizer, "--vocab-size", VOCABULARY)
+    for name in corpus_names:
+        polyenc(
+            "shard", *corpora[name], "--tokenizer", tokenizer, "--out", args.out / name, "--max-tokens", PAIR_TOKENS
+        )
 
 
-def finetune(args, name, way):
-    out = args.out / name
-    budget = f"--epochs {EPOCHS} --global-batch-size {BATCH} --max-context-tokens {CONTEXT_TOKENS} --log-steps 100"
-    files = ("--train", args.train, "--init", out / "bert", "--out", out / way)
-    polyenc("finetune", *files, flags=f"{budget} --set valid_epochs=99 {FINETUNINGS[way]}", stdout=subprocess.DEVNULL)
+def result_file(args, run):
+    return args.out / "results" / f"{run.replace(':', '-')}.json"
+
+
+def measure(args, run):
+    name, millions, seed = run.split(":")
+    method, folder = METHODS[name], args.out / result_file(args, run).stem
+    encoder, ranker, steps = folder / "encoder", folder / "poly", int(float(millions) * 1e6) // BATCH_TOKENS
+    # Validation waits for the end, so that the clock shows training.
+    quiet = f"--log-steps 100 --set valid_steps={steps} --set valid_tokens=20000"
+    flags = f"{method.pretraining} --size tiny --steps {steps} --seed {seed} {quiet}"
+    polyenc("pretrain", "--data", args.out / method.corpus, "--out", encoder, flags=flags)
+    flags = f"--seed {seed} --log-steps 100 {method.finetuning}"
+    polyenc("finetune", "--train", args.train, "--init", encoder, "--out", ranker, flags=flags)
+    *_, last = read_log(RunFolder(encoder).metrics)
+    result = {
+        "method": name,
+        "seed": int(seed),
+        "millions": float(millions),
+        "tokens": last["tokens"],
+        "seconds": last["hours"] * 3600,
+        "held_out": max(line["recall@1"] for line in read_log(RunFolder(ranker).validation)),
+        "test": json.loads(polyenc("evaluate", ranker, "--data", args.test, "--json")),
+    }
+    write_json(result_file(args, run), result)
+
+
+def plot(recalls, bm25, path):
+    """`recalls` has each seed's R@1 in percent, by method and by millions of tokens."""
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(6, 3.6), layout="constrained").subplots()
+    for name, by_tokens in recalls.items():
+        means = [statistics.mean(seeds) for seeds in by_tokens.values()]
+        (line,) = axes.plot(list(by_tokens), means, marker="o", label=METHODS[name].label)
+        for millions, seeds in by_tokens.items():
+            axes.scatter([millions] * len(seeds), seeds, marker="_", color=line.get_color())
+    axes.axhline(bm25, color="grey", linestyle="--", label="BM25")
+    ticks = sorted({millions for by_tokens in recalls.values() for millions in by_tokens})
+    axes.set(xscale="log", xlabel="Pre-training tokens", ylabel="R@1 of 20 after fine-tuning (%)", ylim=(0, None))
+    axes.set_xticks(ticks, [f"{millions:g}M" for millions in ticks])
+    axes.minorticks_off()
+    axes.legend(loc="lower right")
+    axes.figure.savefig(path, dpi=130)
+
+
+def report(args):
+    results = [json.loads(path.read_bytes()) for path in (args.out / "results").glob("*.json")]
+    results.sort(key=lambda result: (result["method"], result["millions"], result["seed"]))
+    rows, recalls = [], defaultdict(lambda: defaultdict(list))
+    for result in results:
+        figures = f"{result['seconds']:.0f}", f"{100 * result['held_out']:.1f}", metric_cell(result["test"], "recall@1")
+        rows.append((result["method"], f"{result['tokens']:,}", result["seed"], *figures))
+        recalls[result["method"]][result["millions"]].append(100 * result["test"]["recall@1"])
+    show_table(rows, ("pre-training", "tokens", "seed", "seconds", "held-out R@1", "test R@1"))
+    for name, by_tokens in recalls.items():
+        for millions, seeds in by_tokens.items():
+            if len(seeds) > 1:
+                say(f"{name} at {millions:g}M tokens: {statistics.mean(seeds):.1f}, the mean of {len(seeds)} seeds.")
+    bm25, path = 100 * results[0]["test"]["baselines"]["bm25"]["recall@1"], args.out / "transfer.png"
+    plot(recalls, bm25, path)
+    say(f"BM25 gets {bm25:.1f}. The plot is {path}.")
 
 
 def main():
@@ -56,28 +137,15 @@ def main():
     parser.add_argument("--conversation", nargs="*", default=[])
     parser.add_argument("--train", required=True)
     parser.add_argument("--test", required=True)
-    parser.add_argument("--tokens", type=int, default=17_000_000, help="Of each pre-training.")
+    parser.add_argument("--runs", nargs="+", default=RUNS, metavar="METHOD:MILLIONS:SEED", help="Default: %(default)s")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    chats = [args.out / "chit-chat-1.jsonl", args.out / "chit-chat-2.jsonl"]
-    write_conversations(*chats)
-    corpora, tokenizer = {"prose": args.prose, "conversation": [*chats, *args.conversation]}, args.out / "tokenizer"
-    polyenc("tokenizer", *corpora["prose"], *corpora["conversation"], "--out", tokenizer, flags="--vocab-size 8192")
-    for name, inputs in corpora.items():
-        polyenc("shard", *inputs, "--tokenizer", tokenizer, "--out", args.out / name / "shards", "--max-tokens", 144)
-    names = [*corpora, "none"]
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        list(pool.map(partial(pretrain, args), names))
-        runs = [(name, way) for way in FINETUNINGS for name in names]
-        list(pool.map(lambda run: finetune(args, *run), runs))
-    rows = []
-    for name in corpora:
-        *_, last = read_log(RunFolder(args.out / name / "bert").validation)
-        tokens = ShardSet(str(args.out / name / "shards")).manifest["train"]["tokens"]
-        rows.append((name, tokens, f"{last['mlm_loss']:.2f}", f"{last['next_accuracy']:.1%}"))
-    show_table(rows, ("corpus", "tokens in an epoch", "held-out MLM loss", "next-prediction accuracy"))
-    polyenc("evaluate", *(args.out / name / way for name, way in runs), "--data", args.test)
+    (args.out / "results").mkdir(parents=True, exist_ok=True)
+    if waiting := [run for run in args.runs if not result_file(args, run).exists()]:
+        write_shards(args, {METHODS[run.partition(":")[0]].corpus for run in waiting})
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            list(pool.map(partial(measure, args), waiting))
+    report(args)
 
 
 if __name__ == "__main__":

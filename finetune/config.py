@@ -11,6 +11,7 @@ from pydantic import field_validator, model_validator
 
 from finetune.ranking.heads import HEADS
 from finetune.ranking.heads.head import CodeKind, Head, Reduction
+from finetune.ranking.trained_parts import ContrastivePretraining
 from finetune.tasks import has_random_negatives
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.settings import Rule, one_of, setting
@@ -19,6 +20,9 @@ from pretrain.engine.config import TrainingConfig
 # Small enough for a CPU, trained to match sentences, and it knows some fifty languages, Korean among them.
 DEFAULT_INIT = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _FEW_EXAMPLES = 50_000
+# A rule of thumb: released encoders have seen many times more tokens than this.
+_FEW_TOKENS = 1_000_000_000
+_LIGHT = "a lightly trained encoder"
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,14 @@ class Facts:
     # The pooling that the encoder was trained with, and that of its head if it is a reranker.
     own_reduction: Reduction
     reranker_reduction: Reduction | None
+    contrastive: ContrastivePretraining | None
     # Counted after `ENCODER_RULES` are applied, since reading the data needs their keys.
     examples: int = 0
+
+    @property
+    def is_lightly_trained(self) -> bool:
+        """Such an encoder has most of its learning still ahead."""
+        return bool(self.contrastive and self.contrastive.from_scratch and self.contrastive.tokens < _FEW_TOKENS)
 
 
 def _by_head(key: str) -> str:
@@ -45,7 +55,14 @@ def _candidate_tokens(config: "FinetuneConfig", facts: Facts) -> int:
 
 def _context_tokens(config: "FinetuneConfig", facts: Facts) -> int:
     taken = _candidate_tokens(config, facts) if config.head.reads_pairs else 0
-    return min(config.max_context_tokens, facts.text_tokens - taken)
+    # An encoder that has only ever read short texts makes little of much longer ones.
+    known = 2 * facts.contrastive.longest_pair if facts.contrastive and facts.contrastive.from_scratch else math.inf
+    return int(min(config.max_context_tokens, facts.text_tokens - taken, known))
+
+
+def _learning_rate(_: "FinetuneConfig", facts: Facts) -> float:
+    narrowest = 1e-3 if facts.is_lightly_trained else 5e-4
+    return float(f"{narrowest * min(1, 128 / facts.width) ** 1.5:.2g}")
 
 
 def _hard_negatives(config: "FinetuneConfig", _: Facts) -> int:
@@ -69,7 +86,10 @@ def _warmup_steps(config: "FinetuneConfig", facts: Facts) -> int:
 
 ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
     "max_candidate_tokens": Rule("72, or what the encoder has room for", _candidate_tokens),
-    "max_context_tokens": Rule("360, or what the encoder has room for", _context_tokens),
+    "max_context_tokens": Rule(
+        "360, or what the encoder has room for; after contrastive pre-training from scratch, at most twice its pairs",
+        _context_tokens,
+    ),
     "keep_head": Rule(
         "true for a cross-encoder whose --init is a reranker",
         lambda config, facts: config.head.reads_pairs and facts.reranker_reduction is not None,
@@ -78,10 +98,10 @@ ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
         "the pooling that --init was trained with, or else mean",
         lambda config, facts: (config.keep_head and facts.reranker_reduction) or facts.own_reduction,
     ),
-    "lr": Rule(
-        "by width: 5e-4 up to 128, 9.6e-5 at 384, 3.4e-5 at 768",
-        lambda _, facts: float(f"{5e-4 * min(1, 128 / facts.width) ** 1.5:.2g}"),
-    ),
+    "lr": Rule(f"by width: 5e-4 up to 128, 9.6e-5 at 384, 3.4e-5 at 768; twice that for {_LIGHT}", _learning_rate),
+    # Its one tower has learnt to match the two sides, and two would drift apart.
+    "shared_tower": Rule("true after contrastive pre-training", lambda _, facts: facts.contrastive is not None),
+    "code_range": Rule(f"8, or 1 for {_LIGHT}", lambda _, facts: 1.0 if facts.is_lightly_trained else 8.0),
     "hard_negatives": Rule(
         f"{_by_head('hard_negatives')}; 0 for a dual encoder if the data set drew them at random", _hard_negatives
     ),
@@ -100,7 +120,8 @@ DATA_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
     ),
     # Where most words come only a few times, the towers would memorise them, and drift apart.
     "freeze_embeddings": Rule(
-        f"true below {_FEW_EXAMPLES:,} examples", lambda _, facts: facts.examples < _FEW_EXAMPLES
+        f"true below {_FEW_EXAMPLES:,} examples, except for {_LIGHT}",
+        lambda _, facts: facts.examples < _FEW_EXAMPLES and not facts.is_lightly_trained,
     ),
     # A few hundred steps are over before dropout helps.
     "dropout": Rule(

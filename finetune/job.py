@@ -15,12 +15,18 @@ from finetune.formats import RANKER
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.heads import HEADS
 from finetune.ranking.texts import TextFormat
-from finetune.ranking.trained_parts import own_reduction, reranker_head, reranker_reduction, unused_parts
+from finetune.ranking.trained_parts import (
+    contrastive_pretraining,
+    own_reduction,
+    reranker_head,
+    reranker_reduction,
+    unused_parts,
+)
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, fingerprint, write_json
 from pretrain.engine.job import Job, ModelShape, Task
-from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
+from pretrain.engine.recipes import Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.model_files import check_vocabulary, model_fingerprint, read_encoder_config, usable_positions
 from shards.locating import locate_model
@@ -39,13 +45,7 @@ _just_read: dict[str, TaskData] = {}
 
 def given_values(recipe: str | None, flags: Values) -> Values:
     """A recipe's section with the name of a head, such as `poly`, applies only with that --arch."""
-    values = read_recipe(recipe, RECIPES)
-    sections = {arch: values.pop(arch, None) or {} for arch in HEADS}
-    for section in (values, *sections.values()):
-        if not isinstance(section, dict):
-            raise UserError(f"{recipe}: {', '.join(HEADS)} must each hold lines of `key: value`.")
-        for key in section:
-            FinetuneConfig.check_key(key, str(recipe))
+    values, sections = read_sections(recipe, RECIPES, FinetuneConfig, HEADS)
     arch = str(flags.get("arch", values.get("arch", FinetuneConfig.model_fields["arch"].default)))
     if "codes" in flags and arch in HEADS and not HEADS[arch].uses_codes:
         raise UserError(f"--codes is for a poly-encoder, and --arch is {arch}. Drop one of them.")
@@ -95,6 +95,7 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
         text_tokens=positions - (special.pair_specials if reads_pairs else special.single_specials),
         own_reduction=own_reduction(folder, model) or "mean",
         reranker_reduction=reranker_reduction(model) if reranker_head(model) else None,
+        contrastive=contrastive_pretraining(folder),
     )
     config, _ = resolve(FinetuneConfig, values, stored, ENCODER_RULES, facts)
     head_config = _head_config(config, tokenizer, model)

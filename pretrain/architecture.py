@@ -8,7 +8,7 @@ from pretrain.model.model_files import usable_positions
 from shards.shard_set import ShardSet
 
 # They describe a model from scratch. With --init they can only be checked.
-ARCHITECTURE_KEYS = ("encoder", "size", "layers", "width", "heads", "positions")
+ARCHITECTURE_KEYS = ("encoder", "size", "layers", "width", "heads", "positions", "embedding_std")
 HEAD_WIDTH, _MIN_POSITIONS = 64, 512
 
 
@@ -57,5 +57,7 @@ def check_architecture(config: PretrainConfig, model: Json) -> None:
     for key, value in actual.items():
         if key in config.model_fields_set and (asked := getattr(config, key)) not in (None, value):
             raise UserError(f"--init {config.init} has {key} {value}, not {asked}. Leave out --{key}.")
+    if config.embedding_std:
+        raise UserError(f"--init {config.init} has trained embeddings already. Leave out embedding_std.")
     if config.size and _layers_and_width(model, config.size) != (actual["layers"], actual["width"]):
         raise UserError(f"--init {config.init} is not of --size {config.size}. Leave out --size.")

@@ -99,6 +99,9 @@ class PretrainConfig(TrainingConfig):
     positions: int | None = setting(
         None, "The most tokens in a text.", auto="512, or the shards' longest pair if that is more", flag="N", ge=1
     )
+    embedding_std: float | None = setting(
+        None, "The standard deviation of new word embeddings, if it differs from that of other weights.", gt=0
+    )
     global_batch_tokens: int = setting(32_000, "Tokens in a step, over all ranks, on average.", flag="N", ge=1)
     objectives: str = one_of(
         ChainMap[str, Any](OBJECTIVES, MIXTURES),

@@ -1,11 +1,13 @@
 """A checkpoint as Hugging Face's own pre-training model."""
 
+import shutil
 from pathlib import Path
 
 from polyenc_core.storage import staged
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.formats import ENCODER
+from pretrain.model.model_files import TEXT_LENGTH_FILE
 from pretrain.model_card import provenance, save_with_tokenizer, write_card
 from pretrain.pretraining_model import starting_model
 
@@ -24,5 +26,7 @@ def export_encoder(run: RunFolder, checkpoint: Path, out: Path) -> None:
     )
     with staged(out, ENCODER) as folder:
         save_with_tokenizer(model, run, folder)
+        if (run.model_config / TEXT_LENGTH_FILE).exists():
+            shutil.copyfile(run.model_config / TEXT_LENGTH_FILE, folder / TEXT_LENGTH_FILE)
         write_card(folder, "library_name: transformers\npipeline_tag: fill-mask", summary, _USE, origin)
         ENCODER.seal(folder, origin)

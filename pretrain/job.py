@@ -15,14 +15,14 @@ from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from polyenc_core.urls import redact
 from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, new_model_config
-from pretrain.config import RULES, Facts, PretrainConfig, open_sets
+from pretrain.config import RULES, SIZES, Facts, PretrainConfig, open_sets
 from pretrain.data_position import cursors_of
 from pretrain.engine.job import Job, ModelShape, Task
-from pretrain.engine.recipes import Values, overlay, read_recipe, resolve
+from pretrain.engine.recipes import Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
-from pretrain.objectives import in_every_pass
+from pretrain.objectives import in_every_pass, splits_pairs
 from pretrain.probe import Probe
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
@@ -34,14 +34,17 @@ if TYPE_CHECKING:
     from pretrain.engine.cluster.ranks import Ranks
 
 RECIPES = Path(__file__).parent / "recipes"
+_FEW_NEGATIVES = 32
 
 
 def given_values(recipe: str | None, flags: Values) -> Values:
-    values = read_recipe(recipe, RECIPES)
-    for key in values:
-        PretrainConfig.check_key(key, str(recipe))
+    """A recipe's section with the name of a size, such as `tiny`, applies only to a model of that size from scratch."""
+    values, sections = read_sections(recipe, RECIPES, PretrainConfig, SIZES)
     if flags.get("init"):
         values = {key: value for key, value in values.items() if key not in ARCHITECTURE_KEYS}
+    elif not values.get("init"):
+        size = flags.get("size", values.get("size"))
+        values = overlay(values, sections.get("base" if size in (None, "auto") else str(size), {}))
     return overlay(values, flags)
 
 
@@ -148,6 +151,14 @@ class PretrainJob(Job):
         if config.data_kind and all(shard_set.kind != config.data_kind for shard_set in sets):
             names = ", ".join(shard_set.location for shard_set in sets)
             warn(f"The recipe is meant for {config.data_kind}, and {names} holds {sets[0].kind}.")
+        pair_counts = (shard_set.manifest["train"]["pairs"] for shard_set in sets)
+        by_set = zip(self._batch_fractions, pair_counts, self.set_tokens, strict=True)
+        pairs = self.step_tokens * sum(fraction * count / tokens for fraction, count, tokens in by_set)
+        if splits_pairs(config.objectives) and pairs < _FEW_NEGATIVES:
+            warn(
+                f"A step has only about {pairs:.0f} pairs, which are each other's negatives. Raise "
+                "--global-batch-tokens, or shard with a lower --max-tokens, such as 64."
+            )
         if self.total_steps < config.warmup_steps:
             warn(
                 f"The run ends at step {self.total_steps:,}, inside its warm-up of {config.warmup_steps:,} "

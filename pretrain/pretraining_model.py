@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, new_folder
+from polyenc_core.storage import Json, new_folder, write_json
 from pretrain.architecture import new_model_config
 from pretrain.config import PretrainConfig
 from pretrain.engine.job import ModelShape
 from pretrain.model.encoder import encode, load_pretrained, pack_layers, set_dropout
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.encoders.family import PretrainingHead
-from pretrain.model.model_files import usable_positions
+from pretrain.model.model_files import TEXT_LENGTH_FILE, usable_positions
 from pretrain.model.packing import Packed, to_device
 from pretrain.model.vocabulary_loss import AlignedDecoder
-from pretrain.objectives import OBJECTIVES
+from pretrain.objectives import OBJECTIVES, splits_pairs
 from pretrain.objectives.objective import InBatch
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
@@ -62,14 +62,21 @@ def write_model_config(folder: Path, config: PretrainConfig, sets: list[ShardSet
         model_config.save_pretrained(aside)
         values = model_config.to_dict()
         sets[0].tokenizer.save(aside, usable_positions(values), with_segments="type_vocab_size" in values)
+        if splits_pairs(config.objectives):
+            write_json(aside / TEXT_LENGTH_FILE, {"max_seq_length": max(shard_set.max_tokens for shard_set in sets)})
 
 
-def starting_model(config_folder: Path, init: str | None = None, announce: bool = False) -> Any:
+def starting_model(
+    config_folder: Path, init: str | None = None, announce: bool = False, embedding_std: float | None = None
+) -> Any:
     """Hugging Face's own pre-training model, with random weights or those of `init`."""
     model_config = _stored_config(config_folder)
     model_class = _model_class(model_config.to_dict())
     if init is None:
-        return model_class(model_config)
+        model = model_class(model_config)
+        if embedding_std:
+            nn.init.normal_(model.get_input_embeddings().weight, std=embedding_std)
+        return model
     model, missing = load_pretrained(model_class, locate_model(init), config=model_config)
     encoder = f"{model.base_model_prefix}."
     if lost := sorted(name for name in missing if name.startswith(encoder) and ".pooler." not in name):

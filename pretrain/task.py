@@ -62,7 +62,7 @@ class PretrainTask(Task):
     ) -> None:
         self._config, self._ranks = config, ranks
         sets = open_sets(config)
-        original = starting_model(run.model_config, config.init, announce=ranks.is_first)
+        original = starting_model(run.model_config, config.init, ranks.is_first, config.embedding_std)
         self.module = model = PretrainingModel(original)
         tune_for_training(original, config.activation_checkpointing, config.cpu_kernels)
         self.shape = shape_of(original.config, config, sets)
@@ -72,16 +72,15 @@ class PretrainTask(Task):
         self.most_counts = 1 + len(self._objectives)
         self._tokenizer = sets[0].tokenizer
         masking = Masking(config.mask_share, config.mask_whole_words, config.final_mask_share, total_steps)
-        self._stream = PairStream(
-            sets, config.global_batch_tokens, config.seed, config.weights, masking, cursors=cursors
-        )
+        stream = partial(PairStream, cut_apart=splits_pairs(config.objectives))
+        self._stream = stream(sets, config.global_batch_tokens, config.seed, config.weights, masking, cursors=cursors)
         self._probe = probe.start(run.model_config, ranks) if probe else None
         self._has_held_out = any(shard_set.manifest["valid"]["pairs"] for shard_set in sets)
         self.valid_steps = config.valid_steps if self._has_held_out or probe else None
         if self._has_held_out:
             # The seed and the share are fixed, so that steps and runs can be compared on the same masks.
             masking = Masking(config.final_mask_share or config.mask_share, config.mask_whole_words)
-            self._held_out = PairStream(sets, config.valid_tokens, 0, config.weights, masking, "valid")
+            self._held_out = stream(sets, config.valid_tokens, 0, config.weights, masking, "valid")
 
     def _corrupted(self, draw: Callable[..., PairBatch], objectives: list[str]) -> PairBatch:
         rows = [OBJECTIVES[name] for name in objectives]

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from finetune.ranking.heads.head import Classifier, Reduction
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
-from pretrain.model.model_files import usable_positions
+from pretrain.formats import ENCODER
+from pretrain.model.model_files import TEXT_LENGTH_FILE, usable_positions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -77,9 +78,23 @@ def prompts(folder: Path) -> list[str]:
 
 def trained_length(folder: Path) -> int:
     """The most tokens that a text should have, special tokens included."""
-    stated = _read(folder / "sentence_bert_config.json").get("max_seq_length")
+    stated = _read(folder / TEXT_LENGTH_FILE).get("max_seq_length")
     of_tokenizer = _read(folder / "tokenizer_config.json").get("model_max_length") or _USUAL_LENGTH
     return min(int(stated or min(of_tokenizer, _USUAL_LENGTH)), usable_positions(_read(folder / "config.json")))
+
+
+class ContrastivePretraining(NamedTuple):
+    tokens: int
+    longest_pair: int
+    from_scratch: bool
+
+
+def contrastive_pretraining(folder: Path) -> ContrastivePretraining | None:
+    """How `polyenc pretrain` trained this encoder, if it did so by matching the vectors of texts."""
+    if not ENCODER.is_at(folder) or not (folder / TEXT_LENGTH_FILE).exists():
+        return None
+    origin = ENCODER.read(folder)
+    return ContrastivePretraining(origin["tokens"], trained_length(folder), origin["settings"]["encoder"] is not None)
 
 
 def _has_projection(folder: Path, model: Json) -> bool:
@@ -96,7 +111,7 @@ def part_beyond_pooling(folder: Path, model: Json) -> str | None:
         return "a projection after the pooling"
     if any(prompts(folder)) and _read(folder / "1_Pooling" / "config.json").get("include_prompt") is False:
         return "include_prompt=false"
-    return "do_lower_case=true" if _read(folder / "sentence_bert_config.json").get("do_lower_case") else None
+    return "do_lower_case=true" if _read(folder / TEXT_LENGTH_FILE).get("do_lower_case") else None
 
 
 def is_classifier(model: Json) -> bool:

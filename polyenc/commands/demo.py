@@ -24,15 +24,10 @@ _HELD_OUT_EVERY = 25
 _CONTEXTS = ("Hi! How are you today?", "What are you studying?", "What is your favorite movie?")
 _SHARD = "--max-tokens 48 --set valid_share=0.02"
 _PRETRAIN = (
-    "--size tiny --steps 400 --global-batch-tokens 2048 --nproc 2 --zero-stage 2 --dropout 0 --save-steps 100 "
-    "--set warmup_steps=40 --set valid_steps=200 --set valid_tokens=20000"
+    "dialogue --size tiny --steps 400 --nproc 2 --zero-stage 2 --save-steps 100 "
+    "--set valid_steps=200 --set valid_tokens=10000"
 )
-_FINETUNE = (
-    "--arch poly --codes 16 --steps 600 --max-context-tokens 32 --max-candidate-tokens 24 --dropout 0 --save-steps 100 "
-    # The defaults expect a well-trained encoder. This one has most of its learning still ahead.
-    "--lr 1e-3 --set code_range=1 --set shared_tower=true "
-    "--set warmup_steps=30 --set valid_share=0.01 --set valid_epochs=0.1"
-)
+_TASK_EXAMPLES, _TASK_TURNS = 1000, 6
 
 
 def write_conversations(train: Path, held_out: Path) -> None:
@@ -42,6 +37,14 @@ def write_conversations(train: Path, held_out: Path) -> None:
     lines = [json.dumps({"turns": turns}) + "\n" for turns in map(list, ConversationDataset()) if len(turns) > 1]
     write_text(held_out, "".join(lines[::_HELD_OUT_EVERY]))
     write_text(train, "".join(line for number, line in enumerate(lines) if number % _HELD_OUT_EVERY))
+
+
+def _write_task(conversations: Path, task: Path) -> None:
+    """A small task, as users have: a reply from the middle of each of the longest conversations, and what led to it."""
+    dialogues = sorted((line["turns"] for line in read_log(conversations)), key=len, reverse=True)[:_TASK_EXAMPLES]
+    openings = (turns[: len(turns) // 2 + 1] for turns in dialogues)
+    examples = ({"context": context[-_TASK_TURNS:], "response": response} for *context, response in openings)
+    write_text(task, "".join(json.dumps(example) + "\n" for example in examples if example["response"].strip()))
 
 
 def _run_command(*words: object, flags: str = "", stdin: str | None = None, env: dict[str, str] | None = None) -> str:
@@ -83,7 +86,7 @@ def _open_folder(out: Path) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     out: Path = args.out
-    train, held_out = out / "train.jsonl", out / "held-out.jsonl"
+    train, held_out, task = out / "train.jsonl", out / "held-out.jsonl", out / "task.jsonl"
     tokenizer, shards, pretrained, bert, poly, index = (
         out / name for name in ("tokenizer", "shards", "pretrain", "bert", "poly", "index")
     )
@@ -96,10 +99,10 @@ def _run(args: argparse.Namespace) -> None:
     _run_command("tokenizer", train, "--out", tokenizer, flags="--vocab-size 4096" + overwrite)
     _run_command("shard", train, "--tokenizer", tokenizer, "--out", shards, flags=_SHARD + overwrite)
 
-    say("\n2. Pre-training a tiny BERT from scratch, on two ranks with ZeRO-2.")
+    say("\n2. Pre-training a tiny ModernBERT from scratch, on two ranks with ZeRO-2.")
     # Two ranks cannot share one GPU.
     on_cpu = {"CUDA_VISIBLE_DEVICES": ""} if count_gpus() == 1 else None
-    _run_command("pretrain", "--data", shards, "--out", pretrained, flags=_PRETRAIN + overwrite, env=on_cpu)
+    _run_command("pretrain", *_PRETRAIN.split(), "--data", shards, "--out", pretrained, flags=overwrite, env=on_cpu)
     first, *_, last = read_log(RunFolder(pretrained).validation)
     say(f"The held-out MLM loss went from {first['mlm_loss']:.2f} to {last['mlm_loss']:.2f}.")
 
@@ -107,7 +110,8 @@ def _run(args: argparse.Namespace) -> None:
     _run_command("export", pretrained, "--out", bert, flags=overwrite)
 
     say("\n4. Fine-tuning a poly-encoder, and measuring it on the held-out conversations.")
-    _run_command("finetune", "--train", train, "--init", bert, "--out", poly, flags=_FINETUNE + overwrite)
+    _write_task(train, task)
+    _run_command("finetune", "--train", task, "--init", bert, "--out", poly, flags=overwrite)
     _run_command("evaluate", poly, "--data", held_out)
     say("\nA model this small, trained for a minute or two, shows the pipeline and not its quality.")
 

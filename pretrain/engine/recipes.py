@@ -1,6 +1,6 @@
 """Where a key's value comes from: the command line, a recipe (a YAML file), the stored run, a rule or its default."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,20 @@ def read_recipe(name: str | None, shipped: Path) -> Values:
     if name not in recipes and not Path(name).is_file():
         raise UserError(f"{name} is neither a shipped recipe nor a file. {suggestion(name, recipes)}")
     return read_mapping(recipes.get(name, Path(name)))
+
+
+def read_sections(
+    name: str | None, shipped: Path, settings: type[Settings], sections: Collection[str]
+) -> tuple[Values, dict[str, Values]]:
+    """A recipe's own keys, and those of each section, which apply only to the head or the size of that name."""
+    values = read_recipe(name, shipped)
+    by_section = {section: values.pop(section, None) or {} for section in sections}
+    for keys in (values, *by_section.values()):
+        if not isinstance(keys, dict):
+            raise UserError(f"{name}: {', '.join(sections)} must each hold lines of `key: value`.")
+        for key in keys:
+            settings.check_key(key, str(name))
+    return values, by_section
 
 
 def overlay(below: Values, above: Values) -> Values:

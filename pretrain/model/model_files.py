@@ -8,6 +8,9 @@ from polyenc_core.storage import Json, fingerprint
 from pretrain.model.encoders import encoder_for
 from shards.text.inputs import content_fingerprint
 
+# Where an encoder whose pooled outputs were trained says on how many tokens, as in sentence-transformers.
+TEXT_LENGTH_FILE = "sentence_bert_config.json"
+
 
 def read_model_config(folder: Path, name: str) -> Json:
     try:

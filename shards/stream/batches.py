@@ -65,9 +65,13 @@ class PairStream:
         masking: Masking | None = None,
         split: str = "train",
         cursors: Sequence[Cursor] = (),
+        cut_apart: bool = False,
     ) -> None:
-        """`weights` are the sets' fractions of each batch's tokens. Without them, each set counts by its size."""
-        self._sets, self._split = sets, split
+        """`weights` are the sets' fractions of each batch's tokens. Without them, each set counts by its size.
+
+        With `cut_apart`, an input's length does not depend on its label's, so a pair may pass the shards' longest.
+        """
+        self._sets, self._split, self._cut_apart = sets, split, cut_apart
         self._sizes = sizes = [int(shard_set.splits[split].tokens.sum()) for shard_set in sets]
         self.tokens_per_step = tokens_per_step(batch_tokens, weights, sizes)
         cursors = cursors or [Cursor(Fraction(0), *first) for first in enumerate(self.tokens_per_step)]
@@ -131,7 +135,7 @@ class PairStream:
             for stretch in self._orders[number].stretches(start, stop, rank, ranks):
                 block = self._block(number, stretch)
                 rows = block.rows_between(stretch.start, stretch.stop)
-                pieces.append((*block.sequences(rows, false_labels), block.keys[rows]))
+                pieces.append((*block.sequences(rows, false_labels, self._cut_apart), block.keys[rows]))
         tokens, lengths, first_segment, is_false, keys = map(np.concatenate, zip(*pieces, strict=True))
         positions = np.arange(len(tokens)) - np.repeat(lengths.cumsum() - lengths, lengths)
         is_label = positions >= np.repeat(first_segment, lengths)

@@ -93,12 +93,17 @@ class ShuffledBlock:
         """A pair belongs to the stretch that holds its first token."""
         return slice(*self._offsets.searchsorted((start, stop)))
 
-    def sequences(self, rows: slice, false_labels: bool) -> tuple[NDArray[np.int32], Ints, Ints, NDArray[np.bool_]]:
+    def sequences(
+        self, rows: slice, false_labels: bool, cut_apart: bool
+    ) -> tuple[NDArray[np.int32], Ints, Ints, NDArray[np.bool_]]:
         """The pairs' tokens end to end; and for each its length, its first segment's length, and if it is false."""
         if false_labels and self._drawn is None:
             self._drawn = self._draw_labels()
         labels = (self._drawn if false_labels and self._drawn is not None else self._labels)[rows]
         context, label = truncated_lengths(self._context[rows], self._lengths[labels], self._budget)
+        if cut_apart:
+            # If the two filled the budget together, each one's length would give away its partner in a batch.
+            context = np.minimum(self._context[rows], 3 * self._budget // 4)
         kept = np.minimum(np.maximum(context[:, None] - self._after_turn[rows], 0), self._turn_lengths[rows])
         # The columns are: prefix, turns, middle, label, suffix.
         starts, lengths = np.empty((2, len(labels), kept.shape[1] + 4), np.int64)

@@ -1,19 +1,22 @@
 """Where the values of `pretrain` and `finetune` come from, and that `--help` and `--dry-run` say so."""
 
+import itertools
 import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 from finetune.config import FinetuneConfig
 from polyenc.cli import main, parse
 from polyenc.commands.training import prepare_training
 from polyenc_core.errors import UserError
 from polyenc_core.settings import Settings, one_of
-from pretrain.config import PretrainConfig
+from pretrain.config import SIZES, PretrainConfig
 from pretrain.engine.start import checked
+from pretrain.job import RECIPES
 from tests.corpora import topic_pairs, write_lines
 from tests.fixtures.write import FINETUNE, PRETRAIN
 from tests.processes import polyenc
@@ -101,6 +104,41 @@ def test_auto_undoes_a_recipes_value_and_is_refused_for_other_keys():
     assert (config.lr, config.epochs, config.steps, config.warmup_steps, config.weights) == (2e-3, 10, None, 4000, [])
     with pytest.raises(UserError, match="--seed cannot be 'auto'"):
         planned(f"{bare} --seed auto")
+
+
+@pytest.mark.parametrize("recipe", ["dialogue", "prose"])
+def test_a_recipe_scales_with_the_size_and_marks_every_value(recipe):
+    bare = f"{BARE[PretrainConfig]} {recipe}"
+    configs = [planned(f"{bare} --size {size}").config for size in SIZES]
+    for smaller, larger in itertools.pairwise(configs):
+        assert smaller.lr > larger.lr and smaller.global_batch_tokens < larger.global_batch_tokens
+    assert {(config.encoder, config.objectives) for config in configs} == {("modernbert", "contrastive")}
+    assert planned(bare).config.defining() == configs[3].defining()
+    assert planned(f"{bare} --size tiny --global-batch-tokens 999").config.global_batch_tokens == 999
+    continued = planned(f"{bare} --init start").config
+    assert (continued.encoder, continued.embedding_std, continued.objectives) == (None, None, "contrastive")
+    for line in (RECIPES / f"{recipe}.yaml").read_text().splitlines():
+        if re.match(r" *(?!data_kind)\w+: ", line):
+            assert re.search("# (MEASURED|GUESS)", line), line
+
+
+def test_fine_tuning_follows_how_its_encoder_was_pretrained():
+    pretrain = "pretrain dialogue --data shards --out chat --size tiny --steps 1 --global-batch-tokens 200 --lr 1e-9"
+    assert "which are each other's negatives" in polyenc(*pretrain.split(), "--loader-workers", 0).err
+    embeddings = load_file("chat/model/model.safetensors")["model.embeddings.tok_embeddings.weight"]
+    assert embeddings.std() == pytest.approx(0.1, rel=0.05)
+    pair = json.loads(Path("shards/manifest.json").read_text())["max_tokens"]
+
+    def resolved(words=""):
+        config = planned(f"finetune {words} --train pairs.jsonl --init chat --out o").config
+        return config.shared_tower, config.max_context_tokens, config.lr, config.code_range, config.freeze_embeddings
+
+    assert resolved() == (True, 2 * pair, 1e-3, 1, False)
+    assert resolved("convai2 --global-batch-size 2") == (False, 360, 5e-5, 1, False)
+    edit_json(Path("chat/model/polyenc.json"), lambda origin: origin.update(tokens=10**10))
+    assert resolved() == (True, 2 * pair, 5e-4, 8, True)
+    edit_json(Path("chat/model/polyenc.json"), lambda origin: origin.update(tokens=1, settings={"encoder": None}))
+    assert resolved() == (True, 360, 5e-4, 8, True)
 
 
 def test_a_dry_run_names_the_source_of_each_value():

@@ -96,7 +96,8 @@ def train(init, shards, steps, keys):
     ]
     kind = {"adam": torch.optim.AdamW, "adamax": torch.optim.Adamax, "sgd": sgd, "adagrad": adagrad}[keys["optimizer"]]
     optimizer = kind(groups, lr=keys["lr"], betas=(keys["beta1"], keys["beta2"]), eps=keys["epsilon"])
-    stream, history = PairStream([ShardSet(str(shards))], keys["global_batch_tokens"], seed=0), []
+    cut_apart, history = keys["objectives"] == "contrastive", []
+    stream = PairStream([ShardSet(str(shards))], keys["global_batch_tokens"], seed=0, cut_apart=cut_apart)
     sep = ShardSet(str(shards)).tokenizer.special_tokens.prefix[0]
     for step in range(1, steps + 1):
         loss = step_loss(model, stream, step, keys["objectives"], sep)

@@ -44,6 +44,18 @@ def test_a_pair_becomes_two_texts_as_its_tokenizer_wraps_them(special):
     assert not texts.segments.any()
 
 
+def test_the_length_of_an_input_does_not_give_away_its_label(small_shards):
+    shards = ShardSet(str(small_shards))
+    together, apart = (
+        PairStream([shards], 5000, 0, cut_apart=cut).batch(0, masks=False, false_labels=False) for cut in (False, True)
+    )
+    full = together.lengths == shards.max_tokens
+    assert len(set(together.label_starts[full])) > 3
+    # Three quarters of the 44 tokens that a pair has for text, and the two that wrap an input.
+    assert set(apart.label_starts[full & (together.label_starts >= 35)]) == {35} == {apart.label_starts.max()}
+    np.testing.assert_array_equal(*(batch.lengths - batch.label_starts for batch in (together, apart)))
+
+
 def test_copies_on_other_ranks_are_no_negatives(tmp_path, toy_bert, small_shards):
     questions, answers = ["you like cats", "we see dogs", "old boats"], ["i like cats", "good", "here today", "rain"]
     rows = [{"turns": [question, answer]} for question in questions for answer in answers[questions.index(question) :]]
@@ -80,7 +92,7 @@ def test_it_resumes_bit_for_bit_with_dropout(resumed):
 def test_validation_ranks_among_the_held_out_pairs_of_all_ranks(resumed, toy_bert, small_shards):
     shards, model = ShardSet(str(small_shards)), BertForPreTraining.from_pretrained(toy_bert).eval()
     stream, sep = (
-        PairStream([shards], KEYS["valid_tokens"], 0, split="valid"),
+        PairStream([shards], KEYS["valid_tokens"], 0, split="valid", cut_apart=True),
         shards.tokenizer.special_tokens.prefix[0],
     )
     masked, whole = (
@@ -110,7 +122,8 @@ def _training_passes(commands):
 def test_only_a_batch_that_overflows_is_encoded_twice_and_its_logits_only_once(tmp_path, command, small_shards):
     commands = [command(tmp_path / str(size), 1, micro_batch_tokens=size, **CONTRASTIVE) for size in (1000, 200)]
     ((whole, (cached, last, replayed)),) = on_ranks(1, _training_passes, commands)
-    batch = PairStream([ShardSet(str(small_shards))], KEYS["global_batch_tokens"], 0).batch(0, false_labels=False)
+    stream = PairStream([ShardSet(str(small_shards))], KEYS["global_batch_tokens"], 0, cut_apart=True)
+    batch = stream.batch(0, false_labels=False)
     tokens, masked = len(batch.tokens), (batch.targets != NOT_MASKED).sum()
     assert whole == [(tokens, masked, True)]
     assert cached == (replayed[0], 0, False)

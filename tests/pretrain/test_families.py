@@ -70,7 +70,9 @@ def test_modernbert_gets_the_plain_contrastive_gradient_with_a_falling_share_of_
     keys = {"mask_share": 0.5, "final_mask_share": 0.2, "mask_whole_words": True, "lr": 1e-12, **GRADIENT_KEYS}
     run_all(2, [[*command(tmp_path / "run", 2, objectives="contrastive", zero_stage=2, **keys), "--init", init]])
     # The weights have not moved, and the last step has the final share.
-    stream = PairStream([shards], KEYS["global_batch_tokens"], 0, masking=Masking(0.2, whole_words=True))
+    stream = PairStream(
+        [shards], KEYS["global_batch_tokens"], 0, masking=Masking(0.2, whole_words=True), cut_apart=True
+    )
     model, batch = AutoModelForMaskedLM.from_pretrained(init), stream.batch(1, false_labels=False)
     sum(contrastive_losses(model, batch, shards.tokenizer.special_tokens.prefix[0])[:2]).backward()
     found = {name: value for name, value in state_of(tmp_path / "run", 2).items() if name.startswith("exp_avg/")}
