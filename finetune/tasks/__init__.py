@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from finetune.tasks import beir, convai2, corpora, dstc7, labelled, pairs, parlai, personachat
+from finetune.tasks import beir, corpora, dstc7, episodes, labelled, pairs, personachat
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, TaskTally, cleaned
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
@@ -18,8 +18,8 @@ TASK_READERS: dict[str, TaskReader] = {
     "dstc7": dstc7.READER,
     "personachat": personachat.READER,
     "beir": beir.READER,
-    "convai2": convai2.READER,
-    "parlai": parlai.READER,
+    "convai2": episodes.CONVAI2_READER,
+    "parlai": episodes.PARLAI_READER,
     "labelled-tsv": labelled.TSV_READER,
     "wikipedia": corpora.WIKIPEDIA_READER,
     "ubuntu": labelled.UBUNTU_READER,

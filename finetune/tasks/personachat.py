@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from finetune.tasks.convai2 import SILENCE
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, opening_of, wrong_ones
 from polyenc_core.errors import UserError
+from shards.readers.episodes import SILENCE
 from shards.readers.exchanges import texts_in
 from shards.text.columns import Columns, rows_with_columns
 from shards.text.inputs import InputFile

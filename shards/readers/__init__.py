@@ -10,6 +10,7 @@ from shards.config import CorpusOptions
 from shards.readers import (
     chat,
     dialogue_lines,
+    episodes,
     mediawiki,
     plain,
     reddit,
@@ -36,6 +37,8 @@ READERS: dict[str, Reader] = {
     "jsonl": rows.JSONL_READER,
     "parquet": rows.PARQUET_READER,
     "arrow": rows.ARROW_READER,
+    "convai2": episodes.CONVAI2_READER,
+    "parlai": episodes.PARLAI_READER,
     "labelled-tsv": dialogue_lines.LABELLED_READER,
     "dialogue-lines": dialogue_lines.MARKED_READER,
     "table": rows.TABLE_READER,

@@ -1,14 +1,16 @@
 """The texts of a row that holds a context and its responses, however its cells wrap them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
-from shards.readers.turns import ASSISTANTS, Turn, marked_turns, turn_of, turns_in, utterance_turns
+from shards.readers.turns import ASSISTANTS, Turn, as_objects, marked_turns, turn_of, turns_in, utterance_turns
 from shards.text.columns import Columns
+from shards.text.labels import judge
 from shards.text.lists import as_list
+from shards.text.roles import COLUMN_NAMES
 from shards.text.tables import Row, cell_text
 from shards.text.tally import BadRecord
 
-_PASSAGE_KEYS = ("passage_text", "is_selected")
+_ANSWER_KEYS = ("passage_text", *COLUMN_NAMES["text"], "answer", "response", "passage")
 
 
 class Exchange(NamedTuple):
@@ -17,8 +19,15 @@ class Exchange(NamedTuple):
     negatives: list[str]
 
 
+def _is_plain(cell: object) -> TypeGuard[str]:
+    """Most cells are one text, with nothing to unwrap."""
+    return isinstance(cell, str) and not cell.startswith("[") and "__eo" not in cell
+
+
 def texts_in(cell: object, what: str) -> list[str]:
     """An item may be a message, a passage with a title, or SQuAD's object with a list of texts."""
+    if _is_plain(cell):
+        return [cell_text(cell, what)]
     texts = []
     for item in as_list(cell):
         if isinstance(item, dict) and isinstance(item.get("text"), list):
@@ -38,17 +47,24 @@ def _whole_conversation(cell: object, is_preference: bool) -> list[Turn] | None:
 
 
 def _judged_passages(cell: object) -> list[tuple[str, bool]] | None:
-    """MS MARCO's passages, each with whether it answers the query."""
-    if isinstance(cell, dict) and all(isinstance(cell.get(key), list) for key in _PASSAGE_KEYS):
-        found = list(zip(*(cell[key] for key in _PASSAGE_KEYS), strict=False))
-    elif isinstance(cell, list) and all(isinstance(item, dict) and item.keys() >= {*_PASSAGE_KEYS} for item in cell):
-        found = [tuple(item[key] for key in _PASSAGE_KEYS) for item in cell]
-    else:
+    """Answers that each have a label of their own, as MS MARCO's passages do, and whether each is right."""
+    items = as_objects(cell) if isinstance(cell, dict) else cell
+    if not items or not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         return None
-    return [(cell_text(text, "a passage"), bool(is_selected)) for text, is_selected in found]
+    text, label = (next((key for key in keys if key in items[0]), "") for keys in (_ANSWER_KEYS, COLUMN_NAMES["label"]))
+    if not text or not label:
+        return None
+    is_right = judge(label)
+    try:
+        judged = [is_right(item.get(label)) for item in items]
+    except BadRecord:
+        raise BadRecord(f"the {label} of each answer in a list must be 0 or 1") from None
+    return [(cell_text(item.get(text), "a passage"), right) for item, right in zip(items, judged, strict=True)]
 
 
 def _context(cell: object, is_preference: bool) -> list[str]:
+    if _is_plain(cell) and not is_preference:
+        return [cell_text(cell, "a turn")]
     if isinstance(cell, str) and (turns := marked_turns(cell) if is_preference else utterance_turns(cell)):
         return [turn.text for turn in turns]
     return [turn.text for turn in turns_in(as_list(cell)) or ()]

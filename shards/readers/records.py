@@ -66,7 +66,8 @@ def conversation(
     kept = [(text, may_respond) for raw, may_respond in turns if (text := options.clean(raw))]
     is_response = [may_respond and index > 0 for index, (_, may_respond) in enumerate(kept)]
     if not any(is_response):
-        tally.skip("fewer than two turns" if len(kept) < 2 else "no reply by the --reply-role speaker", records)
+        reason = "no reply by the --reply-role speaker" if options.reply_role else "no turn that may be a response"
+        tally.skip("fewer than two turns" if len(kept) < 2 else reason, records)
         return None
     tally.kept += records
     return Document("conversation", [text for text, _ in kept], range(-1, len(kept) - 1), is_response)

@@ -109,6 +109,7 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
     for number, row, columns in rows_with_columns(source, _table(source), partial(_columns, source), tally):
         with tally.record_at(source.path, number):
             name, parent = (_link(columns.cell(row, role), f"the {role}") for role in ("id", "parent"))
+            parent = "" if parent == name else parent  # In Slack, a thread's first message names itself.
             text, thread = (cell_text(columns.cell(row, role), f"the {role}") for role in ("text", "conversation"))
             if not name or columns.used["text"][0] not in row:
                 raise BadRecord("it lacks an id or a text")

@@ -9,7 +9,7 @@ from shards.readers.exchanges import exchange_of
 from shards.readers.not_prose import check_rows
 from shards.readers.records import LABELLED_WRONG, Document, Reader, Record, conversation, prose
 from shards.readers.shapes import choose_columns, shape_of
-from shards.readers.turns import marked_turns, turns_in, with_response_flags
+from shards.readers.turns import marked_turns, turns_in, with_response_flags, with_system_as_assistant
 from shards.text.columns import Columns, rows_with_columns
 from shards.text.inputs import InputFile
 from shards.text.missing import missing_columns
@@ -68,7 +68,7 @@ def records_of(row: Row, columns: Columns, options: CorpusOptions) -> list[dict[
 def turns_of_row(row: Row, columns: Columns, options: CorpusOptions) -> list[tuple[str, bool]]:
     if (turns := turns_in(columns.cell(row, "turns"))) is None:
         raise BadRecord(f"{columns.used['turns'][0]} must be a list of turns, or lines that start with their speakers")
-    return with_response_flags(turns, options)
+    return with_response_flags(turns if options.reply_role else with_system_as_assistant(turns), options)
 
 
 def counted(records: list[dict[str, Any]], tally: Tally) -> Iterator[Record]:

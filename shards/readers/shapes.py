@@ -1,9 +1,11 @@
 """What the rows of a table hold: a context with its responses, a conversation, or prose."""
 
+import re
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import Literal
 
+from polyenc_core.errors import UserError
 from shards.readers.turns import ASSISTANTS, Turn, marked_turns, turns_in
 from shards.text.columns import Columns, account_for, advice, choose_one, holds_lists, holds_text, sample
 from shards.text.inputs import InputFile
@@ -18,6 +20,7 @@ INTENT_NAMES = ("intent", "category", "label_text", "intent_name", "label_name")
 # Such a column holds sentences in some tables, and names or ids in others.
 _OFTEN_NAMES = ("user", "human", "customer", "agent", "assistant", "bot", "document")
 _HISTORY_NAMES = ("history", "chat_history")
+_LONGEST_MEAN_TURN = 300
 
 
 def _suits(table: Table, name: str, role: str) -> bool:
@@ -89,8 +92,10 @@ def _responses(table: Table, named: Named) -> list[str]:
         return found
     if {"context", "utterance"} <= set(table.header):  # As in Ubuntu's files.
         return ["utterance"]
-    if {"question", "sentence"} <= set(table.header) and columns_for("label", table.header, named):  # WikiQA, QNLI
-        return ["sentence"]
+    labels = columns_for("label", table.header, named)
+    if labels and {"question", "query"}.intersection(table.header) and "text" not in named:  # WikiQA, QNLI
+        names = ["sentence"] if holds_text(table, labels[0]) else ["sentence", "text"]
+        return [name for name in names if name in table.header][:1]
     return []
 
 
@@ -120,7 +125,9 @@ def shape_of(table: Table, named: Named, for_task: bool) -> Shape | None:
         return None  # A chat export.
     if "text" not in plain:
         return "pair" if is_pair else None
-    is_reply = is_pair and responses[0] in ("response", "reply", "utterance", "sentence")
+    is_reply = is_pair and responses[0] in ("response", "reply", "utterance", "sentence", "text")
+    # Reviews of which a few got a reply are prose.
+    is_reply = is_reply and 2 * sum(bool(row.get(responses[0])) for row in table.head) > len(table.head)
     if is_pair and (for_task or is_reply) and holds_text(table, responses[0]):
         return "pair"
     return "pair" if for_task and set(INTENT_NAMES).intersection(header) else "text"
@@ -148,16 +155,31 @@ def _context_columns(source: InputFile, table: Table, response: str, warnings: l
     return [*history, *passage, "instruction", *given]
 
 
+def _check_not_a_choice(source: InputFile, table: Table, response: str) -> None:
+    """A multiple-choice question's answer is a letter or a number, which only points to the response."""
+    listed: list[str] = [name for name in ("choices", "options") if name in table.header]
+    choices = listed or [name for name in table.header if re.fullmatch(r"op[a-e]|(option|choice)_?\w|[a-e]", name)]
+    if "response" in source.options.named_columns or not (listed or len(choices) > 2) or not table.head:
+        return
+    if all(re.fullmatch(r"\(?[A-Ea-e\d]\)?", str(row.get(response))) for row in table.head):
+        raise UserError(
+            f"{source.path}: the column {response} only points to the right choice in {', '.join(choices)}. "
+            "Save that choice's text under response and all the choices under candidates, or train on the letters or "
+            f"numbers themselves with {advice(source, response=response)}."
+        )
+
+
 def _pair_columns(source: InputFile, table: Table, for_task: bool) -> Columns:
     named, warnings = source.options.named_columns, list[str]()
     fitting = _responses(table, named) or [name for name in INTENT_NAMES if name in table.header][:1]
+    _check_not_a_choice(source, table, fitting[0])
     response = choose_one(source, table, "response", fitting, warnings)
     used = {"context": _context_columns(source, table, response[0], warnings), "response": response}
     negatives = _fitting("negatives", table, named)
     if "negatives" not in named:
         negatives += filter(NUMBERED_NEGATIVE.fullmatch, table.header)
     used["negatives"] = negatives
-    used |= find_roles(table.header, named, "candidates", "id")
+    used |= find_roles(table.header, named, "candidates", "id", others=False)
     used["conversation"] = [
         name for name in columns_for("conversation", table.header, named) if name not in used["context"]
     ][:1]
@@ -171,16 +193,31 @@ def _pair_columns(source: InputFile, table: Table, for_task: bool) -> Columns:
     return columns
 
 
+def _seems_a_chat(table: Table, text: str) -> bool:
+    """A few speakers who take turns at short texts."""
+    speakers = [str(row.get(name)) for name in columns_for("speaker", table.header, {})[:1] for row in table.head]
+    length = sum(len(str(row.get(text))) for row in table.head)
+    return 1 < len(set(speakers)) <= len(speakers) / 2 and length < _LONGEST_MEAN_TURN * len(speakers)
+
+
 def choose_columns(source: InputFile, table: Table, shape: Shape, for_task: bool) -> Columns:
     named = source.options.named_columns
     if shape == "pair":
         return _pair_columns(source, table, for_task)
     if shape == "text":
         fitting = columns_for("text", table.header, named)
-        if len(fitting) == 1 or "text" in named:
+        if "text" in named:
             return account_for(source, table, {"text": fitting})
-        also = f"the column {fitting[1]} could also be the text. To use it, add {advice(source, text=fitting[1])}."
-        return account_for(source, table, {"text": fitting[:1]}, warnings=[also])
+        warnings = [
+            f"the column {name} could also be the text. To use it, add {advice(source, text=name)}."
+            for name in fitting[1:2]
+        ]
+        if _seems_a_chat(table, fitting[0]):
+            warnings.append(
+                "each row is read as prose, on its own. If the rows are turns of chats, name the column that says "
+                f"which belong together, as in {advice(source, conversation='NAME')}; add one if there is none."
+            )
+        return account_for(source, table, {"text": fitting[:1]}, warnings=warnings)
     name = _turns_column(table, named)[0]
 
     def context_of(row: Row) -> Hashable:

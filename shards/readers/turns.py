@@ -17,6 +17,7 @@ ASIDES = frozenset(
 )
 _TEXT_KEYS = (*COLUMN_NAMES["text"], "value", "parts")
 _SPEAKER_KEYS = (*COLUMN_NAMES["speaker"], "agent", "id")
+_LANGCHAIN_SPEAKERS = ("system", "human", "ai", "tool")
 _TOOL_KEYS = ("tool_calls", "function_call", "functionCall", "tool_call_id")
 _TOOL_TYPE = re.compile("tool|function|_call")
 _TOOL_TEXT = re.compile(r"\s*(<(tool_call|tool_response|function_?call)>|\[TOOL_CALLS\])")
@@ -57,11 +58,16 @@ def _uses_tool(message: dict[str, Any]) -> bool:
 def turn_of(message: object) -> Turn:
     if not isinstance(message, dict):
         return Turn(cell_text(message, "a turn"))
+    role, text = message.get("role"), message.get("content")
+    if len(message) == 2 and type(role) is str and type(text) is str:  # Most messages, which need no search.
+        return Turn(cell_text(text, "a turn"), not _TOOL_TEXT.match(text), role.strip().casefold())
     uses_tool, has_text = _uses_tool(message), any(key in message for key in _TEXT_KEYS)
     if not (has_text or uses_tool or message.get("type") == "reasoning" or message.get("refusal")):
         raise BadRecord(f"a turn has no content or text; its keys are: {', '.join(map(str, message))[:200]}")
     speaker = next((message[key] for key in _SPEAKER_KEYS if message.get(key) is not None), "")
     speaker = name_text(speaker.get("role") if isinstance(speaker, dict) else speaker)
+    if message.get("type") in _LANGCHAIN_SPEAKERS and not any(map(message.get, COLUMN_NAMES["speaker"])):
+        speaker = message["type"]
     text = _content(message) or name_text(message.get("refusal"))
     # OpenAI's files for fine-tuning give a weight of 0 to a turn that must not be learnt.
     is_wrong = message.get("weight") == 0 or message.get("label") is False
@@ -69,9 +75,13 @@ def turn_of(message: object) -> Turn:
 
 
 def _messages(value: Sequence[Any]) -> Iterator[Any]:
-    """ParlAI and LLaMA-Factory keep turns in lists of two."""
+    """ParlAI and LLaMA-Factory keep turns in lists of two, and others in objects with a key for each speaker."""
     for item in value:
-        yield from item if isinstance(item, list) else [item]
+        if isinstance(item, dict) and item.keys().isdisjoint(_TEXT_KEYS) and item.keys() & {"human", "user"}:
+            speakers = [key for key in ("human", "user", *sorted(ASSISTANTS)) if key in item]
+            yield from [{"role": key, "content": item[key]} for key in speakers] if len(speakers) == 2 else [item]
+        else:
+            yield from item if isinstance(item, list) else [item]
 
 
 def utterance_turns(text: str) -> list[Turn] | None:
@@ -102,11 +112,24 @@ def marked_turns(text: str) -> list[Turn] | None:
     return turns if len(turns) > 1 and ASSISTANTS.intersection(speakers) else None
 
 
+def as_objects(cell: dict[str, Any]) -> list[dict[str, Any]]:
+    """The datasets library turns a list of objects into an object of lists."""
+    lists = {key: value for key, value in cell.items() if isinstance(value, list)}
+    return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=False)]
+
+
+def with_system_as_assistant(turns: list[Turn]) -> list[Turn]:
+    """In MultiWOZ and other task-oriented dialogues, the system is the speaker who answers the user."""
+    is_alternating = all(turn.speaker == ("system" if index % 2 else "user") for index, turn in enumerate(turns))
+    if not is_alternating:
+        return turns
+    return [turn._replace(speaker="assistant") if turn.speaker == "system" else turn for turn in turns]
+
+
 def turns_in(cell: object) -> list[Turn] | None:
     """The turns of a cell that holds a conversation."""
-    if isinstance(cell, dict):  # The datasets library turns a list of objects into an object of lists.
-        lists = {key: value for key, value in cell.items() if isinstance(value, list)}
-        cell = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=False)] or None
+    if isinstance(cell, dict):
+        cell = as_objects(cell) or None
     if isinstance(cell, list):
         return [turn_of(message) for message in _messages(cell)]
     if not isinstance(cell, str):

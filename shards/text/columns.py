@@ -13,6 +13,7 @@ from shards.text.labels import (
     judge,
     label_text,
     looks_like_a_label,
+    right_value,
     truth,
     weigh,
 )
@@ -24,6 +25,8 @@ from shards.text.tally import Account, BadRecord, Tally
 SAMPLE_ROWS = 30_000
 _MOST_COLUMNS = 200
 _LONGEST_VALUE = 40
+# Of a single turn, these tell the mood.
+_MOODS = {"positive", "negative", "pos", "neg"}
 ContextOf = Callable[[Row], Hashable]
 
 
@@ -63,7 +66,7 @@ def sample(
         changed = {name for name in constant if contexts and _brief(row.get(name)) != values[name][0]}
         constant -= changed
         if len(contexts) < SAMPLE_ROWS or changed:
-            contexts.append(hash(context_of(row)))
+            contexts.append(None if (context := context_of(row)) is None else hash(context))
             for name in names:
                 values[name].append(_brief(row.get(name)))
         elif not constant:
@@ -119,6 +122,8 @@ def _shown(values: Sequence[str]) -> str:
 
 
 def _label_advice(source: InputFile, name: str, values: Sequence[str]) -> str:
+    if right := right_value(name, values):
+        return advice(source, label=f"{name}:{right}")
     if is_binary_or_fraction(values):
         return f"{advice(source, label=name)} (1, true, or 0.5 and more is right)"
     return f"{advice(source, label=f'{name}:VALUE')} with the right value, or {name}:N+ for N and more"
@@ -128,18 +133,29 @@ def _use_named_label(source: InputFile, table: Table, columns: Columns, name: st
     written = source.options.named_columns["label"]
     right = "" if written == name else written.partition(":")[2]
     columns.used["label"], columns.is_right = [name], judge(name, right)
-    if right or holds_lists(table, name):
+    if holds_lists(table, name):
         return
     values = sample(table, [name])[0][name]
-    if sum(is_binary_or_fraction([value]) for value in values) < 0.9 * len(values):
+    if right:
+        # Where only the right rows are marked, a gap is no oversight.
+        columns.is_right = judge(name, right, gaps_are_wrong=set(values) == {"", label_text(right)})
+    elif sum(is_binary_or_fraction([value]) for value in values) < 0.9 * len(values):
         raise UserError(
             f"{source.path}: the label {name} holds {_shown(values)}, so it is not clear which rows are right. "
             f"Say it with {_label_advice(source, name, values)}."
         )
 
 
+def _may_judge(table: Table, name: str) -> bool:
+    """Whether a column is worth a pass over the file. Most are not, as their first rows show."""
+    return looks_like_a_label(name) or name.isdecimal() or len({_brief(row.get(name)) for row in table.head} - {""}) < 3
+
+
 def _weigh_unused(source: InputFile, table: Table, columns: Columns, context_of: ContextOf, asks: bool) -> None:
-    names = sorted(columns.unused[:_MOST_COLUMNS], key=lambda name: name not in COLUMN_NAMES["label"])
+    names = [name for name in columns.unused[:_MOST_COLUMNS] if _may_judge(table, name)]
+    if not names:
+        return
+    names.sort(key=lambda name: name not in COLUMN_NAMES["label"])
     labels = [name for name in names if name in COLUMN_NAMES["label"]]
     if (
         labels
@@ -154,6 +170,8 @@ def _weigh_unused(source: InputFile, table: Table, columns: Columns, context_of:
     for name in names:
         verdict, shown = weigh(name, values[name], contexts, table.header), _shown(values[name])
         is_settled = columns.is_right is not None or "negatives" in columns.used or not asks
+        if verdict == "use" and "text" in columns.used and _MOODS.intersection(values[name]):
+            verdict = "warn"
         if verdict == "use" and columns.is_right is None:
             columns.used["label"], columns.is_right = [name], judge(name)
         elif verdict == "ask" and not is_settled:

@@ -14,14 +14,20 @@ from shards.text.tally import BadRecord
 Verdict = Literal["use", "ask", "warn", "list"]
 IsRight = Callable[[object], bool]
 
-_RIGHT = {"1", "true", "t", "yes", "y", "correct", "right", "positive", "pos", "relevant", "good", "match"}
-_WRONG = {"0", "-1", "false", "f", "no", "n", "incorrect", "wrong", "negative", "neg", "irrelevant", "bad", "no_match"}
+_SPELLINGS = (
+    "1/0 1/-1 true/false t/f yes/no y/n correct/incorrect right/wrong positive/negative pos/neg relevant/irrelevant "
+    "relevant/not_relevant good/bad match/no_match duplicate/not_duplicate accepted/rejected approved/rejected "
+    "chosen/rejected helpful/unhelpful helpful/not_helpful thumbs_up/thumbs_down like/dislike pass/fail"
+)
+_RIGHT, _WRONG = (set(side) for side in zip(*(pair.split("/") for pair in _SPELLINGS.split()), strict=True))
 _INFERENCE = {"entailment", "not_entailment", "contradiction"}
 _SCORES = re.compile(
     r"((sim|similarity|relevance|relatedness|match)_?)?scores?|sim|similarity|relevance|relevancy|rel|relatedness"
     r"|target|y|quality|verdict|judge?ment|accepted|is_accepted|chosen|selected|rejected|match|duplicate"
 )
-_LOOKS_LIKE_ONE = re.compile(r"label|score|rating|^rank$|grade|reward|relevan|correct|similar|helpful")
+# In such a column, a 1 marks a wrong row.
+_MARKS_WRONG_ROWS = re.compile(r"(is_)?(wrong|incorrect|negative|bad|rejected|irrelevant|impossible)\??")
+_LOOKS_LIKE_ONE = re.compile(r"label|score|rating|^rank$|grade|reward|relevan|correct|similar|helpful|approved|^gold$")
 _ABOUT_SOMETHING_ELSE = re.compile("sentiment|emotion|topic|toxic|categor|intent|spam|lang")
 # Beside these columns, a label is never a topic.
 _JUDGED_COLUMNS = {"context", "hypothesis", "sentence2", "sentence_b", "question2"}
@@ -53,14 +59,23 @@ def is_plain_value(value: str) -> bool:
 
 
 def looks_like_a_label(name: str) -> bool:
-    return bool(name in COLUMN_NAMES["label"] or _SCORES.fullmatch(name) or _LOOKS_LIKE_ONE.search(name))
+    is_known = name in COLUMN_NAMES["label"] or _SCORES.fullmatch(name) or _MARKS_WRONG_ROWS.fullmatch(name)
+    return bool(is_known or _LOOKS_LIKE_ONE.search(name))
 
 
-def _tells_responses_apart(values: Sequence[str], contexts: Sequence[Hashable]) -> bool:
+def right_value(name: str, values: Sequence[str]) -> str | None:
+    """The value to advise where a label's 1 or true does not mean right."""
+    if _MARKS_WRONG_ROWS.fullmatch(name):
+        return next((value for value in values if truth(value) is False), None)
+    distinct = set(values)
+    return max(distinct) if len(distinct) == 2 and "" in distinct and truth(max(distinct)) is not False else None
+
+
+def _tells_responses_apart(values: Sequence[str], contexts: Sequence[Hashable], counts_gaps: bool = False) -> bool:
     """Whether one context often comes with different values, as it does with a label and not with a topic."""
     seen: dict[Hashable, set[str]] = {}
     for context, value in zip(contexts, values, strict=True):
-        seen.setdefault(context, set()).update([value] if value else [])
+        seen.setdefault(context, set()).update([value] if value or counts_gaps else [])
     return sum(len(seen[context]) > 1 for context in contexts) >= 0.2 * len(contexts)
 
 
@@ -73,13 +88,18 @@ def weigh(name: str, cells: Sequence[str], contexts: Sequence[Hashable], header:
     is_judged = is_label and bool(_JUDGED_COLUMNS.intersection(header))
     if not values:
         return "list"
+    # Ubuntu's label is called flag, and a flag in other tables may mean anything.
+    if name == "flag" and not is_judged and not (any(contexts) and _tells_responses_apart(cells, contexts)):
+        return "warn"
     if is_label and None not in truths and not {"0", "-1"} <= distinct:
         return "use" if is_judged or set(cells) != {"0"} else "warn"
     if truths == {True, False} and len(distinct) == 2:
         is_likely = is_score or (looks_like_a_label(name) and not _ABOUT_SOMETHING_ELSE.search(name))
         return "ask" if is_likely or _tells_responses_apart(cells, contexts) else "list"
     if not (is_score or looks_like_a_label(name)):
-        return "list"
+        # Two values, or a mark and a gap, for the responses to one context.
+        is_split = len(set(cells)) == 2 and any(contexts) and _tells_responses_apart(cells, contexts, counts_gaps=True)
+        return "warn" if is_split else "list"
 
     numbers = [number for value in distinct if (number := _number(value)) is not None]
     is_numeric = len(numbers) == len(distinct)
@@ -106,7 +126,7 @@ def is_binary_or_fraction(values: Sequence[str]) -> bool:
     return all(number is not None and 0 <= number <= 1 for number in numbers)
 
 
-def judge(name: str, right: str = "") -> IsRight:
+def judge(name: str, right: str = "", gaps_are_wrong: bool = False) -> IsRight:
     """Reads a label's cell. `right` is the right value, or the least one as in `4+`. Fractions are right from 0.5."""
     right = re.sub(r"^_(?=\d)", "-", right)  # As a column's name, it has lost its hyphens.
     least, wanted = _number(right.removesuffix("+")) if right.endswith("+") else None, label_text(right)
@@ -114,16 +134,17 @@ def judge(name: str, right: str = "") -> IsRight:
     def is_right(cell: object) -> bool:
         value = label_text(cell)
         number = _number(value)
-        if value and right and least is None:
+        if (value or gaps_are_wrong) and right and least is None:
             return value == wanted
         if number is not None and (least is not None or 0 <= number <= 1):
             return number >= (0.5 if least is None else least)
         if not right and truth(value) is not None:
             return bool(truth(value))
         found = f"'{value[:20]}'" if value else "empty"
+        gaps = "" if value or right else f"; if only the right rows have a value, add label={name}:VALUE"
         raise BadRecord(
             f"the label is {found}, not {'a number' if right else '0 or 1'} "
-            f"(if the column {name} does not say which rows are right, add label=none to --columns)"
+            f"(if the column {name} does not say which rows are right, add label=none to --columns{gaps})"
         )
 
     return is_right

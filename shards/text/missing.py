@@ -16,7 +16,7 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(name[:40] for name in itertools.islice(filter(None, names), 20)) or "none"
 
 
-def _by_number(table: Table, roles: tuple[str, ...]) -> str:
+def likely_columns(table: Table, roles: tuple[str, ...]) -> str:
     """A guess at --columns that leaves out no text."""
     values = {name: {label_text(row.get(name)) for row in table.head} - {""} for name in table.header}
     texts = [name for name in table.header if not all(map(is_plain_value, values[name]))]
@@ -55,7 +55,7 @@ def _cause_and_cure(source: InputFile, needed: str, roles: tuple[str, ...]) -> s
         first = " | ".join(text[:30] for text in filled([table.head[0].get(name) for name in table.header]))[:200]
         return (
             f"seems to have no header, since it starts with '{first}'. "
-            f"Give the columns by number, as in {_by_number(table, roles)}."
+            f"Give the columns by number, as in {likely_columns(table, roles)}."
         )
     found = "it seems to have no header, so its columns are the numbers" if is_numbered else "its columns are:"
     named = "".join(f" --columns asks for '{name}'." for name in source.options.named_columns.values() if name != NONE)

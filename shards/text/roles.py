@@ -21,7 +21,7 @@ COLUMN_NAMES: dict[str, tuple[str, ...]] = {
     "negatives": _names("negatives negative hard_negatives"),
     "label": _names(
         "label labels gold_label is_correct correct is_right is_relevant relevant is_duplicate is_match is_answer "
-        "is_positive is_selected flag 라벨 레이블"
+        "is_positive is_selected correct? relevant? flag 라벨 레이블"
     ),
     "text": _names("text content body message utterance sentence"),
     "turns": _names("turns messages conversations dialog dialogue"),
@@ -31,7 +31,7 @@ COLUMN_NAMES: dict[str, tuple[str, ...]] = {
     "speaker": _names("speaker role sender author from user"),
     "time": _names("time timestamp created_at sent_at datetime date"),
     "id": _names("id _id"),
-    "parent": _names("reply_to parent_id parent parentid"),
+    "parent": _names("reply_to parent_id parent parentid thread_ts"),
 }
 # These may mean other things, so they give way to the names above.
 OTHER_NAMES: dict[str, tuple[str, ...]] = {
@@ -42,17 +42,17 @@ OTHER_NAMES: dict[str, tuple[str, ...]] = {
     "response": _names(
         "answers responses replies outputs pos positives positive_passages positive_ctxs chosen completion target "
         "targets target_text output_text answer_text response_text best_answer correct_answer solution assistant "
-        "bot bot_response agent ground_truth_utterance passage passages document"
+        "bot bot_response agent chosen_response ground_truth_utterance passage passages document"
     ),
     "negatives": _names(
         "neg hard_negative negative_passages negative_ctxs hard_negative_ctxs rejected distractors wrong_answer "
-        "wrong_answers incorrect_answers"
+        "wrong_answers incorrect_answers incorrect_answer rejected_response negative_response negative_passage"
     ),
     "turns": _names("conversation utterances chat log thread contents data dialogs dialogues"),
     "conversation": _names("message_tree_id root"),
     "speaker": _names("author_id speaker_id sender_id user_id username speaker_idx"),
     "time": _names("created_utc turn turn_index turn_number utterance_idx"),
-    "id": _names("message_id tweet_id comment_id post_id utterance_id"),
+    "id": _names("message_id tweet_id comment_id post_id utterance_id ts"),
 }
 NUMBERED_NEGATIVE = re.compile(r"((hard_)?negative|neg|distractor|wrong_answer)_?\d+")
 _REPLY_LINK = re.compile(

@@ -4,7 +4,7 @@ import datetime
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -16,6 +16,7 @@ from shards.text.arrow import arrow_columns, arrow_rows
 from shards.text.delimited import Grid, UnclosedQuote, delimited_grids
 from shards.text.headers import Cells, could_be_header, first_full_row, is_header, width_of
 from shards.text.inputs import InputFile
+from shards.text.lists import as_list
 from shards.text.opening import MAX_RECORD_SIZE
 from shards.text.options import column_key
 from shards.text.parquet import parquet_columns, parquet_rows
@@ -114,9 +115,17 @@ def _inside_object(source: InputFile) -> Iterator[Table]:
         cells = (column.values() if isinstance(column, dict) else column for column in columns.values())
         return enumerate((dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=False)), 1)
 
+    def as_split(_: Tally) -> Rows:
+        lists = (cells for _, cells in source.json_items("data.item"))
+        return enumerate((dict(zip(names, cells, strict=False)) for cells in lists), 1)
+
     def lists_of(keys: list[str]) -> Callable[[], Iterable[Any]]:
         return lambda: (item for key in keys for _, item in source.json_items(f"{key}.item"))
 
+    if "columns" in members and "data" in members and members["data"].first_item == "start_array":
+        names = [_key(str(name)) for _, name in source.json_items("columns.item")]  # pandas' orient="split"
+        yield Table(names, as_split)
+        return
     kinds = {(member.event, member.length) for member in members.values()}
     lists = [
         key for key, member in members.items() if (member.event, member.first_item) == ("start_array", "start_map")
@@ -132,7 +141,15 @@ def _inside_object(source: InputFile) -> Iterator[Table]:
         yield table(lists_of(keys), describe_choice(keys, lists))
 
 
-def _below(source: InputFile, grid: Grid, header_line: int, header: list[str]) -> Table:
+def _repeats(cells: Cells, header: Sequence[str]) -> bool:
+    """Files that were joined have their header again further down."""
+    return all(
+        isinstance(cell, str) and len(cell) < 100 and column_key(cell) == name
+        for cell, name in zip(cells, header, strict=False)
+    )
+
+
+def _below(source: InputFile, grid: Grid, header_line: int, header: list[str], written: Sequence[str] = ()) -> Table:
     def rows(tally: Tally) -> Rows:
         for number, cells in grid(tally):
             if number <= header_line or _is_blank(cells):
@@ -140,14 +157,27 @@ def _below(source: InputFile, grid: Grid, header_line: int, header: list[str]) -
             if not _is_blank(cells[len(header) :]):
                 reason = f"{len(cells)} cells under a header of {len(header)}; a separator in a text needs quotes"
                 tally.bad(source.path, number, reason)
-            elif not header_line or not all(
-                isinstance(cell, str) and column_key(cell[:99]) == name
-                for cell, name in zip(cells, header, strict=False)
-            ):
+            elif not (written and _repeats(cells, written)):
                 # Reversed, so that of two columns with one name the first counts.
                 yield number, dict(reversed(list(zip(header, cells, strict=False))))
 
     return Table(header, rows, is_flat=True)
+
+
+def _under_header(source: InputFile, grid: Grid, top: list[tuple[int, Cells]]) -> Table:
+    """A column whose name is taken or missing goes by its number. Not so the first, where pandas writes its index."""
+    (line, cells), *below = top
+    names = [column_key(str(cell)[:1000]) for cell in cells]
+    firsts = {name: index for index, name in reversed(list(enumerate(names)))}
+    header = [
+        str(index + 1)
+        if index
+        and (not name or firsts[name] < index)
+        and not all(_is_blank(row[index : index + 1]) for _, row in below)
+        else name
+        for index, name in enumerate(names)
+    ]
+    return _below(source, grid, line, header, names)
 
 
 def _top(source: InputFile, index: int, grid: Grid) -> list[tuple[int, Cells]]:
@@ -171,9 +201,7 @@ def _likeliest(source: InputFile, grid: Grid, top: list[tuple[int, Cells]], if_u
     numbers = [str(number + 1) for number in range(max(map(width_of, rows), default=0))]
     if not rows or not (is_header(rows[first], rows[first + 1 :]) or (if_unsure and could_be_header(rows[first]))):
         return replace(_below(source, grid, 0, numbers), note=NO_HEADER)
-    names = list(map(column_key, rows[first]))
-    header = [str(index + 1) if name and name in names[:index] else name for index, name in enumerate(names)]
-    return replace(_below(source, grid, top[first][0], header), note=f"line {top[first][0]} is the header")
+    return replace(_under_header(source, grid, top[first:]), note=f"line {top[first][0]} is the header")
 
 
 def _tables_in(source: InputFile, grid: Grid, top: list[tuple[int, Cells]]) -> Iterator[Table]:
@@ -182,8 +210,8 @@ def _tables_in(source: InputFile, grid: Grid, top: list[tuple[int, Cells]]) -> I
     if numbers and max(numbers) <= max((len(cells) for _, cells in top), default=0):
         yield _likeliest(source, grid, top)
         return
-    for number, cells in top:
-        yield _below(source, grid, number, [column_key(str(cell)[:1000]) for cell in cells])
+    for first in range(len(top)):
+        yield _under_header(source, grid, top[first:])
 
 
 def _grids(source: InputFile) -> Iterator[tuple[str | None, Grid]]:
@@ -194,6 +222,28 @@ def _grids(source: InputFile) -> Iterator[tuple[str | None, Grid]]:
         yield from ((None, grid) for grid in delimited_grids(source))
 
 
+def _of_lists(source: InputFile, first: list[Row]) -> Table | None:
+    """Rows that are bare lists are conversations, unless --columns numbers their items."""
+    if not first or not source.first_line.startswith("[") or any(row.keys() != {"turns"} for row in first):
+        return None
+    lists = [row["turns"] for row in first if isinstance(row["turns"], list)]
+    if column_numbers(source.options.named_columns):
+        header = [str(number + 1) for number in range(max(map(len, lists), default=0))]
+
+        def rows(tally: Tally) -> Rows:
+            for line, row in source.objects(tally):
+                yield line, dict(zip(header, as_list(row.get("turns")), strict=False))
+
+        return Table(header, rows)
+    if len(lists) < 2 or not all(list(map(type, items)) == [str] * 3 for items in lists):
+        return None
+    warning = (
+        "each row is read as a conversation of three turns. If the third is a wrong answer, "
+        "add --columns context=1,response=2,negatives=3."
+    )
+    return replace(_of_objects(source.objects, first), warnings=(warning,))
+
+
 def _typed_readings(source: InputFile) -> Iterator[Table]:
     if source.container in _COLUMNAR:
         columns, rows = _COLUMNAR[source.container]
@@ -201,7 +251,8 @@ def _typed_readings(source: InputFile) -> Iterator[Table]:
     elif source.is_json_lines and source.json_members is not None:
         yield from _inside_object(source)
     elif source.is_json_array or source.is_json_lines:
-        yield _of_objects(source.objects, source.head_items or source.head_objects)
+        first = source.head_items or source.head_objects
+        yield _of_lists(source, first) or _of_objects(source.objects, first)
 
 
 def _readings(source: InputFile) -> Iterator[Table]:

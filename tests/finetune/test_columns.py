@@ -82,6 +82,19 @@ SHAPES_WITH_NEGATIVES = {
     "label by value": (judged("left right label", 0, 2), f"{NAMED},label=label:0"),
     "label by word": (judged("left right x", "entailment", "neutral"), f"{NAMED},label=x:Entailment"),
     "label from a grade": (judged("left right score", 4.2, 3), f"{NAMED},label=score:4+"),
+    "label as a question": (judged("Question Answer Correct?", "Yes", "No"), None),
+    "label as a verdict": (judged("question answer label", "accepted", "rejected"), None),
+    "label beside a text": (judged("query text label", 1, 0), None),
+    "label as a mark or a gap": (judged("question answer ok", "x", ""), "label=ok:x"),
+    "label of each answer": (
+        rows(lambda q, a, w: {"question": q, "answers": [{"text": w, "label": 0}, {"text": a, "label": 1}]}),
+        None,
+    ),
+    "label of each answer, by column": (
+        rows(lambda q, a, w: {"question": q, "answers": {"answer": [w, a], "is_correct": [False, True]}}),
+        None,
+    ),
+    "triples as lists": (rows(lambda *triple: triple), "context=1,response=2,negatives=3"),
     "label by number": (judged("", 1, 0), "context=1,response=2,label=3"),
     "label first": (
         "label\tcontext\tresponse\n" + "".join(f"1\t{q}\t{a}\n0\t{q}\t{w}\n" for q, a, w in TRIPLES),
@@ -154,6 +167,25 @@ SHAPES = {
     "rows under a key": (json.dumps({"version": 1, "data": OBJECTS}, indent=1), None),
     "rows by id": (json.dumps(dict(enumerate(OBJECTS))), None),
     "columns of pandas": (json.dumps({"question": dict(enumerate(Q)), "answer": dict(enumerate(A))}), None),
+    "pandas' split": (json.dumps({"columns": ["q", "a"], "data": list(zip(Q, A, strict=True))}), None),
+    "a key for each speaker": (rows(lambda q, a, _: {"conversation": [{"human": q, "assistant": a}]}), None),
+    "MultiWOZ": (rows(lambda q, a, _: {"turns": chat(("USER", q), ("SYSTEM", a))}), None),
+    "Slack": (
+        json_lines(
+            {"ts": f"{q}{text}", "thread_ts": f"{q}{q}", "text": text} for q, a, _ in TRIPLES for text in (q, a)
+        ),
+        None,
+    ),
+    "moods of turns": (
+        delimited([["chat_id", "text", "label"], *((q, t, "negative") for q, a, _ in TRIPLES for t in (q, a))]),
+        None,
+    ),
+    "flags of turns": (
+        delimited([["chat_id", "text", "flag"], *((q, t, int(t == q)) for q, a, _ in TRIPLES for t in (q, a))]),
+        None,
+    ),
+    "ConvAI2": ("".join(f"1 {q}\t{a}\n" for q, a, _ in TRIPLES), None),
+    "ParlAI's text": ("".join(f"text:{q}\tlabels:{a}\tepisode_done:True\n" for q, a, _ in TRIPLES), None),
     "columns as lists": (json.dumps({"question": Q, "answer": A}), None),
     "indented objects": ("\n".join(json.dumps(row, indent=1) for row in OBJECTS), None),
     "an array of lists": (json.dumps(list(zip(Q, A, strict=True)), indent=1), None),
@@ -250,6 +282,82 @@ def test_tools_and_opening_questions_are_no_responses(saved, kind):
     assert [label for _, label in sharded(path)] == [A[0]] * 2
 
 
+def test_langchain_names_the_speaker_as_a_type(saved):
+    turns = [{"type": kind, "content": text} for kind, text in (("system", "Help."), ("human", Q[0]), ("ai", A[0]))]
+    assert sharded(saved(json_lines([{"messages": turns}] * 2))) == [(Q[0], A[0])] * 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1 your persona: x.\n2 my y.\n3 hi\thello\t\tno|hello\n4 bye\tsee you\n1 __SILENCE__\tso\n2 eh\toh\n",
+        "text:your persona: x.\\nhi\tlabels:hello\ntext:bye\tlabels:see you\tepisode_done:True\n\n"
+        "text:__SILENCE__\tlabels:so\ntext:eh\tlabels:oh\tepisode_done:True\n",
+    ],
+    ids=["convai2", "parlai"],
+)
+def test_episodes_are_sharded_as_conversations(saved, content):
+    talk = [("hi", "hello"), ("hello", "bye"), ("bye", "see you"), ("so", "eh"), ("eh", "oh")]
+    assert sharded(saved(content)) == talk
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        judged("question answer is_wrong", 0, 1),
+        judged("question answer status", "accepted", "rejected"),
+        judged("question answer ok", "x", ""),
+        judged("question answer label", 1, 0).replace("label", ""),
+        rows(lambda *triple: triple),
+    ],
+    ids=["inverted", "status", "marks", "no name", "lists"],
+)
+def test_following_the_advice_gives_the_negatives(saved, capsys, content):
+    path, message = saved(content), ""
+    try:
+        read(path)
+    except UserError as error:
+        message = str(error)
+    advised = re.search(r"add --columns ([^ .]+)", message or capsys.readouterr().err)[1]
+    assert read(path, columns=advised) == WITH_NEGATIVES
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table("text response", lambda q, a, _: (f"{q} {a}", "Thanks." * (q == Q[0]))),
+        table("text question label", lambda q, a, _: (f"{q} {a}", q, "buses")),
+    ],
+    ids=["a few replies", "a topic"],
+)
+def test_prose_beside_other_columns_stays_prose(saved, content):
+    assert sharded(saved(content)) == list(zip(Q, A, strict=True))
+
+
+def test_a_second_column_of_one_name_is_reported(saved, capsys):
+    assert read(saved(table("question answer answer", lambda *triple: triple))) == PAIRS
+    assert "not used: 3" in capsys.readouterr().err
+
+
+def test_a_chat_without_ids_is_not_prose_in_silence(saved, capsys):
+    turns = [(speaker, f"Well. {text}") for q, a, _ in TRIPLES for speaker, text in (("ann", q), ("bob", a))]
+    describe_input(saved(delimited([["author", "content"], *turns]), "chat.csv"), {})
+    assert "--columns conversation=NAME" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        rows(lambda q, a, w: {"question": q, "choices": [w, a], "answer": 1}),
+        table("question A B C answer", lambda q, a, w: (q, w, a, w, "B")),
+    ],
+    ids=["list", "columns"],
+)
+def test_the_letter_of_a_choice_is_no_response(saved, content):
+    with pytest.raises(UserError, match="the column answer only points to the right choice"):
+        read(saved(content))
+
+
 STILL_READ = {
     "votes": (table("question answer score", lambda q, a, _: (q, a, Q.index(q) ** 3 - 1)), "the column score"),
     "topics": (table("Q A label", lambda q, a, _: (q, a, Q.index(q) // 2)), r"the column label \(0, 1, 2\)"),
@@ -258,6 +366,7 @@ STILL_READ = {
     "high scores": (table("q a score", lambda q, a, _: (q, a, 0.9 + Q.index(q) / 100)), "the column score"),
     "one instruction": (rows(lambda q, a, _: {"instruction": "Help.", "input": q, "output": a}), "the instruction"),
     "one prompt": (rows(lambda q, a, _: {"prompt": "Help.", "question": q, "answer": a}), "the column prompt"),
+    "a flag": (table("q a flag", lambda q, a, _: (q, a, Q.index(q) % 2)), "the column flag"),
     "a link": (table("q a parent_id", lambda q, a, _: (q, a, 7)), "the column parent_id"),
 }
 
@@ -352,14 +461,16 @@ def test_a_message_names_the_true_cause(saved, content, cause):
     [
         (pickle.dumps([" ".join(A)] * 9), "is not text"),
         (b"%PDF-1.4\n" + " ".join(A).encode(), "is not text"),
-        ("1 your persona: i like buses.\n2 hi\thello\n", "ConvAI2"),
-        ("text:hi\tlabels:hello\ntext:bye\tlabels:see you\n", "ParlAI"),
+        ("2 your persona: i like buses.\n3 hi\thello\n", "--format convai2"),
+        ("# Buses\ntext:hi\tlabels:hello\ntext:bye\tlabels:see you\n", "--format parlai"),
+        ("".join(f"Q: {q}\nA: {a}\n\n" for q, a, _ in TRIPLES), "questions and answers"),
+        (judged("", 1, 0, delimiter="\t"), "context=1,response=2,label=3"),
         ("".join(f"Human: {q}\nAssistant: {a}\n\n" for q, a, _ in TRIPLES), "dialogue"),
         ("".join(f"L{n} +++$+++ u0 +++$+++ {a}\n" for n, a in enumerate(A)), "Cornell"),
         (delimited(TRIPLES, delimiter="\t"), "a table of 3 columns"),
         ("<posts>\n" + "".join(f'<row Body="{a}" />\n' for a in A), "XML"),
     ],
-    ids=["pickle", "pdf", "convai2", "parlai", "transcript", "cornell", "tabs", "xml"],
+    ids=["pickle", "pdf", "convai2", "parlai", "faq", "labelled", "transcript", "cornell", "tabs", "xml"],
 )
 def test_what_is_no_prose_is_not_sharded_as_prose(saved, content, cause):
     with pytest.raises(UserError, match=cause):

@@ -119,6 +119,16 @@ def _dialogue_lines(documents):
     return "".join(" __eou__ ".join([*texts, "\n"]) for texts in documents)
 
 
+def _convai2(turns):
+    lines = ("\t".join(turns[start : start + 2]) for start in range(0, len(turns), 2))
+    return "".join(f"{number} {line}\n" for number, line in enumerate(lines, 1))
+
+
+def _parlai(turns):
+    lines = ("text:" + "\tlabels:".join(turns[start : start + 2]) for start in range(0, len(turns), 2))
+    return "\n".join(lines) + "\tepisode_done:True\n"
+
+
 def _labelled_lines(documents):
     return "".join("\t".join(["1", *texts]) + "\n" for texts in documents)
 
@@ -171,6 +181,8 @@ TEXT_FORMS = {
     "chat-csv": Form("chat", "conversation", lambda ds: delimited(chat_rows(ds))),
     "replies": Form("replies", "conversation", _replies),
     "eou": Form("dialogue-lines", "conversation", _dialogue_lines),
+    "convai2": Form("convai2", "conversation", lambda ds: "".join(map(_convai2, ds))),
+    "parlai": Form("parlai", "conversation", lambda ds: "".join(map(_parlai, ds))),
     "labelled": Form("labelled-tsv", "conversation", _labelled_lines),
     "csv": Form("table", "prose", lambda ds: delimited([("id", "text"), *enumerate(map(" ".join, ds))])),
     "lines": Form("text", "prose", lambda ds: "\n\n".join(map("\n".join, ds)) + "\n"),
