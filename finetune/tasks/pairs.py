@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import orjson
 
 from finetune.tasks.examples import Example, TaskOptions, TaskReader, cleaned, opening_of, wrong_ones
 from polyenc_core.console import log
+from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from shards.readers.exchanges import exchange_of, texts_in
 from shards.readers.shapes import choose_columns, shape_of
-from shards.text.columns import Columns, rows_with_columns
+from shards.text.columns import Columns, empty_columns, rows_with_columns
 from shards.text.inputs import InputFile
 from shards.text.lists import as_list
 from shards.text.missing import missing_columns
@@ -21,6 +23,13 @@ from shards.text.tally import Tally
 
 def _table(source: InputFile) -> Table | None:
     return open_table(source, lambda table: shape_of(table, source.options.named_columns, for_task=True) == "pair")
+
+
+def _columns(source: InputFile, options: TaskOptions, table: Table) -> Columns:
+    columns = choose_columns(source, table, "pair", for_task=True)
+    if not options.skip_bad_rows and (empty := empty_columns(source, table, columns.used)):
+        raise UserError(f"{source.path}: {empty}")
+    return columns
 
 
 def _example(row: Row, columns: Columns, line: int, options: TaskOptions) -> Example:
@@ -63,8 +72,7 @@ def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Exa
     if (table := _table(source)) is None:
         raise missing_columns(source, "a context and its response", "context", "response")
     labelled = []
-    rows = rows_with_columns(source, table, lambda table: choose_columns(source, table, "pair", for_task=True), tally)
-    for line, row, columns in rows:
+    for line, row, columns in rows_with_columns(source, table, partial(_columns, source, options), tally):
         with tally.record_at(source.path, line):
             example = _example(row, columns, line, options)
             if columns.is_right is None:

@@ -10,7 +10,15 @@ from shards.readers.turns import ASSISTANTS, Turn, marked_turns, turns_in
 from shards.text.columns import Columns, account_for, advice, choose_one, holds_lists, holds_text, sample
 from shards.text.inputs import InputFile
 from shards.text.lists import spelled_list
-from shards.text.roles import COLUMN_NAMES, NUMBERED_NEGATIVE, Named, columns_for, find_roles, has_named_columns
+from shards.text.roles import (
+    COLUMN_NAMES,
+    NUMBERED_NEGATIVE,
+    PATTERNS,
+    Named,
+    columns_for,
+    find_roles,
+    has_named_columns,
+)
 from shards.text.tables import Row, Table
 from shards.text.tally import BadRecord
 
@@ -35,6 +43,8 @@ def _suits(table: Table, name: str, role: str) -> bool:
 
 
 def _fitting(role: str, table: Table, named: Named) -> list[str]:
+    if role == "context" and role not in named and {PATTERNS, "responses"} <= set(table.header):
+        return [PATTERNS]
     found = columns_for(role, table.header, named)
     return [name for name in found if role in named or name in COLUMN_NAMES[role] or _suits(table, name, role)]
 

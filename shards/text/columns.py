@@ -18,7 +18,7 @@ from shards.text.labels import (
     weigh,
 )
 from shards.text.lists import spelled_list
-from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NUMBERED_NEGATIVE, columns_for
+from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NUMBERED_NEGATIVE, PATTERNS, columns_for
 from shards.text.tables import Row, Table
 from shards.text.tally import Account, BadRecord, Tally
 
@@ -187,6 +187,20 @@ def _weigh_unused(source: InputFile, table: Table, columns: Columns, context_of:
             )
 
 
+def empty_columns(source: InputFile, table: Table, used: dict[str, list[str]]) -> str:
+    """What to say of a role without which no row can be used, if all the first rows lack it."""
+    for role in ("context", "response", "text"):
+        cells = [row.get(name) for row in table.head for name in used.get(role, ())]
+        is_empty = bool(cells) and all(cell in (None, "") for cell in cells)
+        # Preferences may hold their context in the response.
+        if len(table.head) > 1 and is_empty and used.get("response") != ["chosen"]:
+            return (
+                f"the column {'+'.join(used[role])} is empty in all of the first {len(table.head)} rows. "
+                f"Fill it, or name another as the {role} with {advice(source, **{role: 'NAME'})}."
+            )
+    return ""
+
+
 def account_for(
     source: InputFile,
     table: Table,
@@ -207,6 +221,8 @@ def account_for(
             f"the column {links[0]} is not used. If it names the row that each row replies to, "
             f"add {advice(source, id='NAME', parent=links[0], text='NAME')}."
         )
+    if empty := empty_columns(source, table, used):
+        columns.warnings.append(empty)
     if table.is_flat:
         names = (name for role in ("context", "response", "label") for name in used.get(role, ()))
         columns.listed = {name for name in names if holds_lists(table, name)}
@@ -217,6 +233,15 @@ def account_for(
 
 def _may_matter(name: str) -> bool:
     return name in KNOWN_NAMES or looks_like_a_label(name) or bool(NUMBERED_NEGATIVE.fullmatch(name))
+
+
+def _each_question(row: Row, columns: Columns, tally: Tally) -> list[Row]:
+    """An intent's patterns are ways to ask one question, and no conversation."""
+    if columns.used.get("context") != [PATTERNS] or not isinstance(patterns := row.get(PATTERNS), list):
+        return [row]
+    if not any(patterns):
+        tally.drop("an intent without patterns")
+    return [row | {PATTERNS: pattern} for pattern in patterns if pattern]
 
 
 def rows_with_columns(
@@ -239,4 +264,5 @@ def rows_with_columns(
         except BadRecord as error:
             tally.bad(source.path, line, str(error))
         else:
-            yield line, row | lists if lists else row, columns
+            for own in _each_question(row | lists if lists else row, columns, tally):
+                yield line, own, columns

@@ -54,6 +54,8 @@ OTHER_NAMES: dict[str, tuple[str, ...]] = {
     "time": _names("created_utc turn turn_index turn_number utterance_idx"),
     "id": _names("message_id tweet_id comment_id post_id utterance_id ts"),
 }
+# In a chatbot's intents.json, the questions that share their responses.
+PATTERNS = "patterns"
 NUMBERED_NEGATIVE = re.compile(r"((hard_)?negative|neg|distractor|wrong_answer)_?\d+")
 _REPLY_LINK = re.compile(
     r"(?!.*(user|author|name|text|body))(parent_\w*id|\w*(repl(y|ies|ied)|respon(se|ds)|answers?)_?to(_\w+)?)"

@@ -334,6 +334,21 @@ def test_prose_beside_other_columns_stays_prose(saved, content):
     assert sharded(saved(content)) == list(zip(Q, A, strict=True))
 
 
+def test_each_pattern_of_an_intent_is_a_context(saved):
+    intents = [
+        {"tag": "due", "patterns": Q[:2], "responses": A[:1], "context": [""]},
+        {"tag": "unknown", "patterns": [], "responses": ["Pardon?"], "context": [""]},
+    ]
+    path = saved(json.dumps({"intents": intents}, indent=1))
+    assert read(path) == [([Q[0]], A[:1], []), ([Q[1]], A[:1], [])]
+    assert sharded(path) == [(Q[0], A[0]), (Q[1], A[0])]
+
+
+def test_an_empty_column_is_named(saved):
+    with pytest.raises(UserError, match=r"the column answer is empty in all of the first 6 rows.*response=NAME"):
+        read(saved(table("question answer notes", lambda q, a, _: (q, "", a))))
+
+
 def test_a_second_column_of_one_name_is_reported(saved, capsys):
     assert read(saved(table("question answer answer", lambda *triple: triple))) == PAIRS
     assert "not used: 3" in capsys.readouterr().err
