@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from finetune.ragged import Ragged, slices
@@ -16,7 +17,7 @@ from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE
 from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.index import Index
 from finetune.ranking.indexing import BLOCK, check_approximate, encode_texts
-from finetune.ranking.model import CrossEncoder
+from finetune.ranking.model import CrossEncoder, DualEncoder
 from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import Id
 from polyenc_core.errors import UserError
@@ -74,14 +75,21 @@ def _checked_texts(candidates: Candidates) -> list[str]:
     return texts
 
 
+def _of_own_lengths(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """An array of arrays, since padding them to one length would change their scores."""
+    return np.fromiter(arrays, object, len(arrays))
+
+
 class Ranker:
     """Made by `Ranker.load`. Several threads may use one at once.
 
     A context is a string or a list of turns. A list of such lists is a batch, and gives a list of answers.
     """
 
-    def __init__(self, stored: StoredModel) -> None:
+    def __init__(self, stored: StoredModel, source: str | None = None) -> None:
         self._stored, self._model = stored, stored.model
+        # The folder or Hub id that it was loaded from.
+        self.source = source
         self._text_format = stored.model.text_format
 
     def __repr__(self) -> str:
@@ -97,13 +105,40 @@ class Ranker:
         """
         _check_type("model", model, str | Path, "a folder, a run or a Hub id")
         _check_type("device", device, str | int | torch.device | None, "a name such as cpu or cuda:0")
-        return cls(load_model(model, device, precision))
+        return cls(load_model(model, device, precision), str(Path(model).resolve() if Path(model).exists() else model))
 
     def score(self, context: Context | Sequence[Context], candidates: Candidates) -> list[Any]:
         """A score for each candidate, in their order; of a dict, for each value. Higher is better."""
         contexts, is_batch = _as_batch(context)
         scores = self._scores(contexts, _checked_texts(candidates)).tolist()
         return scores if is_batch else list(scores[0])
+
+    def encode_contexts(self, contexts: Iterable[Context]) -> NDArray[Any]:
+        """[contexts, vectors, width]. Each item is one context: a string, or a list of turns.
+
+        Where the number of vectors depends on the text, the result holds a [vectors, width] array for each context.
+        """
+        model = self._dual_encoder()
+        is_list = isinstance(contexts, Iterable) and not isinstance(contexts, str | bytes | Mapping)
+        if not is_list or hasattr(contexts, "columns") or not (batch := list(map(context_turns, contexts))):
+            raise UserError('encode_contexts takes a list of one or more contexts, such as ["hi"] or [["hi", "hey"]].')
+        encoded = model.encode_contexts(*self._tokenized(batch))
+        vectors = encoded.vectors.cpu().numpy()
+        if encoded.counts is None:
+            return vectors
+        return _of_own_lengths([own[:count] for own, count in zip(vectors, encoded.counts.tolist(), strict=True)])
+
+    def encode_candidates(self, candidates: Candidates) -> NDArray[Any]:
+        """[candidates, width], in their order; of a dict, for each value."""
+        self._dual_encoder()
+        if not (texts := _checked_texts(candidates)):
+            raise UserError("There are no candidates. Give at least one.")
+        return np.concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
+
+    def _dual_encoder(self) -> DualEncoder:
+        if isinstance(self._model, CrossEncoder):
+            raise UserError("A cross-encoder reads both texts together, so it has no vectors. Use `score` or `rank`.")
+        return self._model
 
     def index(self, candidates: Candidates, *, approximate: bool = False) -> Index:
         """Encode candidates once.
