@@ -19,6 +19,7 @@ from shards.text.tally import BadRecord
 
 Rank = Callable[[list[str]], list[Result]]
 Clean = Callable[[str], str]
+NO_CONTEXT = 'It needs a "context" that is a text or a list of turns.'
 _JSON_OPENING = re.compile(r"""\{\s*("|'|\}|$)|\[\s*["{]""")
 
 
@@ -36,7 +37,25 @@ def _lines(encoding: str | None) -> Iterator[bytes]:
         yield line
 
 
-def _context_of(line: bytes) -> list[str]:
+def answer_json(results: list[Result]) -> str:
+    """`serve` answers in the same words."""
+    return json.dumps({"results": list(map(dataclasses.asdict, results))}, ensure_ascii=False)
+
+
+def error_json(message: str) -> str:
+    return json.dumps({"results": [], "error": message})
+
+
+def turns_of(context: object, clean: Clean) -> list[str]:
+    """Of a context in JSON: a text, or a list of texts or of chat messages."""
+    try:
+        turns = [turn_of(turn).text for turn in (context if isinstance(context, list) else [context])]
+    except BadRecord:
+        raise UserError(NO_CONTEXT) from None
+    return context_turns(list(map(clean, context_turns(turns))))
+
+
+def _context_of(line: bytes) -> object:
     if len(line) > MAX_RECORD_SIZE:
         raise too_large("It")
     try:
@@ -46,27 +65,26 @@ def _context_of(line: bytes) -> list[str]:
     if "\0" in text:
         raise UserError("It is not UTF-8 text. Convert the input, or give --encoding with --index.")
     if not _JSON_OPENING.match(text):
-        return context_turns(text)
+        return text
     try:
         request = orjson.loads(text)
-        context = request if isinstance(request, list) else request["context"]
-        return context_turns([turn_of(turn).text for turn in (context if isinstance(context, list) else [context])])
+        return request if isinstance(request, list) else request["context"]
     except orjson.JSONDecodeError as error:
         raise UserError(f'It is not valid JSON ({error.msg}). Write {{"context": ...}}, or plain text.') from None
-    except (KeyError, BadRecord):
-        raise UserError('It needs a "context" that is a text or a list of turns.') from None
+    except KeyError:
+        raise UserError(NO_CONTEXT) from None
 
 
 def answer_lines(rank: Rank, clean: Clean, encoding: str | None = None) -> None:
     """One line out for each line in, so that a caller can match answers to lines."""
     for number, line in enumerate(_lines(encoding), 1):
         try:
-            turns = context_turns(list(map(clean, _context_of(line))))
+            turns = turns_of(_context_of(line), clean)
         except UserError as error:
             warn(f"line {number}: {error}")
-            answer = json.dumps({"results": [], "error": str(error)})
+            answer = error_json(str(error))
         else:
-            answer = json.dumps({"results": list(map(dataclasses.asdict, rank(turns)))}, ensure_ascii=False)
+            answer = answer_json(rank(turns))
         if not say(answer):
             return
 

@@ -51,15 +51,7 @@ def _number(text: str) -> float:
     raise argparse.ArgumentTypeError(f"'{text}' is not a number")
 
 
-def _define_rank(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A ranker or an encoder: a run, a folder or a Hub id.")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--index", type=path, metavar="INDEX", help="What `polyenc index` wrote.")
-    source.add_argument("--candidates", metavar="FILE", help=_CANDIDATES)
-    parser.add_argument("--top", type=positive, metavar="K", help="The most results for a context. Default: 5.")
-    parser.add_argument(
-        "--min-score", type=_number, metavar="S", help="Give no result below this; `evaluate` helps to choose."
-    )
+def add_search_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rerank", metavar="CROSS_MODEL", help="This model reorders the best results, and gives the scores."
     )
@@ -70,13 +62,29 @@ def _define_rank(parser: argparse.ArgumentParser) -> None:
         metavar="FRACTION",
         help="How much of an approximate index is searched; 1 is exact. Default: 0.2.",
     )
+
+
+def check_search_flags(args: argparse.Namespace) -> None:
+    if args.search_share is not None and not 0 < args.search_share <= 1:
+        raise UserError("--search-share must be above 0 and at most 1.")
+
+
+def _define_rank(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A ranker or an encoder: a run, a folder or a Hub id.")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--index", type=path, metavar="INDEX", help="What `polyenc index` wrote.")
+    source.add_argument("--candidates", metavar="FILE", help=_CANDIDATES)
+    parser.add_argument("--top", type=positive, metavar="K", help="The most results for a context. Default: 5.")
+    parser.add_argument(
+        "--min-score", type=_number, metavar="S", help="Give no result below this; `evaluate` helps to choose."
+    )
+    add_search_flags(parser)
     add_precision(parser)
     add_settings(parser, RowOptions)
 
 
 def _run_rank(args: argparse.Namespace) -> None:
-    if args.search_share is not None and not 0 < args.search_share <= 1:
-        raise UserError("--search-share must be above 0 and at most 1.")
+    check_search_flags(args)
     options = RowOptions.build(given_settings(args, RowOptions))
     candidates = read_candidates(args.candidates, options) if args.candidates else None
 
