@@ -10,8 +10,8 @@ from typing import Self
 from pydantic import field_validator, model_validator
 
 from finetune.ranking.heads import HEADS
-from finetune.ranking.heads.head import CodeKind, Head, Reduction
-from finetune.ranking.trained_parts import ContrastivePretraining
+from finetune.ranking.heads.head import POOLINGS, CodeKind, Head, Reduction
+from finetune.ranking.trained_parts import USUAL_LENGTH, ContrastivePretraining, TrainedParts
 from finetune.tasks import has_random_negatives
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.settings import Rule, one_of, setting
@@ -32,9 +32,7 @@ class Facts:
     width: int
     # The encoder's positions, less the special tokens that the head adds.
     text_tokens: int
-    # The pooling that the encoder was trained with, and that of its head if it is a reranker.
-    own_reduction: Reduction
-    reranker_reduction: Reduction | None
+    parts: TrainedParts
     contrastive: ContrastivePretraining | None
     # Counted after `ENCODER_RULES` are applied, since reading the data needs their keys.
     examples: int = 0
@@ -50,14 +48,24 @@ def _by_head(key: str) -> str:
 
 
 def _candidate_tokens(config: "FinetuneConfig", facts: Facts) -> int:
+    if config.keep_head:  # A reranker's two texts share its positions.
+        return min(USUAL_LENGTH, facts.text_tokens)
     return min(config.max_candidate_tokens, facts.text_tokens // 2 if config.head.reads_pairs else facts.text_tokens)
 
 
 def _context_tokens(config: "FinetuneConfig", facts: Facts) -> int:
+    if config.keep_head:
+        return _candidate_tokens(config, facts)
     taken = _candidate_tokens(config, facts) if config.head.reads_pairs else 0
     # An encoder that has only ever read short texts makes little of much longer ones.
     known = 2 * facts.contrastive.longest_pair if facts.contrastive and facts.contrastive.from_scratch else math.inf
     return int(min(config.max_context_tokens, facts.text_tokens - taken, known))
+
+
+def _reduction(config: "FinetuneConfig", facts: Facts) -> Reduction:
+    own = facts.parts.reduction or "mean"
+    is_unused = (facts.parts.classifier and not config.keep_head) or ("+" in own and not config.head.uses_modules)
+    return "mean" if is_unused else own
 
 
 def _learning_rate(_: "FinetuneConfig", facts: Facts) -> float:
@@ -85,19 +93,27 @@ def _warmup_steps(config: "FinetuneConfig", facts: Facts) -> int:
 
 
 ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
-    "max_candidate_tokens": Rule("72, or what the encoder has room for", _candidate_tokens),
-    "max_context_tokens": Rule(
-        "360, or what the encoder has room for; after contrastive pre-training from scratch, at most twice its pairs",
-        _context_tokens,
-    ),
     "keep_head": Rule(
         "true for a cross-encoder whose --init is a reranker",
-        lambda config, facts: config.head.reads_pairs and facts.reranker_reduction is not None,
+        lambda config, facts: config.head.reads_pairs and facts.parts.classifier is not None,
     ),
-    "reduction": Rule(
-        "the pooling that --init was trained with, or else mean",
-        lambda config, facts: (config.keep_head and facts.reranker_reduction) or facts.own_reduction,
+    "max_candidate_tokens": Rule("72, or what the encoder has room for; 512 with keep_head", _candidate_tokens),
+    "max_context_tokens": Rule(
+        "360, or what the encoder has room for; 512 with keep_head; after contrastive pre-training from scratch, "
+        "at most twice its pairs",
+        _context_tokens,
     ),
+    "reduction": Rule("the pooling that --init was trained with, or else mean", _reduction),
+    "keep_modules": Rule(
+        "true for a bi- or poly-encoder whose --init has such modules",
+        lambda config, facts: config.head.uses_modules and facts.parts.has_modules_for(config.reduction),
+    ),
+    "normalize": Rule(
+        "true for a bi-encoder whose --init has a Normalize module",
+        lambda config, facts: config.head.uses_modules and not config.head.uses_codes and facts.parts.normalizes,
+    ),
+    "context_prompt": Rule("the query prompt of --init, if it has one", lambda _, facts: facts.parts.prompts[0]),
+    "candidate_prompt": Rule("the document prompt of --init, if it has one", lambda _, facts: facts.parts.prompts[1]),
     "lr": Rule(f"by width: 5e-4 up to 128, 9.6e-5 at 384, 3.4e-5 at 768; twice that for {_LIGHT}", _learning_rate),
     # Its one tower has learnt to match the two sides, and two would drift apart.
     "shared_tower": Rule("true after contrastive pre-training", lambda _, facts: facts.contrastive is not None),
@@ -143,19 +159,28 @@ class FinetuneConfig(TaskOptions, TrainingConfig):
     valid: str | None = setting(
         None, "The task file to validate on. Default: part of --train.", flag="FILE", runtime=True
     )
-    init: str | None = setting(DEFAULT_INIT, "A pre-training run or Hugging Face encoder.", flag="MODEL", runtime=True)
+    init: str | None = setting(
+        DEFAULT_INIT,
+        "A pre-training run, Hugging Face encoder, reranker or fine-tuned model.",
+        flag="MODEL",
+        runtime=True,
+    )
     arch: str = one_of(HEADS, "poly", "The head, which scores a candidate for a context.", flag="NAME")
     codes: int = setting(64, "A poly-encoder's number of context vectors.", flag="M", ge=1, le=4096)
     global_batch_size: int = setting(64, "Examples in a step, over all ranks.", flag="N", ge=1)
     max_context_tokens: int = setting(360, "A context keeps its last N tokens.", flag="N", ge=1)
     max_candidate_tokens: int = setting(72, "A candidate keeps its first N tokens.", flag="N", ge=1)
+    context_prompt: str = setting("", "Stands before each context, such as e5's 'query: '.", flag="TEXT")
+    candidate_prompt: str = setting("", "Stands before each candidate, such as e5's 'passage: '.", flag="TEXT")
 
     code_kind: CodeKind = setting("learnt", "learnt codes; or the first, last or last-and-first M outputs.")
     # At 8, each code picks out a word or two, which a candidate can match.
     code_range: float = setting(8.0, "Learnt codes start uniform on [0, this). Larger ones attend more sharply.", gt=0)
-    reduction: Reduction = setting("mean", "A text's vector: the first output, the mean, mean-first, or the max.")
+    reduction: Reduction = setting("mean", f"The pooling: {', '.join(POOLINGS)}; or several, as in first+mean.")
     reduction_tokens: int = setting(16, "mean-first takes this many outputs.", ge=1, le=4096)
     keep_head: bool = setting(False, "A cross-encoder continues the head of the reranker that --init names.")
+    keep_modules: bool = setting(False, "Continue the modules that follow the pooling in --init, such as Dense.")
+    normalize: bool = setting(False, "Use unit vectors times output_scale, so that a bi-encoder scores by cosine.")
     shared_tower: bool = setting(False, "One tower for contexts and candidates, instead of two.")
     freeze_embeddings: bool = setting(False, "Keep the embeddings as they are.")
     top_layers: int | None = setting(None, "Train only this many of the top layers.", ge=1)

@@ -2,5 +2,6 @@
 
 from polyenc_core.storage import FolderKind
 
-RANKER = FolderKind("polyenc-ranker", "polyenc.json", "fine-tuned model")
+# Version 1 would rank without the prompts, modules and unit vectors that a `design` can now hold.
+RANKER = FolderKind("polyenc-ranker", "polyenc.json", "fine-tuned model", version=2)
 INDEX = FolderKind("polyenc-index", "index.json", "candidate index")

@@ -11,25 +11,17 @@ from typing import TYPE_CHECKING
 
 from finetune.config import DATA_RULES, ENCODER_RULES, Facts, FinetuneConfig
 from finetune.data import TaskData, cached_counts, open_cached
-from finetune.formats import RANKER
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.heads import HEADS
-from finetune.ranking.texts import TextFormat
-from finetune.ranking.trained_parts import (
-    contrastive_pretraining,
-    own_reduction,
-    reranker_head,
-    reranker_reduction,
-    unused_parts,
-)
+from finetune.ranking.trained_parts import contrastive_pretraining, encoder_width
+from finetune.starting_point import FROM_INIT, StartingPoint
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, fingerprint, write_json
 from pretrain.engine.job import Job, ModelShape, Task
-from pretrain.engine.recipes import Values, overlay, read_sections, resolve
+from pretrain.engine.recipes import STORED, Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.model.model_files import check_vocabulary, model_fingerprint, read_encoder_config, usable_positions
-from shards.locating import locate_model
+from pretrain.model.model_files import check_vocabulary, usable_positions
 from shards.text.inputs import content_fingerprint, expand_inputs
 from shards.text.opening import read_head
 from shards.tokenizer import TextTokenizer
@@ -59,24 +51,6 @@ def _file_fingerprint(name: str) -> str:
     return fingerprint([content_fingerprint(path) for path in paths])
 
 
-def _encoder_folder(init: str) -> tuple[Path, Json]:
-    folder = locate_model(init)
-    if RANKER.is_at(folder):
-        raise UserError(
-            f"--init {init} is fine-tuned already. To start from one of its towers, give {folder / 'context'}."
-        )
-    return folder, read_encoder_config(folder, f"--init {init}")
-
-
-def _head_config(config: FinetuneConfig, tokenizer: TextTokenizer, model: Json) -> HeadConfig:
-    classifier = reranker_head(model) if config.keep_head and config.head.reads_pairs else None
-    if config.keep_head and classifier is None:
-        raise UserError("keep_head needs --arch cross, and an --init that is a reranker with one output. Leave it out.")
-    text_format = TextFormat(tokenizer.special_tokens, config.max_context_tokens, config.max_candidate_tokens)
-    options = (config.arch, config.codes, config.code_kind, config.reduction, config.reduction_tokens)
-    return HeadConfig(*options, config.shared_tower, config.output_scale or 1.0, text_format, classifier=classifier)
-
-
 def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
     given = FinetuneConfig.build(values)
     files = {
@@ -84,21 +58,26 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
         for key in ("train", "valid", "answers", "candidates")
         if values.get(key)
     }
-    folder, model = _encoder_folder(str(given.init))
-    inputs, tokenizer = {**files, "--init": model_fingerprint(folder)}, TextTokenizer.open(str(folder))
-    stored, special = run.inherited(FinetuneJob.kind, FinetuneConfig), tokenizer.special_tokens
-    if not stored:
-        check_vocabulary(model, tokenizer.size, str(given.init))
-    positions, reads_pairs = usable_positions(model), given.head.reads_pairs
+    start = StartingPoint.open(str(given.init))
+    start.check_outside(run.path)
+    inputs, tokenizer = {**files, "--init": start.fingerprint()}, start.tokenizer()
+    resumed, special = run.inherited(FinetuneJob.kind, FinetuneConfig), tokenizer.special_tokens
+    if not resumed:
+        check_vocabulary(start.encoder, tokenizer.size, start.name)
+    stored = {**start.own_values(given), **resumed}
+    positions, reads_pairs = (
+        usable_positions(start.encoder),
+        FinetuneConfig.build({**stored, **values}).head.reads_pairs,
+    )
+    specials = special.pair_specials if reads_pairs else special.single_specials
     facts = Facts(
-        width=model.get("hidden_size") or model.get("dim") or 768,
-        text_tokens=positions - (special.pair_specials if reads_pairs else special.single_specials),
-        own_reduction=own_reduction(folder, model) or "mean",
-        reranker_reduction=reranker_reduction(model) if reranker_head(model) else None,
-        contrastive=contrastive_pretraining(folder),
+        width=encoder_width(start.encoder),
+        text_tokens=start.text_tokens({**stored, **values}, tokenizer, specials),
+        parts=start.parts,
+        contrastive=contrastive_pretraining(start.folder),
     )
     config, _ = resolve(FinetuneConfig, values, stored, ENCODER_RULES, facts)
-    head_config = _head_config(config, tokenizer, model)
+    head_config = start.head_config(config, tokenizer)
     if head_config.longest_text > positions:
         raise UserError(
             f"--max-context-tokens {config.max_context_tokens} and "
@@ -114,6 +93,7 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
         counts = data.counts()
     facts = dataclasses.replace(facts, examples=counts["train"])
     config, sources = resolve(FinetuneConfig, values, stored, ENCODER_RULES | DATA_RULES, facts)
+    sources |= {key: FROM_INIT for key in stored.keys() - resumed.keys() if sources[key] == STORED}
     if config.global_batch_size > counts["train"]:
         raise UserError(
             f"{config.train} gives {counts['train']:,} training examples, too few for a batch of "
@@ -134,7 +114,8 @@ class FinetuneJob(Job):
     kind = "finetune"
     model_keys = (
         "arch", "codes", "code_kind", "code_range", "reduction", "reduction_tokens", "shared_tower", "output_scale",
-        "keep_head", "freeze_embeddings", "top_layers", "optimizer",
+        "keep_head", "keep_modules", "normalize", "context_prompt", "candidate_prompt",
+        "freeze_embeddings", "top_layers", "optimizer",
     )  # fmt: skip
     config: FinetuneConfig
     # Its scale is not yet calibrated.
@@ -192,22 +173,19 @@ class FinetuneJob(Job):
                 f"{config.global_batch_size} a step",
             ),
         ]
-        return shape_of(self.head_config, tower_config(locate_model(str(config.init)), config), config), rows
+        return shape_of(self.head_config, tower_config(config), config), rows
 
     def prepare(self, run: RunFolder) -> None:
         from finetune.training.starting_model import (
             HEAD_CONFIG_FILE,
             calibrated_scale,
             read_configs,
-            starting_tower,
             tower_config,
             write_configs,
         )
 
-        config, head_config, folder = self.config, self.head_config, locate_model(str(self.config.init))
-        tokenizer = (
-            TextTokenizer.read(run.model_config) if run.model_config.exists() else TextTokenizer.open(str(folder))
-        )
+        config, head_config, start = self.config, self.head_config, StartingPoint.open(str(self.config.init))
+        tokenizer = TextTokenizer.read(run.model_config) if run.model_config.exists() else start.tokenizer()
         if cached_counts(run.cache) is None:
             data = _just_read.pop(self.identity, None) or TaskData.read(config)
             if not config.valid:
@@ -219,15 +197,10 @@ class FinetuneJob(Job):
                 own = dataclasses.replace(head_config, output_scale=stored.output_scale)
                 write_json(run.model_config / HEAD_CONFIG_FILE, own.to_json())
         else:
-            model = read_encoder_config(folder, str(config.init))
-            if unused := unused_parts(folder, model, config.reduction, config.keep_head):
+            if unused := start.unused_parts(head_config):
                 warn(f"Of {config.init}, this run does not use {'; '.join(unused)}.")
-            tower = tower_config(folder, config)
-            scale = config.output_scale or calibrated_scale(
-                head_config,
-                starting_tower(str(config.init), tower_config(folder, config)),
-                *open_cached(run.cache, "train"),
-            )
+            tower = tower_config(config)
+            scale = config.output_scale or calibrated_scale(head_config, config, *open_cached(run.cache, "train"))
             write_configs(run.model_config, dataclasses.replace(head_config, output_scale=scale), tower, tokenizer)
             log(
                 f"A {head_config} from {config.init}, outputs times {scale:g}; "

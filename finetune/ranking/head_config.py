@@ -1,13 +1,16 @@
 """What a fine-tuned model is besides its weights. Its `polyenc.json` stores this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
+from finetune.formats import RANKER
 from finetune.ranking.heads import head_named
 from finetune.ranking.heads.head import Head, HeadOptions
 from finetune.ranking.texts import TextFormat
+from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 
 # Of the towers, when a model is not training. auto is fp16 on a GPU that is built for it.
@@ -16,10 +19,9 @@ InferencePrecision = Literal["auto", "fp32"]
 
 @dataclass(frozen=True)
 class HeadConfig(HeadOptions):
-    shared_tower: bool
-    # Multiplies the towers' outputs, so that the softmaxes do not start saturated.
-    output_scale: float
     text_format: Annotated[TextFormat, Field(alias="layout")]
+    # The towers started with different word embeddings, so they cannot share one frozen table.
+    separate_embeddings: bool = field(default=False, kw_only=True)
 
     @property
     def head(self) -> Head:
@@ -32,21 +34,15 @@ class HeadConfig(HeadOptions):
 
     @property
     def longest_text(self) -> int:
-        text = self.text_format
-        if self.head.reads_pairs:
-            return text.max_context_tokens + text.max_candidate_tokens + text.special.pair_specials
-        return max(text.max_context_tokens, text.max_candidate_tokens) + text.special.single_specials
+        return self.text_format.longest_pair if self.head.reads_pairs else self.text_format.longest_single
 
     def __str__(self) -> str:
         codes = f" with {self.codes} codes ({self.code_kind})" if self.head.uses_codes else ""
         return f"{self.arch}-encoder{codes}"
 
     def to_json(self) -> Json:
-        return dict(
-            TypeAdapter(HeadConfig).dump_python(
-                self, by_alias=True, exclude=None if self.classifier else {"classifier"}
-            )
-        )
+        """Without the defaults, so that a new field does not change the fingerprint of an older run's model."""
+        return dict(TypeAdapter(HeadConfig).dump_python(self, mode="json", by_alias=True, exclude_defaults=True))
 
     @classmethod
     def from_json(cls, stored: object) -> Self:
@@ -54,6 +50,21 @@ class HeadConfig(HeadOptions):
         head_named(config.arch)
         text = config.text_format
         sizes = (config.codes, config.reduction_tokens, text.max_context_tokens, text.max_candidate_tokens)
-        if not all(0 < size <= 2**16 for size in sizes):
+        if not all(0 < size <= 2**16 for size in (*sizes, *(module.width for module in config.modules))):
             raise ValueError("a size is out of range")
         return config
+
+
+def damaged(folder: Path, cause: str) -> UserError:
+    return UserError(f"The model {folder} is damaged: {cause}. Copy it again, or export it again from its run.")
+
+
+def read_head_config(folder: Path, name: str) -> HeadConfig:
+    """Of a fine-tuned model."""
+    description = RANKER.read(folder)
+    try:
+        return HeadConfig.from_json(description.get("design"))
+    except UserError as error:
+        raise UserError(f"Cannot load {name}. {error}") from None
+    except ValueError:
+        raise damaged(folder, f"its {RANKER.marker} describes no model") from None

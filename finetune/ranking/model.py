@@ -43,9 +43,9 @@ class RankingModel(nn.Module):
         for tower in towers:
             pack_layers(tower)
         self.towers = nn.ModuleDict(dict(zip(config.tower_names, towers, strict=True)))
-        self.width: int = towers[0].config.hidden_size
+        self.width = config.vector_width(towers[0].config.hidden_size)
         self.head = HeadWeights()
-        for name, value in config.head.initial_weights(config, self.width, code_range).items():
+        for name, value in config.head.initial_weights(config, towers[0].config.hidden_size, code_range).items():
             self.head.register_parameter(name, nn.Parameter(value))
         # While the towers run in fp16: the originals, on the CPU. In a tuple, they are no submodule.
         self._fp32_towers: tuple[nn.ModuleDict, ...] = ()

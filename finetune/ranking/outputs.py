@@ -25,15 +25,26 @@ class Outputs:
         inside = torch.minimum(positions.clamp(min=0), self.lengths[:, None] - 1)
         return self.rows.index_select(0, (self.starts[:, None] + inside).flatten()).view(*inside.shape, -1)
 
-    def reduce(self, reduction: str, first_m: int) -> Tensor:
-        """red(): one vector for each text, [texts, width]."""
-        if reduction == "first":
-            return self.rows.index_select(0, self.starts)
-        rows, counts, positions = self.rows, self.lengths, self.packed.positions
-        if reduction == "max":
+    def reduce(self, reduction: str, first_m: int, skipped: int = 0) -> Tensor:
+        """red(): one vector for each text, [texts, width], from all but its first `skipped` outputs."""
+        pooled = [self._pool(pooling, first_m, skipped) for pooling in reduction.split("+")]
+        return pooled[0] if len(pooled) == 1 else torch.cat(pooled, 1)
+
+    def _pool(self, pooling: str, first_m: int, skipped: int) -> Tensor:
+        rows, positions = self.rows, self.packed.positions
+        if pooling == "first":
+            return self.rows.index_select(0, self.starts + (self.lengths - 1).clamp(max=skipped))
+        if pooling == "last":
+            return self.rows.index_select(0, self.starts + self.lengths - 1)
+        if pooling == "mean" and not skipped:
+            return sum_by_text(rows, self.packed) / self.lengths[:, None]
+        kept = (positions >= skipped) | (positions.roll(-1) == 0)  # A text's last output always counts.
+        if pooling == "max":
             text_of_token = ((positions == 0).cumsum(0) - 1)[:, None].expand_as(rows)
-            lowest = rows.new_full((len(counts), rows.shape[1]), -torch.inf)
-            return lowest.scatter_reduce(0, text_of_token, rows, "amax")
-        if reduction == "mean-first":
-            rows, counts = rows * (positions < first_m)[:, None], counts.clamp(max=first_m)
-        return sum_by_text(rows, self.packed) / counts[:, None]
+            lowest = rows.new_full((len(self.lengths), rows.shape[1]), -torch.inf)
+            return lowest.scatter_reduce(0, text_of_token, rows.masked_fill(~kept[:, None], -torch.inf), "amax")
+        if pooling == "mean-first":
+            kept &= positions < skipped + first_m
+        weights = (kept * (positions + 1) if pooling == "weighted-mean" else kept).to(rows.dtype)[:, None]
+        totals = sum_by_text(weights, self.packed)
+        return sum_by_text(rows * weights, self.packed) / (totals.sqrt() if pooling == "mean-sqrt" else totals)

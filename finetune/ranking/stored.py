@@ -1,7 +1,7 @@
-"""Opening a model to rank with: a fine-tuned one, or a plain encoder."""
+"""Opening a model to rank with: a fine-tuned one, a reranker or a plain encoder."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,16 +11,16 @@ from transformers import AutoModel
 
 from finetune.formats import RANKER
 from finetune.ragged import Ragged
-from finetune.ranking.cosine_encoder import cosine_encoder, own_text_format
-from finetune.ranking.head_config import HeadConfig, InferencePrecision
+from finetune.ranking.head_config import HeadConfig, InferencePrecision, damaged, read_head_config
+from finetune.ranking.hub_models import checked_parts, load_hub_model
 from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
-from finetune.ranking.trained_parts import own_reduction, part_beyond_pooling, pooling_modes
+from finetune.ranking.prompts import OWN_PROMPTS, GivenPrompts
+from polyenc_core.console import warn
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import fingerprint, sha256_of
 from pretrain.devices import default_device
-from pretrain.formats import ENCODER
 from pretrain.model.encoder import load_pretrained
-from pretrain.model.model_files import check_vocabulary, model_fingerprint, read_encoder_config, usable_positions
+from pretrain.model.model_files import usable_positions
 from shards.locating import locate_model
 from shards.tokenizer import TextTokenizer
 
@@ -57,37 +57,13 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         ) from None
 
 
-def _damaged(folder: Path, cause: str) -> UserError:
-    return UserError(f"The model {folder} is damaged: {cause}. Copy it again, or export it again from its run.")
-
-
-def _check_plain_encoder(folder: Path, name: str) -> None:
-    if ENCODER.is_at(folder):
-        ENCODER.read(folder)  # Refuses a newer format.
-    config = read_encoder_config(folder, name)
-    part = part_beyond_pooling(folder, config)
-    if (modes := pooling_modes(folder)) and not own_reduction(folder, config):
-        part = f"a pooling by {' and '.join(modes)}"
-    if part:
-        raise UserError(
-            f"{name} has {part}, which ranking by the cosine of its outputs would leave out. Choose another model, "
-            f"or train a ranking head on its encoder: polyenc finetune --init {name} --train FILE --out RUN"
-        )
-
-
 def locate_ranker(model: str | Path) -> tuple[Path, HeadConfig | None]:
-    """Its folder, checked, and its head. A plain encoder has none."""
+    """Its folder, checked, and its head. A Hugging Face model has none."""
     folder = locate_model(model)
     if not RANKER.is_at(folder) and (folder / "config.json").exists():
-        _check_plain_encoder(folder, str(model))
+        checked_parts(folder, str(model))
         return folder, None
-    description = RANKER.read(folder)
-    try:
-        return folder, HeadConfig.from_json(description.get("design"))
-    except UserError as error:
-        raise UserError(f"Cannot load {model}. {error}") from None
-    except ValueError:
-        raise _damaged(folder, f"its {RANKER.marker} describes no model") from None
+    return folder, read_head_config(folder, str(model))
 
 
 def check_weights(folder: Path, head_config: HeadConfig) -> dict[str, str]:
@@ -98,14 +74,14 @@ def check_weights(folder: Path, head_config: HeadConfig) -> dict[str, str]:
     if found != expected:
         expected = expected if isinstance(expected, dict) else {}
         name = next((name for name in {**expected, **found} if found.get(name) != expected.get(name)), HEAD_FILE)
-        raise _damaged(folder, f"{name} is missing or does not match its checksum")
+        raise damaged(folder, f"{name} is missing or does not match its checksum")
     return found
 
 
 def _tower(folder: Path, head_config: HeadConfig) -> Any:
     tower, missing = load_pretrained(AutoModel, folder)
     if missing or head_config.longest_text > usable_positions(tower.config.to_dict()):
-        raise _damaged(folder.parent, f"{folder.name}/config.json does not fit its weights")
+        raise damaged(folder.parent, f"{folder.name}/config.json does not fit its weights")
     return tower
 
 
@@ -116,20 +92,9 @@ def _fine_tuned(folder: Path, head_config: HeadConfig) -> StoredModel:
     try:
         model.head.load_state_dict(load_file(folder / HEAD_FILE))
     except RuntimeError:
-        raise _damaged(folder, f"{HEAD_FILE} does not fit its {RANKER.marker}") from None
+        raise damaged(folder, f"{HEAD_FILE} does not fit its {RANKER.marker}") from None
     identity = fingerprint([RANKER.read(folder)["design"], checksums, sha256_of(folder / "context" / "tokenizer.json")])
     return StoredModel(model, tokenizer, identity)
-
-
-def _plain_encoder(folder: Path) -> StoredModel:
-    tower, missing = load_pretrained(AutoModel, folder)
-    if lost := sorted(name for name in missing if not name.startswith("pooler.")):
-        raise UserError(f"{folder} lacks weights of the encoder, such as {lost[0]}. Choose a whole encoder.")
-    tokenizer, config = TextTokenizer.open(str(folder)), read_encoder_config(folder, str(folder))
-    check_vocabulary(config, tokenizer.size, str(folder))
-    text_format, pooling = own_text_format(folder, tokenizer), own_reduction(folder, config) or "mean"
-    identity = fingerprint([model_fingerprint(folder), tokenizer.fingerprint, asdict(text_format), pooling])
-    return StoredModel(cosine_encoder(tower, text_format, pooling), tokenizer, identity)
 
 
 def load_model(
@@ -137,13 +102,21 @@ def load_model(
     device: str | torch.device | None = None,
     precision: InferencePrecision = "auto",
     cpu_kernels: bool = True,
+    prompts: GivenPrompts = OWN_PROMPTS,
 ) -> StoredModel:
     if precision not in get_args(InferencePrecision):
         raise UserError(f"There is no precision {precision!r} for ranking. Choose auto or fp32.")
     target = choose_device(device)
     folder, head_config = locate_ranker(name)
+    if head_config:
+        own = head_config.text_format.prompts.context, head_config.text_format.prompts.candidate
+        if prompts.over(own) != own:
+            warn(f"{name} is fine-tuned, so it keeps the prompts that it was trained with, and not the given ones.")
     # The caller's random numbers must not depend on whether a model was loaded.
     with torch.random.fork_rng([]):
-        stored = _fine_tuned(folder, head_config) if head_config else _plain_encoder(folder)
+        if head_config:
+            stored = _fine_tuned(folder, head_config)
+        else:
+            stored = StoredModel(*load_hub_model(folder, str(name), prompts))
     stored.model.for_inference(target, precision, cpu_kernels)
     return stored

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from finetune.ragged import Ragged, side_by_side
+from finetune.ranking.prompts import NO_PROMPTS, Prompts
 from polyenc_core.arrays import Ints
 from polyenc_core.draws import Keys
 from shards.special_tokens import SpecialTokens
@@ -44,19 +45,47 @@ class Texts:
         return Texts(self.tokens.take(rows), None if self.label_starts is None else self.label_starts[rows])
 
 
+def _longest_first(inputs: Ragged, labels: Ragged, limit: int) -> tuple[Ragged, Ragged]:
+    """As transformers cuts a pair: the shorter text gets up to half of the limit, and the longer one the rest."""
+    shorter = np.minimum(np.minimum(inputs.lengths, labels.lengths), limit // 2)
+    input_room = np.where(inputs.lengths > labels.lengths, limit - shorter, shorter)
+    dropped = np.repeat(inputs.lengths - input_room, inputs.lengths)
+    label_room = np.repeat(limit - input_room, labels.lengths)
+    return inputs.where(inputs.position_of_value >= dropped), labels.where(labels.position_of_value < label_room)
+
+
 @dataclass(frozen=True)
 class TextFormat:
-    """A context keeps its last tokens and a candidate its first. The limits leave out the tokens that wrap them."""
+    """A context keeps its last tokens and a candidate its first. The limits leave out special tokens and prompts."""
 
     special: SpecialTokens
     max_context_tokens: int
     max_candidate_tokens: int
+    prompts: Prompts = field(default=NO_PROMPTS, kw_only=True)
+    # A reranker's limit for a context and a candidate together, where that is less than the sum of the two above.
+    max_pair_tokens: int | None = field(default=None, kw_only=True)
+    # As in ParlAI, a candidate that reaches its limit loses the special tokens that would end it.
+    cuts_candidate_suffix: bool = field(default=False, kw_only=True)
+
+    @property
+    def longest_single(self) -> int:
+        context = len(self.prompts.context_tokens) + self.max_context_tokens
+        candidate = len(self.prompts.candidate_tokens) + self.max_candidate_tokens
+        return max(context, candidate) + self.special.single_specials
+
+    @property
+    def longest_pair(self) -> int:
+        texts = self.max_pair_tokens or self.max_context_tokens + self.max_candidate_tokens
+        prompts = len(self.prompts.context_tokens) + len(self.prompts.candidate_tokens)
+        return texts + prompts + self.special.pair_specials
 
     def tokenize(self, tokenizer: TextTokenizer, texts: Iterable[str]) -> Ragged:
         """Each text's tokens, less a middle that neither a context nor a candidate would keep."""
         head, tail = self.max_candidate_tokens, self.max_context_tokens
         first, last = head * _CHARACTERS_PER_TOKEN, tail * _CHARACTERS_PER_TOKEN
         cut = (text if len(text) <= first + last else f"{text[:first]} {text[-last:]}" for text in texts)
+        if self.prompts.space_before_text:
+            cut = (f" {text}" for text in cut)
         parts = [Ragged.of(np.zeros(0, np.int32), [])]
         while batch := list(itertools.islice(cut, _TOKENIZED_AT_ONCE)):
             whole = Ragged.of(*tokenizer.encode_flat(batch))
@@ -80,22 +109,34 @@ class TextFormat:
         values = np.delete(turns.values, starts[:-1][opens])
         return Ragged.of(values, np.diff(starts) - opens).take(rows, last=limit)
 
+    def _ends(self, suffix: list[int], candidates: Ragged) -> Ragged | list[int]:
+        if not self.cuts_candidate_suffix:
+            return suffix
+        has_room = candidates.lengths < self.max_candidate_tokens
+        return Ragged.of(np.tile(np.array(suffix, np.int32), has_room.sum()), has_room * len(suffix))
+
     def contexts(self, tokens: Ragged, contexts: Ragged) -> Texts:
         """`contexts` holds each context's turns as rows of `tokens`."""
-        parts = (self.special.prefix, self._joined_turns(tokens, contexts), self.special.single_suffix)
+        prefix = [*self.special.prefix, *self.prompts.context_tokens]
+        parts = (prefix, self._joined_turns(tokens, contexts), self.special.single_suffix)
         return Texts(side_by_side(parts, len(contexts)))
 
     def candidates(self, tokens: Ragged, rows: Ints) -> Texts:
-        parts = (self.special.prefix, tokens.take(rows, first=self.max_candidate_tokens), self.special.single_suffix)
-        return Texts(side_by_side(parts, len(rows)))
+        prefix = [*self.special.prefix, *self.prompts.candidate_tokens]
+        kept = tokens.take(rows, first=self.max_candidate_tokens)
+        return Texts(side_by_side((prefix, kept, self._ends(self.special.single_suffix, kept)), len(rows)))
 
     def pairs(self, tokens: Ragged, contexts: Ragged, candidates: Ragged) -> Texts:
         """Each context joined with each of its own candidates, for a cross-encoder."""
         special = self.special
         inputs = self._joined_turns(tokens, contexts).take(candidates.row_of_value)
         labels = tokens.take(candidates.values, first=self.max_candidate_tokens)
-        joined = side_by_side((special.prefix, inputs, special.middle, labels, special.suffix), len(labels))
-        label_starts = len(special.prefix) + inputs.lengths + special.middle_in_first_segment
+        if self.max_pair_tokens:
+            inputs, labels = _longest_first(inputs, labels, self.max_pair_tokens)
+        prefix = [*special.prefix, *self.prompts.context_tokens]
+        middle = [*special.middle, *self.prompts.candidate_tokens]
+        joined = side_by_side((prefix, inputs, middle, labels, self._ends(special.suffix, labels)), len(labels))
+        label_starts = len(prefix) + inputs.lengths + special.middle_in_first_segment
         return Texts(joined, label_starts if special.label_segment else None)
 
     def candidate_keys(self, tokens: Ragged, rows: Ints) -> Keys:

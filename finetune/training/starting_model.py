@@ -9,23 +9,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from safetensors.torch import load_file
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, BertConfig
 
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.heads import bi
+from finetune.ranking.heads.vector_modules import is_module_weight
+from finetune.ranking.hub_models import load_head_weights, own_head_weights
 from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
-from finetune.ranking.trained_parts import reranker_weights
+from finetune.ranking.stored import HEAD_FILE, check_weights
+from finetune.starting_point import StartingPoint
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.draws import key_of, permutation
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import new_folder, write_json
 from pretrain.engine.job import ModelShape
 from pretrain.model.encoder import load_pretrained, set_dropout
-from pretrain.model.model_files import read_model_config, usable_positions
-from shards.locating import locate_model
+from pretrain.model.model_files import usable_positions
 from shards.tokenizer import TextTokenizer
 
 HEAD_CONFIG_FILE = "design.json"
@@ -36,7 +39,8 @@ _DPR_KEYS = ("model_type", "architectures", "projection_dim")
 _DPR_NAMES = {r"^.*encoder\.bert_model\.": ""}
 
 
-def tower_config(folder: Path, config: FinetuneConfig) -> Any:
+def tower_config(config: FinetuneConfig) -> Any:
+    folder = StartingPoint.open(str(config.init)).encoder_folder
     try:
         tower = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers has many kinds.
@@ -50,9 +54,12 @@ def tower_config(folder: Path, config: FinetuneConfig) -> Any:
 
 
 def starting_tower(init: str, tower: Any) -> Any:
-    folder = locate_model(init)
-    is_dpr = read_model_config(folder, init).get("model_type") == "dpr"
-    model, missing = load_pretrained(AutoModel, folder, config=tower, key_mapping=_DPR_NAMES if is_dpr else None)
+    """Of a fine-tuned model, the context's."""
+    start = StartingPoint.open(init)
+    if start.fine_tuned:
+        check_weights(start.folder, start.fine_tuned)
+    names = _DPR_NAMES if start.encoder.get("model_type") == "dpr" else None
+    model, missing = load_pretrained(AutoModel, start.encoder_folder, config=tower, key_mapping=names)
     if lost := sorted(name for name in missing if not name.startswith("pooler.")):
         raise UserError(f"--init {init} lacks weights of the encoder, such as {lost[0]}. Choose a whole encoder.")
     return model
@@ -82,22 +89,39 @@ def assemble(
     _freeze(tower, top_layers, freeze_embeddings)
     # A multilingual model is mostly its table of words. Frozen, one copy serves both towers.
     words = tower.get_input_embeddings()
-    shared = {} if words.weight.requires_grad else {id(words): words}
+    shared = {} if words.weight.requires_grad or head_config.separate_embeddings else {id(words): words}
     copies = [copy.deepcopy(tower, shared) for _ in head_config.tower_names[1:]]
     return build_model(head_config, [tower, *copies], code_range)
 
 
-def load_reranker_head(model: DualEncoder | CrossEncoder, init: str) -> None:
-    if model.config.classifier:
-        model.head.load_state_dict(reranker_weights(locate_model(init)))
+def _head_weights(start: StartingPoint, new: HeadConfig) -> dict[str, Tensor]:
+    if not start.fine_tuned:
+        return own_head_weights(start.folder, start.encoder, new)
+    return {
+        name: value
+        for name, value in load_file(start.folder / HEAD_FILE).items()
+        if (new.modules if is_module_weight(name) else start.keeps_trained_head(new))
+    }
 
 
-def calibrated_scale(head_config: HeadConfig, tower: Any, examples: ExampleSet, tokens: Ragged) -> float:
+def load_trained_parts(model: DualEncoder | CrossEncoder, init: str) -> None:
+    """What `init` has besides the `starting_tower`, as far as the model keeps it: a head, modules, a second tower."""
+    start = StartingPoint.open(init)
+    load_head_weights(model, _head_weights(start, model.config), start.folder)
+    if start.has_two_towers and "candidate" in model.towers:
+        model.towers["candidate"].load_state_dict(
+            load_pretrained(AutoModel, start.folder / "candidate")[0].state_dict()
+        )
+
+
+def calibrated_scale(head_config: HeadConfig, config: FinetuneConfig, examples: ExampleSet, tokens: Ragged) -> float:
     """The paper's 0.06 belongs to its weights. This finds the scale for any others from their outputs' length."""
+    tower = starting_tower(str(config.init), tower_config(config))
     if head_config.head.reads_pairs:
         return 1.0
     plain = dataclasses.replace(head_config, arch="bi", shared_tower=True, output_scale=1.0)
     model = DualEncoder(plain, [tower], bi.SCORING).eval()
+    load_trained_parts(model, str(config.init))
     rows = permutation(key_of(_CALIBRATION_SEED), len(examples))[:_CALIBRATION_EXAMPLES]
     contexts = model.encode_contexts(tokens, examples.contexts.take(rows)).vectors
     candidates = model.encode_candidates(tokens, examples.responses.take(rows).values)

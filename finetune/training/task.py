@@ -13,7 +13,7 @@ from finetune.ranking.model import CrossEncoder, DualEncoder, pack
 from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.training.batches import Batches, CrossBatch, DualBatch
 from finetune.training.gradients import accumulate_gradient, filler, passes_needed
-from finetune.training.starting_model import assemble, load_reranker_head, read_configs, shape_of, starting_tower
+from finetune.training.starting_model import assemble, load_trained_parts, read_configs, shape_of, starting_tower
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import Measure, StepWork, Task, Validation
 from pretrain.engine.saving.run_folder import RunFolder
@@ -31,7 +31,7 @@ class FinetuneTask(Task):
         self.shape = shape_of(head_config, self._tower, config)
         tower = starting_tower(str(config.init), self._tower)
         model = assemble(head_config, tower, config.top_layers, config.freeze_embeddings, config.code_range)
-        load_reranker_head(model, str(config.init))
+        load_trained_parts(model, str(config.init))
         for tower in model.towers.values():
             tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
         self.module = model

@@ -23,7 +23,21 @@ def red(outputs, reduction, m):
 
 
 def reduced(outputs, head_config):
-    return red(outputs, head_config["reduction"], head_config["reduction_tokens"])
+    return torch.cat(
+        [red(outputs, own, head_config["reduction_tokens"]) for own in head_config["reduction"].split("+")]
+    )
+
+
+def after_modules(vectors, head, head_config):
+    """For at most one module, a Dense with tanh."""
+    scale = head_config["output_scale"]
+    if head_config.get("modules"):
+        vectors = scale * torch.tanh(vectors / scale @ head["module_0_weight"].T + head["module_0_bias"])
+    return scale * vectors / vectors.norm(dim=-1, keepdim=True) if head_config.get("normalize") else vectors
+
+
+def text_vectors(texts, head, head_config):
+    return after_modules(torch.stack([reduced(own, head_config) for own in texts]), head, head_config)
 
 
 def context_vectors(outputs, head_config, codes):
@@ -41,12 +55,12 @@ def second_attention(vectors, candidates):
 
 
 def bi(context, candidates, head, head_config):
-    return torch.stack([reduced(context, head_config) @ reduced(own, head_config) for own in candidates])
+    return text_vectors(candidates, head, head_config) @ text_vectors([context], head, head_config)[0]
 
 
 def poly(context, candidates, head, head_config):
     vectors = context_vectors(context, head_config, head.get("codes"))
-    return second_attention(vectors, torch.stack([reduced(own, head_config) for own in candidates]))
+    return second_attention(after_modules(vectors, head, head_config), text_vectors(candidates, head, head_config))
 
 
 def cross(pairs, head, head_config):

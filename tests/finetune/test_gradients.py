@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
 from finetune.ranking import heads
 from finetune.ranking.head_config import HeadConfig
-from finetune.ranking.heads.head import ContextVectors
+from finetune.ranking.heads.head import ContextVectors, VectorModule
+from finetune.ranking.heads.vector_modules import is_module_weight
 from finetune.ranking.model import pack
 from finetune.ranking.texts import TextFormat
 from finetune.tasks.example_set import ExampleSet
@@ -44,6 +46,8 @@ HEADS = {
         "codes": 8,
         "activation_checkpointing": True,
     },
+    "bi, modules": {"arch": "bi", "reduction": "first+mean", "normalize": True, "keep_modules": True},
+    "poly, modules": {"arch": "poly", "keep_modules": True},
     "cross, first": {"arch": "cross", "reduction": "first"},
 }
 WHOLE, CACHED = 10_000, 40
@@ -77,6 +81,8 @@ def set_up(keys, count, dropout=0.0):
     head_config = HeadConfig(
         config.arch, config.codes, config.code_kind, config.reduction, 4, config.shared_tower, 0.7, FORMAT
     )
+    if config.keep_modules:
+        head_config = replace(head_config, modules=(VectorModule("dense", 6, "tanh"),), normalize=config.normalize)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 20}
     original = BertModel(
@@ -89,6 +95,9 @@ def set_up(keys, count, dropout=0.0):
         )
     )
     model = assemble(head_config, copy.deepcopy(original), config.top_layers, config.freeze_embeddings)
+    for name, value in model.head.named_parameters():
+        if is_module_weight(name):
+            torch.nn.init.normal_(value, std=0.3)
     for tower in model.towers.values():
         tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
     examples = ExampleSet.of(make_examples(count))

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from finetune.job import plan_finetuning
 from finetune.ranking.ranker import Ranker
 from finetune.ranking.stored import StoredModel
-from finetune.training.starting_model import assemble, load_reranker_head, read_configs, starting_tower
+from finetune.training.starting_model import assemble, load_trained_parts, read_configs, starting_tower
 from polyenc_core.errors import UserError
 from pretrain.engine.saving.run_folder import RunFolder
 from shards.tokenizer import TextTokenizer
@@ -50,7 +50,7 @@ def at_step_zero(folder, **keys):
     job.prepare(run)
     head_config, tower = read_configs(run.model_config)
     model = assemble(head_config, starting_tower(init, tower), None, False)
-    load_reranker_head(model, init)
+    load_trained_parts(model, init)
     stored = StoredModel(model.for_inference(torch.device("cpu")), TextTokenizer.read(run.model_config), "")
     return Ranker(stored), head_config
 
@@ -71,11 +71,36 @@ def logits(model, folder):
         ("modernbert", {"classifier_pooling": "mean"}),
     ],
 )
-def test_a_reranker_starts_with_its_own_scores(save, tmp_path, capsys, kind, keys):
+def test_a_reranker_ranks_and_starts_with_its_own_scores(save, tmp_path, capsys, kind, keys):
     model = save(kind, AutoModelForSequenceClassification.from_config, num_labels=1, **keys)
-    ranker, _ = at_step_zero(tmp_path, arch="cross")
-    assert ranker.score(CONTEXT, REPLIES) == pytest.approx(logits(model, tmp_path), abs=1e-4)
+    for ranker in (Ranker.load(tmp_path / "init"), at_step_zero(tmp_path, arch="cross")[0]):
+        assert ranker.score(CONTEXT, REPLIES) == pytest.approx(logits(model, tmp_path), abs=1e-4)
     assert "does not use" not in capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_a_rerankers_two_texts_share_its_positions(save, tmp_path):
+    model = save("bert", AutoModelForSequenceClassification.from_config, num_labels=1, max_position_embeddings=21)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "init")
+    rankers = Ranker.load(tmp_path / "init"), at_step_zero(tmp_path, arch="cross")[0]
+    replies = ["good " + "dogs " * count for count in (0, 7, 8, 11, 15, 40)]
+    for count in (1, 8, 9, 12, 16):  # A context of one word, since polyenc keeps its end and transformers its start.
+        pairs = tokenizer(["cats " * (count - 1) + "cats"] * 6, [text.strip() for text in replies], truncation=True,
+                          max_length=21, padding=True, return_tensors="pt")  # fmt: skip
+        for ranker in rankers:
+            assert ranker.score("cats " * count, replies) == pytest.approx(model(**pairs).logits[:, 0], abs=1e-4)
+
+
+def test_a_reranker_serves_every_command(save, tmp_path, trained):
+    model = save("bert", AutoModelForSequenceClassification.from_config, num_labels=1)
+    init, expected = tmp_path / "init", dict(zip(REPLIES, logits(model, tmp_path), strict=True))
+    replies = write_lines(tmp_path / "replies.jsonl", ({"text": text} for text in REPLIES))
+    for words in ([init], [trained("bi"), "--rerank", init]):
+        results = json.loads(polyenc("rank", *words, "--candidates", replies, stdin=CONTEXT).out)["results"]
+        assert {result["text"]: result["score"] for result in results} == pytest.approx(expected, abs=1e-4)
+    rows = [{"context": CONTEXT, "response": max(expected, key=expected.get), "candidates": REPLIES}]
+    figures = polyenc("evaluate", init, "--data", write_lines(tmp_path / "test.jsonl", rows), "--json").out
+    assert json.loads(figures)["recall@1"] == 1
 
 
 def test_a_rerankers_head_is_trained_and_exported(save, tmp_path):
@@ -117,8 +142,8 @@ def test_max_pooling_is_kept(save, tmp_path):
 def test_another_pooling_is_named(save, tmp_path, capsys):
     save("bert")
     pool(tmp_path, pooling_mode="lasttoken")
-    at_step_zero(tmp_path)
-    assert "does not use its pooling (lasttoken; the reduction is mean)" in capsys.readouterr().err
+    at_step_zero(tmp_path, reduction="mean")
+    assert "does not use its pooling (last; the reduction is mean)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["DPRQuestionEncoder", "DPRContextEncoder"])

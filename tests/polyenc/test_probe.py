@@ -95,9 +95,10 @@ def test_an_encoder_keeps_its_own_pooling_prompts_and_length(config, pool, encod
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("2_Dense/config.json", {}, "a projection after the pooling"),
-        ("1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "a pooling by cls and mean"),
-        ("config.json", {"architectures": ["BertForSequenceClassification"]}, "a trained head"),
+        ("1_LSTM/config.json", {}, "its LSTM module"),
+        ("1_Pooling/config.json", {"pooling_mode": "median"}, "its pooling by median"),
+        ("config_sentence_transformers.json", {"similarity_fn_name": "manhattan"}, "its manhattan similarity"),
+        ("config.json", {"architectures": ["BertForSequenceClassification"]}, "its trained head"),
         ("config.json", {"architectures": ["GPT2LMHeadModel"]}, "writes text"),
     ],
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from finetune.ranking.heads.head import ContextVectors, Dual, Head, HeadOptions, Weights
+from finetune.ranking.heads.vector_modules import apply_modules, initial_weights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,13 +13,17 @@ if TYPE_CHECKING:
     from finetune.ranking.outputs import Outputs
 
 
-def text_vectors(outputs: Outputs, options: HeadOptions, weights: Weights) -> Tensor:
+_CONTEXT, _CANDIDATE = range(2)
+
+
+def text_vectors(outputs: Outputs, options: HeadOptions, weights: Weights, side: int = _CANDIDATE) -> Tensor:
     """y = red(T(text))"""
-    return outputs.reduce(options.reduction, options.reduction_tokens)
+    pooled = outputs.reduce(options.reduction, options.reduction_tokens, options.unpooled_tokens[side])
+    return apply_modules(pooled, options, weights)
 
 
 def context_vectors(outputs: Outputs, options: HeadOptions, weights: Weights) -> ContextVectors:
-    return ContextVectors(text_vectors(outputs, options, weights)[:, None])
+    return ContextVectors(text_vectors(outputs, options, weights, _CONTEXT)[:, None])
 
 
 def dot_products(contexts: ContextVectors, candidates: Tensor) -> Tensor:
@@ -27,4 +32,4 @@ def dot_products(contexts: ContextVectors, candidates: Tensor) -> Tensor:
 
 
 SCORING = Dual(context_vectors, text_vectors, dot_products, lambda products, dim, _: products.squeeze(dim))
-HEAD = Head(SCORING)
+HEAD = Head(SCORING, initial_weights, uses_modules=True)

@@ -29,7 +29,7 @@ def pair_scores(outputs: Outputs, options: HeadOptions, weights: Weights) -> Ten
 
     vectors, classifier = outputs.reduce(options.reduction, options.reduction_tokens), options.classifier
     if classifier is None:
-        return vectors @ weights("weight")
+        return vectors @ weights("weight") + options.score_offset
     hidden = functional.linear(vectors, weights("dense_weight"), weights("dense_bias"))
     hidden = getattr(functional, classifier.activation)(hidden)
     if classifier.norm_eps is not None:

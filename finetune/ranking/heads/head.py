@@ -4,14 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+
+from pydantic import AfterValidator
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from finetune.ranking.outputs import Outputs
 
-Reduction = Literal["first", "mean", "mean-first", "max"]
+POOLINGS = ("first", "mean", "mean-first", "max", "last", "mean-sqrt", "weighted-mean")
+
+
+def _check_reduction(reduction: str) -> str:
+    if not all(pooling in POOLINGS for pooling in reduction.split("+", len(POOLINGS))):
+        raise ValueError(f"Choose one of {', '.join(POOLINGS)}, or join several with +")
+    return reduction
+
+
+# A pooling, or several whose vectors are concatenated, as in first+mean.
+Reduction = Annotated[str, AfterValidator(_check_reduction)]
+Activation = Literal["identity", "tanh", "relu", "gelu", "silu", "sigmoid"]
 CodeKind = Literal["learnt", "first", "last", "last-and-first"]
 # Gives one of a head's own parameters by its name, in fp32.
 Weights = Callable[[str], "Tensor"]
@@ -28,6 +41,19 @@ class Classifier:
 
 
 @dataclass(frozen=True)
+class VectorModule:
+    """A step after the pooling, as sentence-transformers has them."""
+
+    kind: Literal["dense", "layer_norm", "normalize", "truncate"]
+    # Of the vectors that it gives.
+    width: int
+    # These three are for a dense one.
+    activation: Activation = "identity"
+    bias: bool = True
+    residual: bool = False
+
+
+@dataclass(frozen=True)
 class HeadOptions:
     """The keys of `polyenc finetune` that a head reads."""
 
@@ -36,7 +62,24 @@ class HeadOptions:
     code_kind: CodeKind
     reduction: Reduction
     reduction_tokens: int
+    shared_tower: bool
+    # Multiplies the towers' outputs, so that the softmaxes do not start saturated.
+    output_scale: float
     classifier: Classifier | None = field(default=None, kw_only=True)
+    # A cross-encoder adds this to every score, so it changes no order and is never trained. ParlAI's have one.
+    score_offset: float = field(default=0.0, kw_only=True)
+    # Both sides' vectors go through these. With `normalize`, each then has the length `output_scale`.
+    modules: tuple[VectorModule, ...] = field(default=(), kw_only=True)
+    normalize: bool = field(default=False, kw_only=True)
+    # The pooling leaves out this many tokens at the start of a context, and of a candidate: those of a prompt.
+    unpooled_tokens: tuple[int, int] = field(default=(0, 0), kw_only=True)
+
+    @property
+    def poolings(self) -> list[str]:
+        return self.reduction.split("+")
+
+    def vector_width(self, tower_width: int) -> int:
+        return self.modules[-1].width if self.modules else tower_width * len(self.poolings)
 
 
 class ContextVectors(NamedTuple):
@@ -92,6 +135,8 @@ class Head:
     uses_codes: bool = False
     # Keys of `polyenc finetune` whose default differs from the usual one.
     defaults: Mapping[str, int] = field(default_factory=dict)
+    # Whether it reads `modules`, `normalize` and `unpooled_tokens`, and takes several poolings.
+    uses_modules: bool = False
 
     def __post_init__(self) -> None:
         if self.defaults.keys() - _USUAL_DEFAULTS.keys():

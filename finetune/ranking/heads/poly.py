@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from finetune.ranking.heads import vector_modules
 from finetune.ranking.heads.bi import text_vectors
 from finetune.ranking.heads.head import CodeKind, ContextVectors, Dual, Head, HeadOptions, Weights
 
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict[str, Tensor]:
     import torch
 
-    return {"codes": code_range * torch.rand(options.codes, width)} if options.code_kind == "learnt" else {}
+    codes = {"codes": code_range * torch.rand(options.codes, width)} if options.code_kind == "learnt" else {}
+    return codes | vector_modules.initial_weights(options, width, code_range)
 
 
 def attend_with_codes(outputs: Outputs, codes: Tensor) -> ContextVectors:
@@ -42,8 +44,12 @@ def choose_outputs(outputs: Outputs, kind: CodeKind, m: int) -> ContextVectors:
 
 def context_vectors(outputs: Outputs, options: HeadOptions, weights: Weights) -> ContextVectors:
     if options.code_kind == "learnt":
-        return attend_with_codes(outputs, weights("codes"))
-    return choose_outputs(outputs, options.code_kind, options.codes)
+        vectors, counts = attend_with_codes(outputs, weights("codes"))
+    else:
+        vectors, counts = choose_outputs(outputs, options.code_kind, options.codes)
+    if len(options.poolings) > 1:  # A code stands for each of a candidate's poolings.
+        vectors = vectors.repeat(1, 1, len(options.poolings))
+    return ContextVectors(vector_modules.apply_modules(vectors, options, weights), counts)
 
 
 def attend_to_products(products: Tensor, dim: int, absent: Tensor | None) -> Tensor:
@@ -65,4 +71,5 @@ def poly_scores(contexts: ContextVectors, candidates: Tensor) -> Tensor:
     return attend_to_products(contexts.vectors @ candidates.T, 1, None if absent is None else absent[:, :, None])
 
 
-HEAD = Head(Dual(context_vectors, text_vectors, poly_scores, attend_to_products), initial_weights, uses_codes=True)
+SCORING = Dual(context_vectors, text_vectors, poly_scores, attend_to_products)
+HEAD = Head(SCORING, initial_weights, uses_codes=True, uses_modules=True)
