@@ -1,7 +1,8 @@
 """R@1 of 20 for polyenc's heads, sentence-transformers and TF-IDF, on one budget: 2 epochs, batch 64, 128 tokens.
 
-A contender is NAME or NAME:KEY=VALUE,... where NAME is bi, poly, cross, st or tf-idf. All train on the same nine
-tenths of the training file. Settings are chosen by the other tenth, and judged by the test file.
+A contender is NAME or NAME:KEY=VALUE,... where NAME is a head, tf-idf, st (sentence-transformers' bi-encoder) or
+st-late (its multi-vector encoder). All train on the same nine tenths of the training file. Settings are chosen by the
+other tenth, and judged by the test file.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from finetune.tasks import read_examples
 from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
+from polyenc.commands.demo import write_conversations
 from polyenc_core.console import say, show_table
 from polyenc_core.processes import own_command
 from shards.locating import locate_model
@@ -26,7 +28,21 @@ BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 EPOCHS, BATCH, CONTEXT_TOKENS = 2, 64, 128
 
 
-def by_vectors(evaluation_set, encode_contexts, encode_candidates):
+def chit_chat(folder):
+    """Every 14th of the demo's training conversations, and all of its held-out ones."""
+    train, test = folder / "train.jsonl", folder / "test.jsonl"
+    if not train.exists():
+        write_conversations(folder / "all.jsonl", test)
+        train.write_text("".join((folder / "all.jsonl").read_text().splitlines(keepends=True)[::14]))
+    return str(train), str(test)
+
+
+def dot_products(context, vectors, rows):
+    scores = vectors[rows] @ context.T
+    return np.ravel(scores.toarray() if hasattr(scores, "toarray") else scores)
+
+
+def by_vectors(evaluation_set, encode_contexts, encode_candidates, score=dot_products):
     examples, texts = evaluation_set.examples, evaluation_set.all_candidates
     contexts = encode_contexts([examples.strings(examples.contexts[row]) for row in evaluation_set.rows])
     vectors = encode_candidates(examples.strings(texts))
@@ -34,8 +50,7 @@ def by_vectors(evaluation_set, encode_contexts, encode_candidates):
     def scored():
         for position, row in enumerate(evaluation_set.rows):
             candidates = evaluation_set.candidates(row)
-            scores = vectors[texts.searchsorted(candidates)] @ contexts[position].T
-            yield row, candidates, np.ravel(scores.toarray() if hasattr(scores, "toarray") else scores)
+            yield row, candidates, score(contexts[position], vectors, texts.searchsorted(candidates))
 
     return figures(collect(scored(), evaluation_set), evaluation_set)
 
@@ -49,10 +64,9 @@ def tf_idf(keys, train, parts):
     ]
 
 
-def sentence_transformers(args, keys, train, parts):
+def train_peer(model, keys, train):
     from benchmarks import sentence_peer
 
-    model = sentence_peer.load(locate_model(args.init), CONTEXT_TOKENS)
     for module in model.modules() if "dropout" in keys else ():
         if type(module).__name__ == "Dropout":
             module.p = float(keys["dropout"])
@@ -67,7 +81,15 @@ def sentence_transformers(args, keys, train, parts):
         num_train_epochs=EPOCHS,
         per_device_train_batch_size=BATCH,
         warmup_steps=0.05,
+        seed=int(keys.get("seed", 0)),
     ).train()
+
+
+def sentence_transformers(args, keys, train, parts):
+    from benchmarks import sentence_peer
+
+    model = sentence_peer.load(locate_model(args.init), CONTEXT_TOKENS)
+    train_peer(model, keys, train)
 
     def encode(texts):
         return model.encode(texts, batch_size=64, normalize_embeddings=True)
@@ -76,6 +98,30 @@ def sentence_transformers(args, keys, train, parts):
         by_vectors(part, lambda contexts: encode([sentence_peer.joined(model, c) for c in contexts]), encode)
         for part in parts
     ]
+
+
+def multi_vector_encoder(args, keys, train, parts):
+    """ColBERT: each token of the context takes its best match in the candidate, and their mean is the score."""
+    from sentence_transformers import MultiVectorEncoder
+    from transformers import set_seed
+
+    from benchmarks import sentence_peer
+
+    set_seed(int(keys.get("seed", 0)))  # For its new projection.
+    model = sentence_peer.load(
+        locate_model(args.init), CONTEXT_TOKENS, MultiVectorEncoder, similarity_fn_name="meanmaxsim"
+    )
+    if keys.get("projection") == "false":
+        del model[1]
+    train_peer(model, keys, train)
+
+    def encode_contexts(contexts):
+        return model.encode_query([sentence_peer.joined(model, turns) for turns in contexts], batch_size=64)
+
+    def score(context, vectors, rows):
+        return model.similarity([context], [vectors[row] for row in rows])[0].cpu().numpy()
+
+    return [by_vectors(part, encode_contexts, model.encode_document, score) for part in parts]
 
 
 def ours(args, arch, keys, run):
@@ -98,33 +144,54 @@ def ours(args, arch, keys, run):
     return [held_out, *([json.loads(polyenc("evaluate", run, "--data", args.test, "--json"))] if args.test else [])]
 
 
+PEERS = {"st": sentence_transformers, "st-late": multi_vector_encoder}
+
+
+def results_of(contender, seed, args, train, parts):
+    """The figures for each part."""
+    name, _, settings = contender.partition(":")
+    keys = {**dict(item.split("=") for item in settings.split(",") if item), "seed": seed}
+    kept = args.out / f"{contender}-{seed}.json"
+    if not kept.exists() or len(json.loads(kept.read_text())) != len(parts):
+        if name == "tf-idf":
+            results = tf_idf(keys, train, parts)
+        elif name in PEERS:
+            results = PEERS[name](args, keys, train, parts)
+        else:
+            results = ours(args, name, keys, args.out / f"{contender}-{seed}")
+        kept.write_text(json.dumps(results))
+    return json.loads(kept.read_text())
+
+
+def cell(by_seed):
+    """One seed with its interval, or else the mean with each seed's figure."""
+    if len(by_seed) == 1:
+        return metric_cell(by_seed[0], "recall@1")
+    each = [100 * own["recall@1"] for own in by_seed]
+    return f"{np.mean(each):.1f} ({', '.join(f'{figure:.1f}' for figure in each)})"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contenders", nargs="*", default=["tf-idf", "st", "bi", "poly"])
-    parser.add_argument("--train", required=True)
+    parser.add_argument("contenders", nargs="*", default=["tf-idf", "st", "bi", "poly", "late"])
+    parser.add_argument("--train", required=True, help="A task file, or chit-chat, which brings its own test.")
     parser.add_argument("--test")
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--init", default=BERT_TINY)
     parser.add_argument("--out", type=Path, required=True, help="Runs and results are kept here, and not made twice.")
     args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    if args.train == "chit-chat":
+        args.train, args.test = chit_chat(args.out)
     data = TaskData.read(FinetuneConfig.build({"train": args.train}))
     parts = [
         EvaluationSet(data.valid),
         *([EvaluationSet(ExampleSet.of(read_examples(args.test, TaskOptions())))] if args.test else []),
     ]
-    args.out.mkdir(parents=True, exist_ok=True)
     rows = []
     for contender in args.contenders:
-        name, _, settings = contender.partition(":")
-        keys, kept = dict(item.split("=") for item in settings.split(",") if item), args.out / f"{contender}.json"
-        if not kept.exists():
-            if name == "tf-idf":
-                results = tf_idf(keys, data.train, parts)
-            elif name == "st":
-                results = sentence_transformers(args, keys, data.train, parts)
-            else:
-                results = ours(args, name, keys, args.out / contender)
-            kept.write_text(json.dumps(results))
-        rows.append([contender, *(metric_cell(own, "recall@1") for own in json.loads(kept.read_text()))])
+        by_seed = [results_of(contender, seed, args, data.train, parts) for seed in range(args.seeds)]
+        rows.append([contender, *map(cell, zip(*by_seed, strict=True))])
         say("  ".join(rows[-1]))
     show_table(
         rows, ["R@1", f"held out ({len(data.valid):,})", *([f"test ({len(parts[1].rows):,})"] if args.test else [])]

@@ -1,13 +1,15 @@
-"""The paper's timing table, exact scoring against the plain attentions, approximate search, and encoding speed.
+"""The paper's timing table, exact scoring against the plain attentions, approximate search, encoding and mining.
 
 Times do not depend on the weights, so `table` and `encoding` use a BERT-base-sized tower with random ones. Recall does,
-so `approximate` takes a trained model and real texts.
+so `approximate` and `mining` take a trained model and real texts. `late` needs both.
 """
 
 import argparse
+import itertools
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ import torch
 from transformers import AutoTokenizer, BertConfig, BertModel
 
 from benchmarks.accuracy import BERT_TINY
+from finetune.evaluation.mining import with_hard_negatives
 from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE, Clusters
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.index import Index
@@ -23,10 +26,11 @@ from finetune.ranking.indexing import encode_texts
 from finetune.ranking.model import build_model
 from finetune.ranking.ranker import Ranker
 from finetune.ranking.search import exact_search
-from finetune.ranking.stored import StoredModel, choose_device
+from finetune.ranking.stored import StoredModel, choose_device, load_model
 from finetune.ranking.texts import TextFormat
 from finetune.tasks import read_examples
-from finetune.tasks.examples import TaskOptions
+from finetune.tasks.example_set import ExampleSet
+from finetune.tasks.examples import Example, TaskOptions
 from polyenc_core.console import format_bytes, say, show_table
 from shards.locating import locate_model
 from shards.tokenizer import TextTokenizer
@@ -66,6 +70,12 @@ def two_attentions(vectors, candidates):
     return (attended * candidates).sum(-1).topk(TOP)
 
 
+def mixed_vectors(ranker, texts):
+    """Real vectors, mixed to 100,000. Encoding so many takes long, and scoring's time barely depends on them."""
+    real = torch.from_numpy(encode_texts(ranker._stored, texts))
+    return (real.mean(0) + torch.randn(100_000, len(real)) @ (real - real.mean(0)) / len(real) ** 0.5).numpy()
+
+
 def table(args, examples):
     tower, contexts = (
         BertModel(BertConfig()),
@@ -73,9 +83,7 @@ def table(args, examples):
     )
     rankers = {"bi": base_ranker(tower, "bi"), **{f"poly {m}": base_ranker(tower, "poly", m) for m in (16, 64, 360)}}
     replies = [example.responses[0] for example in examples[:256]]
-    # Real vectors, mixed to 100,000. Encoding so many takes long, and scoring's time barely depends on them.
-    real = torch.from_numpy(encode_texts(rankers["bi"]._stored, replies))
-    many = (real.mean(0) + torch.randn(100_000, len(real)) @ (real - real.mean(0)) / len(real) ** 0.5).numpy()
+    many = mixed_vectors(rankers["bi"], replies)
     indexes = {n: Index.of(dict.fromkeys(range(n), "text"), many[:n], "base", False) for n in (1000, 100_000)}
     vectors = {name: [context_vectors(ranker, turns) for turns in contexts] for name, ranker in rankers.items()}
     work = {}
@@ -105,14 +113,8 @@ def table(args, examples):
         ]
     )
     show_table(rows, ["ms", "encode context", "score 1,000", "score 100,000", "request at 100,000"])
-    say(
-        f"poly 64 scoring against the two attentions: {times['plain'] / times['poly 64', 100_000]:.2f} times as "
-        "fast (target 4)"
-    )
-    say(
-        f"poly 64 request against bi: {times['poly 64', 'request'] / times['bi', 'request']:.2f} times the time "
-        "(target 1.4)"
-    )
+    say(f"poly 64 scoring against the two attentions: {times['plain'] / times['poly 64', 100_000]:.2f} times as fast")
+    say(f"poly 64 request against bi: {times['poly 64', 'request'] / times['bi', 'request']:.2f} times the time")
 
 
 def encoding(args, examples):
@@ -131,8 +133,7 @@ def encoding(args, examples):
         times = interleaved(work, [texts])
     say(
         f"Encoding: {len(texts) / times['ours']:.0f} candidates/s, "
-        f"{min(times[32], times[128]) / times['ours']:.2f} times sentence-transformers at its better batch size "
-        "(target 1)"
+        f"{min(times[32], times[128]) / times['ours']:.2f} times sentence-transformers at its better batch size"
     )
 
 
@@ -171,12 +172,7 @@ def approximate(args, examples):
             )
         times, exact = interleaved(work, contexts[::4]), [set(work[1](own).rows[0].tolist()) for own in contexts]
         for share in args.shares:
-            recall = np.mean(
-                [
-                    len(best & set(work[share](own).rows[0].tolist())) / TOP
-                    for own, best in zip(contexts, exact, strict=True)
-                ]
-            )
+            recall = found_of(exact, [work[share](own).rows[0].tolist() for own in contexts])
             extra = clusters.centroids.nbytes + clusters.codes.nbytes + clusters.members.values.nbytes
             sizes = f"{format_bytes(candidates.nbytes)} + {format_bytes(extra)}"
             rows.append(
@@ -204,19 +200,82 @@ def approximate(args, examples):
             "vectors + clusters",
         ],
     )
-    say(f"{ranker}; targets: 99% and 5 times. The process holds {format_bytes(psutil.Process().memory_info().rss)}.")
+    say(f"{ranker}. The process holds {format_bytes(psutil.Process().memory_info().rss)}.")
+
+
+def stored_bytes(index):
+    with tempfile.TemporaryDirectory() as folder:
+        index.save(folder)
+        return format_bytes(sum(path.stat().st_size for path in Path(folder).iterdir()))
+
+
+def found_of(exact, found):
+    return np.mean([len(set(best) & set(own)) / len(best) for best, own in zip(exact, found, strict=True)])
+
+
+def late(args, examples):
+    """Token vectors are 128 wide under any tower, so a BERT-base can search the trained model's index."""
+    trained, texts = Ranker.load(args.model), real_texts(100_000)
+    started, index = time.perf_counter(), trained.index(texts, approximate=True)
+    say(f"{len(index.vectors.values):,} tokens, indexed in {time.perf_counter() - started:.0f} s.")
+    batch = [example.context for example in examples[:: len(examples) // 100]]
+
+    def best(share):
+        return [[result.id for result in own] for own in trained.rank(batch, index, TOP, search_share=share)]
+
+    exact = best(1)
+    for share in args.shares:
+        say(f"A share of {share} finds {found_of(exact, best(share)):.1%} of the exact top {TOP}.")
+    tower = BertModel(BertConfig())
+    bi, wide = base_ranker(tower, "bi"), base_ranker(tower, "late")
+    bi_index = Index.of(dict(enumerate(texts)), mixed_vectors(bi, texts[:64]), "base", False)
+    index.model = "base"
+    work = {
+        "bi, exact": partial(bi.rank, candidates=bi_index, top=TOP),
+        **{
+            f"late, share {share}": partial(wide.rank, candidates=index, top=TOP, search_share=share)
+            for share in (*args.shares, 1)
+        },
+    }
+    contexts = batch[:: len(batch) // args.contexts]
+    times = [interleaved(work, own) for own in (contexts, [turns[-1:] for turns in contexts])]
+    rows = [[name, *(f"{1000 * own[name]:.0f} ({own[name] / own['bi, exact']:.2f})" for own in times)] for name in work]
+    show_table(rows, ["ms for a request (times bi's)", "whole context", "last turn alone"])
+    say(f"With their texts, the indexes take {stored_bytes(index)} for late, and {stored_bytes(bi_index)} for bi.")
+
+
+def mining(args, _):
+    """CPU time from the examples to their negatives, without the start of the command."""
+    from chitchat_dataset import ConversationDataset
+
+    pairs = [
+        Example(turns[max(0, row - 2) : row], [turns[row]])
+        for turns in ([turn for turn in talk if turn.strip()] for talk in ConversationDataset())
+        for row in range(1, len(turns))
+    ]
+    stored, rows = load_model(args.model), []
+    for count in args.rows:
+        examples, started = ExampleSet.of(pairs[:count]), time.process_time()
+        mined = [example.negatives for example in with_hard_negatives(stored, examples, 15, 0)]
+        taken = time.process_time() - started
+        exact = [
+            example.negatives for example in itertools.islice(with_hard_negatives(stored, examples, 15, 0, 1), 256)
+        ]
+        rows.append([len(examples), f"{taken:.1f}", f"{found_of(exact, mined[:256]):.1%}"])
+    show_table(rows, ["rows", "CPU s", "of the exact 15 negatives"])
 
 
 def main():
-    parts = {"table": table, "encoding": encoding, "approximate": approximate}
+    parts = {"table": table, "encoding": encoding, "approximate": approximate, "late": late, "mining": mining}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument(
         "--data", required=True, help="A task file, such as ConvAI2's validation set, for contexts and replies."
     )
-    parser.add_argument("--model", type=Path, help="A trained poly-encoder, for `approximate`.")
+    parser.add_argument("--model", type=Path, help="A trained model, for `approximate`, `late` and `mining`.")
     parser.add_argument("--contexts", type=int, default=10)
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[1000, 10_000, 100_000], help="For `mining`.")
     parser.add_argument("--shares", type=float, nargs="+", default=[DEFAULT_SEARCH_SHARE])
     args = parser.parse_args()
     examples = list(read_examples(args.data, TaskOptions()))

@@ -3,12 +3,34 @@
 import tempfile
 
 from datasets import Dataset
-from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
+from sentence_transformers import (
+    MultiVectorEncoder,
+    MultiVectorEncoderTrainer,
+    MultiVectorEncoderTrainingArguments,
+    SentenceTransformer,
+    SentenceTransformerTrainer,
+    SentenceTransformerTrainingArguments,
+)
+from sentence_transformers.multi_vector_encoder.losses import MultiVectorMultipleNegativesRankingLoss
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
+# For each kind of model: its trainer, that one's settings, and the loss.
+TRAINING = {
+    SentenceTransformer: (
+        SentenceTransformerTrainer,
+        SentenceTransformerTrainingArguments,
+        MultipleNegativesRankingLoss,
+    ),
+    MultiVectorEncoder: (
+        MultiVectorEncoderTrainer,
+        MultiVectorEncoderTrainingArguments,
+        MultiVectorMultipleNegativesRankingLoss,
+    ),
+}
 
-def load(init, max_tokens):
-    model = SentenceTransformer(str(init), device=None)
+
+def load(init, max_tokens, model_class=SentenceTransformer, **options):
+    model = model_class(str(init), device=None, **options)
     model.max_seq_length = max_tokens + 2
     model.tokenizer.truncation_side = "left"  # A context keeps its end.
     return model
@@ -24,7 +46,8 @@ def trainer(model, examples, negatives=0, scale=20.0, callbacks=(), **arguments)
         "positive": [example.responses[0] for example in examples],
         **{f"negative_{k}": [example.negatives[k] for example in examples] for k in range(negatives)},
     }
-    settings = SentenceTransformerTrainingArguments(
+    trainer_class, settings_class, loss_class = TRAINING[type(model)]
+    settings = settings_class(
         tempfile.gettempdir(),
         batch_sampler="no_duplicates",
         weight_decay=0.01,
@@ -34,5 +57,5 @@ def trainer(model, examples, negatives=0, scale=20.0, callbacks=(), **arguments)
         disable_tqdm=True,
         **arguments,
     )
-    loss = MultipleNegativesRankingLoss(model, scale)
-    return SentenceTransformerTrainer(model, settings, Dataset.from_dict(columns), loss=loss, callbacks=list(callbacks))
+    loss = loss_class(model, scale=scale)
+    return trainer_class(model, settings, Dataset.from_dict(columns), loss=loss, callbacks=list(callbacks))

@@ -116,7 +116,11 @@ ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
     "candidate_prompt": Rule("the document prompt of --init, if it has one", lambda _, facts: facts.parts.prompts[1]),
     "lr": Rule(f"by width: 5e-4 up to 128, 9.6e-5 at 384, 3.4e-5 at 768; twice that for {_LIGHT}", _learning_rate),
     # Its one tower has learnt to match the two sides, and two would drift apart.
-    "shared_tower": Rule("true after contrastive pre-training", lambda _, facts: facts.contrastive is not None),
+    "shared_tower": Rule(
+        f"true for {', '.join(name for name, head in HEADS.items() if head.defaults['shared_tower'])}, "
+        "and after contrastive pre-training",
+        lambda config, facts: bool(config.head.defaults["shared_tower"]) or facts.contrastive is not None,
+    ),
     "code_range": Rule(f"8, or 1 for {_LIGHT}", lambda _, facts: 1.0 if facts.is_lightly_trained else 8.0),
     "hard_negatives": Rule(
         f"{_by_head('hard_negatives')}; 0 for a dual encoder if the data set drew them at random", _hard_negatives
@@ -178,6 +182,7 @@ class FinetuneConfig(TaskOptions, TrainingConfig):
     code_range: float = setting(8.0, "Learnt codes start uniform on [0, this). Larger ones attend more sharply.", gt=0)
     reduction: Reduction = setting("mean", f"The pooling: {', '.join(POOLINGS)}; or several, as in first+mean.")
     reduction_tokens: int = setting(16, "mean-first takes this many outputs.", ge=1, le=4096)
+    token_width: int = setting(128, "A late-encoder projects wider token vectors to this width.", ge=1, le=4096)
     keep_head: bool = setting(False, "A cross-encoder continues the head of the reranker that --init names.")
     keep_modules: bool = setting(False, "Continue the modules that follow the pooling in --init, such as Dense.")
     normalize: bool = setting(False, "Use unit vectors times output_scale, so that a bi-encoder scores by cosine.")

@@ -41,6 +41,8 @@ def given_values(recipe: str | None, flags: Values) -> Values:
     arch = str(flags.get("arch", values.get("arch", FinetuneConfig.model_fields["arch"].default)))
     if "codes" in flags and arch in HEADS and not HEADS[arch].uses_codes:
         raise UserError(f"--codes is for a poly-encoder, and --arch is {arch}. Drop one of them.")
+    if arch in HEADS and (key := "reduction" if HEADS[arch].per_token else "token_width") in flags:
+        raise UserError(f"--arch {arch} has no use for {key}. Drop one of them.")
     return overlay(overlay(values, sections.get(arch, {})), flags)
 
 
@@ -115,7 +117,7 @@ class FinetuneJob(Job):
     model_keys = (
         "arch", "codes", "code_kind", "code_range", "reduction", "reduction_tokens", "shared_tower", "output_scale",
         "keep_head", "keep_modules", "normalize", "context_prompt", "candidate_prompt",
-        "freeze_embeddings", "top_layers", "optimizer",
+        "freeze_embeddings", "token_width", "top_layers", "optimizer",
     )  # fmt: skip
     config: FinetuneConfig
     # Its scale is not yet calibrated.

@@ -146,6 +146,8 @@ class StartingPoint:
         own = self.fine_tuned
         if own is None or (own.arch, own.classifier) != (new.arch, new.classifier):
             return False
+        if own.head.per_token and own.token_width != new.token_width:
+            return False
         return not own.head.uses_codes or (own.codes, own.code_kind) == (new.codes, new.code_kind)
 
     def unused_parts(self, new: HeadConfig) -> list[str]:
@@ -155,6 +157,9 @@ class StartingPoint:
             unused.append(f"its head (it is a {own})")
         elif parts.classifier and not new.classifier:
             unused.append("its trained head (--arch cross keeps it, with keep_head=true)")
+        elif parts.reduction and new.head.per_token:
+            if not own:
+                unused.append(f"its pooling ({parts.reduction}; a {new} keeps every token's vector)")
         elif parts.reduction not in (None, new.reduction):
             unused.append(f"its pooling ({parts.reduction}; the reduction is {new.reduction})")
         if self.has_two_towers and len(new.tower_names) == 1:

@@ -1,46 +1,84 @@
 """Hard negatives: the wrong candidates that a model likes best."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from finetune.ragged import slices
+from finetune.ranking.heads.head import ContextVectors
+from finetune.ranking.index import Index
+from finetune.ranking.indexing import BLOCK, check_approximate
 from finetune.ranking.model import DualEncoder
-from finetune.ranking.search import exact_search
 from finetune.ranking.stored import StoredModel
+from finetune.ranking.vectors import compact, concatenate, to_host
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
-from polyenc_core.console import ProgressBar
+from polyenc_core.arrays import Ints
+from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError
 
 _CONTEXTS_AT_ONCE = 256
+# The work for one context is bounded, so that the time grows only with the rows. Its vectors together look through this
+# many candidates, and each through the second number at least.
+_SCANNED_TOGETHER, _SCANNED_BY_EACH = 32_768, 5000
+# With token vectors, this many candidates are scored exactly.
+_RESCORED = 512
+# A rule of thumb: a GPU searches this many times as much exactly, before the clusters on the CPU are the quicker.
+_GPU_SPEEDUP = 100
 
 
-def with_hard_negatives(stored: StoredModel, examples: ExampleSet, count: int, skip: int) -> Iterator[Example]:
+def default_search_share(model: DualEncoder, contexts: ContextVectors, candidates: int) -> float:
+    """1, which is an exact search, for few candidates."""
+    scoring = model.scoring
+    work = _RESCORED if scoring.per_token else max(_SCANNED_TOGETHER // contexts.vectors.shape[1], _SCANNED_BY_EACH)
+    if not scoring.can_approximate or candidates <= work * (_GPU_SPEEDUP if model.device.type == "cuda" else 1):
+        return 1
+    return math.sqrt(work / candidates) if scoring.per_token else work / candidates
+
+
+def with_hard_negatives(
+    stored: StoredModel, examples: ExampleSet, count: int, skip: int, search_share: float | None = None
+) -> Iterator[Example]:
     """They come from the pool, or else from the file's responses. The best `skip` are passed over as likely right."""
     model, text_format = stored.model, stored.model.text_format
     if not isinstance(model, DualEncoder):
-        raise UserError("A cross-encoder cannot search a whole file. Mine with a bi- or poly-encoder.")
+        raise UserError("A cross-encoder cannot search a whole file. Mine with a model of another head.")
     tokens = stored.tokenize(examples.all_texts())
     texts = examples.pool if len(examples.pool) else np.unique(examples.responses.values)
     keys, firsts = np.unique(text_format.candidate_keys(tokens, texts), return_index=True)
     if len(keys) < 2:
         raise UserError("There are fewer than two distinct responses, so none can be a negative. Give --candidates.")
     texts = texts[firsts]
-    vectors = model.encode_candidates(tokens, texts)
+    first_context = model.encode_contexts(tokens, examples.contexts.take(np.arange(1)))
+    share = search_share or default_search_share(model, first_context, len(texts))
+    if share < 1:
+        check_approximate(stored)
+        log(f"Searching {len(texts):,} candidates approximately, with --search-share {share:.2g}. 1 is exact.")
+    vectors = [compact(to_host(model.encode_candidates(tokens, texts[rows]))) for rows in slices(len(texts), BLOCK)]
+    index = Index.of(dict.fromkeys(range(len(texts)), ""), concatenate(vectors), stored.fingerprint, share < 1)
     # An answer that the file gives to the same context elsewhere is right too.
     contexts, right = examples.contexts.hashes().tolist(), defaultdict(set)
     response_keys = text_format.candidate_keys(tokens, examples.responses.values)
     for row, key in zip(examples.responses.row_of_value, response_keys, strict=True):
         right[contexts[row]].add(key)
+
+    def best_wrong(rows: Ints, encoded: ContextVectors, top: int) -> Iterator[list[int]]:
+        """A context whose best `top` hold too many right answers is searched again, alone and deeper."""
+        found = index.search(model.scoring, encoded, min(top, len(texts)), share).rows.tolist()
+        for number, (row, best) in enumerate(zip(rows, found, strict=True)):
+            wrong = [texts[candidate] for candidate in best if keys[candidate] not in right[contexts[row]]]
+            if len(wrong) < skip + count and top < len(texts):
+                alone = slice(number, number + 1)
+                (wrong,) = best_wrong(rows[alone], encoded.take(alone), 2 * top)
+            yield wrong
+
     with ProgressBar("Mining", len(examples)) as bar:
         for block in slices(len(examples), _CONTEXTS_AT_ONCE):
             rows = np.arange(*block.indices(len(examples)))
-            top = min(len(texts), skip + count + max(len(right[contexts[row]]) for row in rows))
             encoded = model.encode_contexts(tokens, examples.contexts.take(rows))
-            for row, best in zip(rows, exact_search(model.scoring, encoded, vectors, top).rows.tolist(), strict=True):
-                wrong = [texts[index] for index in best if keys[index] not in right[contexts[row]]]
+            for row, wrong in zip(rows, best_wrong(rows, encoded, skip + count + 1), strict=True):
                 yield dataclasses.replace(examples.example(row), negatives=examples.strings(wrong[skip : skip + count]))
             bar.advance(len(rows))

@@ -9,9 +9,9 @@ import torch
 from finetune.evaluation.metrics import Floats
 from finetune.ragged import Ragged
 from finetune.ranking.model import PAIRS_AT_ONCE, CrossEncoder, DualEncoder
+from finetune.ranking.vectors import concatenate, from_host, select, to_host
 from finetune.tasks.evaluation_set import EvaluationSet
 from polyenc_core.arrays import Ints
-from pretrain.model.packing import to_device
 
 # For each example: its row, its candidates and their scores.
 Scored = Iterator[tuple[int, Ints, Floats]]
@@ -50,15 +50,15 @@ def model_scores(
     pool = 0
     if isinstance(model, DualEncoder):  # Each candidate is encoded once, by one of the ranks.
         mine = np.array_split(distinct, task.ranks.size)[task.ranks.rank] if task.ranks else distinct
-        parts = task.gather(model.encode_candidates(tokens, mine, batch_tokens).cpu().numpy())
-        vectors, pool = torch.cat([to_device(part, model.device) for part in parts]), len(distinct)
+        parts = task.gather(to_host(model.encode_candidates(tokens, mine, batch_tokens)))
+        vectors, pool = from_host(concatenate(parts)).to(model.device), len(distinct)
     for block, contexts in _blocks(task, _SCORES_AT_ONCE if pool else PAIRS_AT_ONCE):
         wanted = [_needed(index_of_text[own], pool) for own in block.values()]
         needed = Ragged.from_rows([own for own, _ in wanted])
         if isinstance(model, CrossEncoder):
             found = model.score_pairs(tokens, contexts, Ragged(distinct[needed.values], needed.bounds), batch_tokens)
         else:
-            own_vectors = (vectors if len(own) == pool else vectors[to_device(own, model.device)] for own, _ in wanted)
+            own_vectors = (vectors if len(own) == pool else select(vectors, own) for own, _ in wanted)
             separate = model.encode_contexts(tokens, contexts, batch_tokens).separate()
             found = torch.cat(list(map(model.scoring.scores, separate, own_vectors)), 1)[0]
         scores = Ragged(found.cpu().numpy(), needed.bounds)

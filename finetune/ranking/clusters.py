@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from finetune.ragged import Ragged, mapped, slices
 from finetune.ranking.heads.head import ContextVectors, Dual
-from finetune.ranking.search import Best, exact_search
+from finetune.ranking.search import Best, best_among, exact_search
+from finetune.ranking.vectors import CandidateVectors, is_array_of
 from polyenc_core.draws import key_of, permutation
 
 DEFAULT_SEARCH_SHARE = 0.2
@@ -79,7 +79,7 @@ class Clusters:
             (members.bounds, (math.isqrt(candidates) + 1,), np.int64),
         ]
         if (
-            any(array.shape != shape or array.dtype != kind for array, shape, kind in wanted)
+            not all(is_array_of(array, kind, *shape) for array, shape, kind in wanted)
             or not (np.isfinite(centroids).all() and np.isfinite(codebook).all())
             or not 0 <= members.values.min() <= members.values.max() < candidates
             or (members.bounds[0], members.bounds[-1]) != (0, candidates)
@@ -108,18 +108,23 @@ class Clusters:
     def _proposals(self, context: Tensor, top: int, fraction: float) -> NDArray[np.int64]:
         import faiss
 
-        # The more candidates there are, the more come within the codes' error of the best.
-        each = max(len(self.centroids) // 5, _FEWEST_PROPOSALS // len(context), 4 * top)
         probes = faiss.SearchParametersIVF(nprobe=math.ceil(fraction * len(self.centroids)))
+        # The more candidates are looked through, the more come within the codes' error of the best.
+        each = max(min(len(self.centroids) // 5, probes.nprobe), _FEWEST_PROPOSALS // len(context), 4 * top)
         found = self._faiss_index[0].search(context.cpu().numpy(), min(each, len(self.codes)), params=probes)[1]
         rows = np.sort(found, axis=None)  # Several times quicker than np.unique, at this size.
         return rows[np.diff(rows, prepend=-1) > 0]
 
-    def search(self, scoring: Dual, context: ContextVectors, candidates: Tensor, top: int, fraction: float) -> Best:
-        """For one context. Each of its vectors looks through this `fraction` of the clusters."""
-        vectors = context.vectors[0]
-        if len(candidates) < _FEWEST_CANDIDATES or len(proposed := self._proposals(vectors, top, fraction)) < top:
-            return exact_search(scoring, context, candidates, top)
-        rows = torch.from_numpy(proposed).to(candidates.device)
-        best = exact_search(scoring, context, candidates.index_select(0, rows), top)
-        return Best(best.scores, rows.to(vectors.device)[best.rows])
+    def search(
+        self, scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int, fraction: float
+    ) -> Best:
+        """Each context vector looks through this `fraction` of the clusters."""
+        if len(candidates) < _FEWEST_CANDIDATES:
+            return exact_search(scoring, contexts, candidates, top)
+        found = []
+        for context in contexts.separate():
+            rows = self._proposals(context.vectors[0], top, fraction)
+            found.append(
+                best_among(scoring, context, candidates, rows if len(rows) >= top else np.arange(len(candidates)), top)
+            )
+        return Best.joined(found)

@@ -40,6 +40,9 @@ class HeadConfig(HeadOptions):
         codes = f" with {self.codes} codes ({self.code_kind})" if self.head.uses_codes else ""
         return f"{self.arch}-encoder{codes}"
 
+    def vector_width(self, tower_width: int) -> int:
+        return min(tower_width, self.token_width) if self.head.per_token else super().vector_width(tower_width)
+
     def to_json(self) -> Json:
         """Without the defaults, so that a new field does not change the fingerprint of an older run's model."""
         return dict(TypeAdapter(HeadConfig).dump_python(self, mode="json", by_alias=True, exclude_defaults=True))
@@ -50,7 +53,9 @@ class HeadConfig(HeadOptions):
         head_named(config.arch)
         text = config.text_format
         sizes = (config.codes, config.reduction_tokens, text.max_context_tokens, text.max_candidate_tokens)
-        if not all(0 < size <= 2**16 for size in (*sizes, *(module.width for module in config.modules))):
+        if not all(
+            0 < size <= 2**16 for size in (*sizes, config.token_width, *(module.width for module in config.modules))
+        ):
             raise ValueError("a size is out of range")
         return config
 

@@ -9,7 +9,6 @@ import numpy as np
 import orjson
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from finetune.formats import INDEX
 from finetune.ragged import Ragged, mapped
@@ -17,11 +16,15 @@ from finetune.ranking.clusters import Clusters
 from finetune.ranking.heads.head import ContextVectors, Dual
 from finetune.ranking.search import Best, exact_search
 from finetune.ranking.texts import Id
+from finetune.ranking.token_clusters import TokenClusters
+from finetune.ranking.vectors import CandidateVectors, HostVectors, from_host, is_array_of
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import is_plain_name, read_whole, sha256_of, staged
+from polyenc_core.storage import Json, is_plain_name, read_whole, sha256_of, staged
 from polyenc_core.urls import local_path
 
 VECTORS_FILE = "vectors.npy"
+# With token vectors: where each candidate's start.
+BOUNDS_FILE = "vectors.bounds.npy"
 
 
 def _records_of(candidates: Mapping[Id, str]) -> Ragged:
@@ -47,16 +50,46 @@ def check_files(folder: Path, thorough: bool) -> None:
         raise _damaged(folder, first_line(error)) from None
 
 
+def clusters_of(vectors: HostVectors) -> Clusters | TokenClusters:
+    return TokenClusters.of(vectors) if isinstance(vectors, Ragged) else Clusters.of(vectors)
+
+
+def _open_text_vectors(folder: Path, count: int, description: Json) -> tuple[HostVectors | None, Clusters | None]:
+    vectors = mapped(folder / VECTORS_FILE)
+    if not is_array_of(vectors, np.float32, count, description["width"]):
+        raise ValueError("its texts and vectors do not match")
+    clusters = Clusters.open(folder, *vectors.shape) if description["approximate"] else None
+    return vectors if vectors.size else None, clusters
+
+
+def _open_token_vectors(folder: Path, count: int, description: Json) -> tuple[Ragged, TokenClusters | None]:
+    vectors = Ragged(mapped(folder / VECTORS_FILE), mapped(folder / BOUNDS_FILE))
+    values, bounds = vectors.values, vectors.bounds
+    if (
+        not is_array_of(values, np.float16, description["tokens"], description["width"])
+        or not is_array_of(bounds, np.int64, count + 1)
+        or (bounds[0], bounds[-1]) != (0, len(values))
+        or (bounds[1:] < bounds[:-1]).any()
+    ):
+        raise ValueError("its texts and vectors do not match")
+    return vectors, TokenClusters.open(folder, vectors) if description["approximate"] else None
+
+
 class Index:
     """Made by `Ranker.index` or `polyenc index`, and good only for the model that made it."""
 
     def __init__(
-        self, records: Ragged, vectors: NDArray[Any] | None, model: str, clusters: Clusters | None, name: object
+        self,
+        records: Ragged,
+        vectors: HostVectors | None,
+        model: str,
+        clusters: Clusters | TokenClusters | None,
+        name: object,
     ) -> None:
         """A record is the JSON of an id and a text. `model` is a fingerprint. A cross-encoder has no `vectors`."""
         self.vectors, self.model, self.name = vectors, model, name
         self._records, self._clusters = records, clusters
-        self._placed: dict[torch.device, Tensor] = {}
+        self._placed: dict[torch.device, CandidateVectors] = {}
 
     def __len__(self) -> int:
         return len(self._records)
@@ -65,8 +98,8 @@ class Index:
         return f"<Index of {len(self):,} candidates, {self.name}>"
 
     @classmethod
-    def of(cls, candidates: Mapping[Id, str], vectors: NDArray[Any] | None, model: str, approximate: bool) -> Self:
-        clusters = Clusters.of(vectors) if approximate and vectors is not None else None
+    def of(cls, candidates: Mapping[Id, str], vectors: HostVectors | None, model: str, approximate: bool) -> Self:
+        clusters = clusters_of(vectors) if approximate and vectors is not None else None
         return cls(_records_of(candidates), vectors, model, clusters, "in memory")
 
     @classmethod
@@ -80,29 +113,39 @@ class Index:
         check_files(folder, thorough=False)
         description = INDEX.read(folder)
         try:
-            records, vectors = Ragged.open(folder, "records"), mapped(folder / VECTORS_FILE)
-            if vectors.dtype != np.float32 or vectors.shape != (len(records), description["width"]) or not len(records):
-                raise ValueError("its texts and vectors do not match")
-            clusters = Clusters.open(folder, *vectors.shape) if description["approximate"] else None
-            return cls(records, vectors if vectors.size else None, description["model"], clusters, folder)
+            if not len(records := Ragged.open(folder, "records")):
+                raise ValueError("it has no texts")
+            open_vectors = _open_token_vectors if "tokens" in description else _open_text_vectors
+            vectors, clusters = open_vectors(folder, len(records), description)
+            return cls(records, vectors, description["model"], clusters, folder)
         except (OSError, ValueError, KeyError, EOFError) as error:
             raise _damaged(folder, first_line(error)) from None
+
+    @property
+    def _rows(self) -> NDArray[Any]:
+        """What the file of vectors holds."""
+        if self.vectors is None:
+            return np.zeros((len(self), 0), "<f4")
+        return self.vectors.values if isinstance(self.vectors, Ragged) else self.vectors
 
     def save(self, folder: str | Path) -> None:
         """Store it, instead of any index that is there."""
         with staged(local_path(folder), INDEX) as aside:
-            np.save(aside / VECTORS_FILE, np.zeros((len(self), 0), "<f4") if self.vectors is None else self.vectors)
+            np.save(aside / VECTORS_FILE, self._rows)
             self.seal(aside)
 
     def seal(self, folder: Path) -> None:
         """Add the rest to a folder that holds the vectors."""
         self._records.save(folder, "records")
+        kind = {"format_version": 1}  # Only token vectors need version 2.
+        if isinstance(self.vectors, Ragged):
+            np.save(folder / BOUNDS_FILE, self.vectors.bounds)
+            kind = {"tokens": len(self._rows)}
         if self._clusters is not None:
             self._clusters.save(folder)
         checksums = {path.name: [path.stat().st_size, sha256_of(path)] for path in sorted(folder.iterdir())}
-        width = 0 if self.vectors is None else self.vectors.shape[1]
-        shape = {"candidates": len(self), "width": width, "approximate": self._clusters is not None}
-        INDEX.seal(folder, {"model": self.model, **shape, "checksums": checksums})
+        shape = {"candidates": len(self), "width": self._rows.shape[1], "approximate": self._clusters is not None}
+        INDEX.seal(folder, {"model": self.model, **kind, **shape, "checksums": checksums})
 
     def holds(self, candidates: Mapping[Id, str], approximate: bool) -> bool:
         """Whether indexing these would give the same again."""
@@ -120,18 +163,18 @@ class Index:
         return name, str(text)
 
     def search(self, scoring: Dual, contexts: ContextVectors, top: int, fraction: float = 1) -> Best:
-        """If the index is approximate, each context vector looks through this `fraction` of the clusters."""
+        """If the index is approximate, `fraction` says how much of it is searched."""
         vectors = self._vectors_for(contexts.vectors.device)
         if self._clusters is None or fraction == 1:
             return exact_search(scoring, contexts, vectors, top)
-        return Best.joined([self._clusters.search(scoring, own, vectors, top, fraction) for own in contexts.separate()])
+        return self._clusters.search(scoring, contexts, vectors, top, fraction)
 
-    def _vectors_for(self, device: torch.device) -> Tensor:
+    def _vectors_for(self, device: torch.device) -> CandidateVectors:
         """On a GPU if they leave it half of its free memory. Otherwise a search sends them in blocks."""
         if self.vectors is None:
             raise _damaged(self.name, "it has no vectors")
         if device not in self._placed:
-            vectors = torch.from_numpy(self.vectors)
+            vectors = from_host(self.vectors)
             if device.type == "cuda" and vectors.nbytes < torch.cuda.mem_get_info(device)[0] / 2:
                 with contextlib.suppress(torch.OutOfMemoryError):
                     vectors = vectors.to(device)

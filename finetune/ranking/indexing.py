@@ -1,20 +1,20 @@
 """Writing an index so that no text is encoded twice: not after an edit, and not after an interruption."""
 
+import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from finetune.formats import INDEX
-from finetune.ragged import slices
+from finetune.ragged import Ragged, mapped, slices
 from finetune.ranking.cuts import warn_of_cut_candidates
 from finetune.ranking.index import VECTORS_FILE, Index, check_files
 from finetune.ranking.model import DualEncoder
 from finetune.ranking.stored import StoredModel
 from finetune.ranking.texts import Id
+from finetune.ranking.vectors import HostVectors, compact, select, to_host
 from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError
@@ -24,17 +24,18 @@ from shards.text.options import clean_text
 BLOCK = 4096
 
 
-def encode_texts(stored: StoredModel, texts: list[str]) -> NDArray[Any]:
+def encode_texts(stored: StoredModel, texts: list[str]) -> HostVectors:
+    """As an index holds them."""
     assert isinstance(stored.model, DualEncoder)
     tokens = stored.tokenize(map(clean_text, texts))
     distinct, indices = stored.model.text_format.distinct_candidates(tokens, np.arange(len(texts)))
-    return stored.model.encode_candidates(tokens, distinct).cpu().numpy()[indices]
+    return compact(to_host(select(stored.model.encode_candidates(tokens, distinct), indices)))
 
 
 def check_approximate(stored: StoredModel) -> None:
     if not isinstance(stored.model, DualEncoder):
-        raise UserError("A cross-encoder has no vectors to search. Index with a bi- or poly-encoder, and rerank.")
-    if stored.model.scoring.mean_of_products is None:
+        raise UserError("A cross-encoder has no vectors to search. Index with another head, and rerank.")
+    if not stored.model.scoring.can_approximate:
         raise UserError(f"A {stored.model.config} cannot be searched by dot products. Make an exact index instead.")
 
 
@@ -48,31 +49,51 @@ def _earlier_index(stored: StoredModel, out: Path) -> Index | None:
     return earlier
 
 
-def _encoded_block(stored: StoredModel, texts: list[str], kept: Path) -> NDArray[Any]:
-    path = kept / f"{fingerprint([stored.fingerprint, texts])}.npy"
+def _by_candidate(vectors: HostVectors) -> Ragged:
+    return vectors if isinstance(vectors, Ragged) else Ragged(vectors, np.arange(len(vectors) + 1))
+
+
+def _encoded_block(stored: StoredModel, texts: list[str], kept: Path) -> Ragged:
+    path = kept / f"{fingerprint([stored.fingerprint, texts])}.npz"
     if path.exists():
-        return np.asarray(np.load(path))
-    vectors = encode_texts(stored, texts)
+        with np.load(path) as arrays:
+            return Ragged(arrays["values"], arrays["bounds"])
+    vectors = _by_candidate(encode_texts(stored, texts))
     with replacing(path) as aside, aside.open("wb") as file:
-        np.save(file, vectors)
+        np.savez(file, values=vectors.values, bounds=vectors.bounds)
     return vectors
 
 
-def _write_vectors(stored: StoredModel, texts: list[str], sources: Ints, earlier: Any, path: Path, kept: Path) -> None:
-    """`sources` has each text's row in the `earlier` vectors, or -1."""
-    # Appending reports a full disk as an error, where a write through a memory map would crash.
-    with path.open("wb") as file, ProgressBar("Encoding", int((sources < 0).sum())) as bar:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (len(texts), stored.model.width)}
-        np.lib.format.write_array_header_1_0(file, header)
+def _blocks(
+    stored: StoredModel, texts: list[str], sources: Ints, earlier: HostVectors | None, kept: Path
+) -> Iterator[Ragged]:
+    """The texts' vectors, in order. `sources` has each text's row in the `earlier` vectors, or -1."""
+    known = None if earlier is None else _by_candidate(earlier)
+    with ProgressBar("Encoding", int((sources < 0).sum())) as bar:
         for rows in slices(len(texts), BLOCK):
             source = sources[rows]
-            block, fresh = np.empty((len(source), stored.model.width), "<f4"), np.flatnonzero(source < 0)
-            if earlier is not None:
-                block[source >= 0] = earlier[source[source >= 0]]
+            old, fresh = np.flatnonzero(source >= 0), np.flatnonzero(source < 0)
+            parts = [] if known is None else [known.take(source[old])]
             if len(fresh):
-                block[fresh] = _encoded_block(stored, [texts[rows.start + row] for row in fresh], kept)
-            file.write(block.tobytes())
+                parts.append(_encoded_block(stored, [texts[rows.start + row] for row in fresh], kept))
+            yield Ragged.joined(parts).take(np.concatenate([old, fresh]).argsort())
             bar.advance(len(fresh))
+
+
+def _write_vectors(blocks: Iterable[Ragged], path: Path) -> Ragged:
+    """Appending reports a full disk as an error, where a write through a memory map would crash."""
+    lengths, count = [], 0
+    with path.open("wb") as file:
+        for block in blocks:
+            lengths.append(block.lengths)
+            count += len(block.values)
+            # numpy pads a header so that it can be written again as the rows grow.
+            header = np.lib.format.header_data_from_array_1_0(block.values)
+            file.seek(0)
+            np.lib.format.write_array_header_1_0(file, {**header, "shape": (count, block.values.shape[1])})
+            file.seek(0, os.SEEK_END)
+            file.write(block.values.tobytes())
+    return Ragged.of(mapped(path), np.concatenate(lengths))
 
 
 def write_index(
@@ -94,8 +115,9 @@ def write_index(
     if isinstance(stored.model, DualEncoder):
         with staged(out, INDEX) as folder:
             kept.mkdir(exist_ok=True)
-            _write_vectors(stored, texts, sources, earlier and earlier.vectors, folder / VECTORS_FILE, kept)
-            vectors = np.load(folder / VECTORS_FILE, mmap_mode="r")
+            known_vectors = earlier.vectors if earlier else None
+            written = _write_vectors(_blocks(stored, texts, sources, known_vectors, kept), folder / VECTORS_FILE)
+            vectors = written if stored.model.scoring.per_token else written.values
             Index.of(candidates, vectors, stored.fingerprint, approximate).seal(folder)
     else:
         Index.of(candidates, None, stored.fingerprint, approximate).save(out)

@@ -13,10 +13,11 @@ from finetune.ranking.head_config import HeadConfig, InferencePrecision
 from finetune.ranking.heads.head import ContextVectors, Cross, Dual, HeadOptions, Weights
 from finetune.ranking.outputs import Outputs
 from finetune.ranking.texts import Texts
+from finetune.ranking.vectors import CandidateVectors, TokenVectors
 from polyenc_core.arrays import Ints
 from polyenc_core.console import warn
 from pretrain.model.encoder import encode, pack_layers, use_cpu_kernels
-from pretrain.model.packing import Packed, chunks_needed, split_by_length, to_device
+from pretrain.model.packing import Packed, chunks_needed, split_by_length, to_device, token_indices
 
 # Tokens in one pass without gradients. On a CPU, larger ones fall out of the cache.
 INFERENCE_TOKENS = {"cpu": 2048, "cuda": 32_768}
@@ -25,6 +26,12 @@ PAIRS_AT_ONCE = 1024
 
 def pack(texts: Texts, device: torch.device) -> Packed:
     return Packed.of(texts.tokens.values, texts.segments, texts.lengths, device)
+
+
+def _without_padding(vectors: Tensor, packed: Packed) -> Tensor:
+    """[texts, longest, width] to [tokens, width]."""
+    text_of_token = (packed.positions == 0).cumsum(0) - 1
+    return vectors.flatten(0, 1).index_select(0, text_of_token * vectors.shape[1] + packed.positions)
 
 
 class HeadWeights(nn.Module):
@@ -82,7 +89,10 @@ class RankingModel(nn.Module):
         count = chunks_needed(int(texts.lengths.sum()), tokens or INFERENCE_TOKENS.get(device.type, 2048))
         chunks = [rows for rows in split_by_length(texts.lengths, max(1, count)) if len(rows)]
         passes = [side(pack(texts.take(rows), device)) for rows in chunks]
-        order = to_device(np.concatenate(chunks).argsort(), device)
+        rows = np.concatenate(chunks)
+        order = to_device(
+            (token_indices(texts.lengths, rows) if self.config.head.per_token else rows).argsort(), device
+        )
         results = [torch.cat(parts)[order] for parts in zip(*passes, strict=True)]
         if fallback and not results[0].isfinite().all():
             warn("The model overflows in fp16, so it runs in fp32 from here on. Results are right, but slower.")
@@ -98,10 +108,14 @@ class DualEncoder(RankingModel):
     scoring: Dual
 
     def _context_side(self, packed: Packed) -> list[Tensor]:
-        return [field for field in self._run(0, packed, self.scoring.context_vectors) if field is not None]
+        contexts = self._run(0, packed, self.scoring.context_vectors)
+        if self.scoring.per_token:
+            return [_without_padding(contexts.vectors, packed)]
+        return [field for field in contexts if field is not None]
 
     def _candidate_side(self, packed: Packed) -> list[Tensor]:
-        return [self._run(-1, packed, self.scoring.candidate_vectors)]
+        vectors = self._run(-1, packed, self.scoring.candidate_vectors)
+        return [_without_padding(vectors, packed) if self.scoring.per_token else vectors]
 
     def forward(self, contexts: Packed, candidates: Packed) -> list[list[Tensor]]:
         """Both sides in one call, since DeepSpeed expects one forward pass for each backward pass."""
@@ -109,13 +123,17 @@ class DualEncoder(RankingModel):
 
     def encode_contexts(self, tokens: Ragged, contexts: Ragged, batch_tokens: int | None = None) -> ContextVectors:
         texts = self.text_format.contexts(tokens, contexts)
-        return ContextVectors(*self._encode(self._context_side, texts, batch_tokens))
+        encoded = self._encode(self._context_side, texts, batch_tokens)
+        if self.scoring.per_token:
+            return ContextVectors(*TokenVectors.of(encoded[0], texts.lengths).padded())
+        return ContextVectors(*encoded)
 
-    def encode_candidates(self, tokens: Ragged, rows: Ints, batch_tokens: int | None = None) -> Tensor:
-        """[candidates, width]"""
-        if not len(rows):
-            return torch.zeros(0, self.width, device=self.device)
-        return self._encode(self._candidate_side, self.text_format.candidates(tokens, rows), batch_tokens)[0]
+    def encode_candidates(self, tokens: Ragged, rows: Ints, batch_tokens: int | None = None) -> CandidateVectors:
+        vectors, lengths = torch.zeros(0, self.width, device=self.device), np.zeros(0, np.int64)
+        if len(rows):
+            texts = self.text_format.candidates(tokens, rows)
+            vectors, lengths = self._encode(self._candidate_side, texts, batch_tokens)[0], texts.lengths
+        return TokenVectors.of(vectors, lengths) if self.scoring.per_token else vectors
 
 
 class CrossEncoder(RankingModel):

@@ -20,6 +20,7 @@ from finetune.ranking.indexing import BLOCK, check_approximate, encode_texts
 from finetune.ranking.model import CrossEncoder, DualEncoder
 from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import Id
+from finetune.ranking.vectors import concatenate
 from polyenc_core.errors import UserError
 from shards.text.options import clean_text, valid_unicode
 
@@ -129,11 +130,17 @@ class Ranker:
         return _of_own_lengths([own[:count] for own, count in zip(vectors, encoded.counts.tolist(), strict=True)])
 
     def encode_candidates(self, candidates: Candidates) -> NDArray[Any]:
-        """[candidates, width], in their order; of a dict, for each value."""
+        """[candidates, width], in their order; of a dict, for each value.
+
+        Of a late-encoder, the result holds a [tokens, width] array for each candidate.
+        """
         self._dual_encoder()
         if not (texts := _checked_texts(candidates)):
             raise UserError("There are no candidates. Give at least one.")
-        return np.concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
+        vectors = concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
+        if isinstance(vectors, Ragged):
+            return _of_own_lengths(np.split(vectors.values.astype(np.float32), vectors.bounds[1:-1]))
+        return vectors
 
     def _dual_encoder(self) -> DualEncoder:
         if isinstance(self._model, CrossEncoder):
@@ -159,7 +166,7 @@ class Ranker:
             )
         texts, vectors = list(distinct), None
         if not isinstance(self._model, CrossEncoder):
-            vectors = np.concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
+            vectors = concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
         return Index.of(dict(distinct.values()), vectors, self._stored.fingerprint, approximate)
 
     def rank(

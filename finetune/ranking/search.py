@@ -7,7 +7,10 @@ from torch import Tensor
 
 from finetune.ragged import slices
 from finetune.ranking.heads.head import ContextVectors, Dual
+from finetune.ranking.vectors import CandidateVectors, select
+from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError
+from pretrain.model.packing import to_device
 
 # The products of one block. On a CPU they should stay in the cache.
 _BLOCK_FLOATS = {"cpu": 2**19, "cuda": 2**26}
@@ -31,14 +34,14 @@ def _finite(scores: Tensor) -> Tensor:
     return scores
 
 
-def _search_group(scoring: Dual, contexts: ContextVectors, candidates: Tensor, top: int) -> Best:
+def _search_group(scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int) -> Best:
     vectors, absent = contexts.vectors, contexts.absent()
     (count, codes, _), device = vectors.shape, vectors.device
     size = max(top, min(65_536, _BLOCK_FLOATS.get(device.type, 2**19) // (count * codes)))
     best = Best(vectors.new_zeros(count, 0), torch.zeros(count, 0, dtype=torch.long, device=device))
     for start in range(0, len(candidates), size):
         block = candidates[start : start + size].to(device)
-        if scoring.mean_of_products is None:
+        if scoring.mean_of_products is None or not isinstance(block, Tensor):
             scores = _finite(scoring.scores(contexts, block))
         else:
             products = (block @ vectors.flatten(0, 1).T).unflatten(1, (count, codes))
@@ -55,10 +58,16 @@ def _search_group(scoring: Dual, contexts: ContextVectors, candidates: Tensor, t
     return best
 
 
-def exact_search(scoring: Dual, contexts: ContextVectors, candidates: Tensor, top: int) -> Best:
-    """`candidates` is [candidates, width], on any device."""
+def exact_search(scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int) -> Best:
+    """`candidates` may be on any device."""
     # With few candidates, more contexts fill a block. A GPU is waited for in each.
     filling = _BLOCK_FLOATS.get(contexts.vectors.device.type, 2**19) // len(candidates)
     size = max(1, max(_VECTORS_AT_ONCE, filling) // contexts.vectors.shape[1])
     groups = map(contexts.take, slices(len(contexts.vectors), size))
     return Best.joined([_search_group(scoring, group, candidates, top) for group in groups])
+
+
+def best_among(scoring: Dual, context: ContextVectors, candidates: CandidateVectors, rows: Ints, top: int) -> Best:
+    """The exact search of one context, in the `rows` that an approximate one has proposed."""
+    best = exact_search(scoring, context, select(candidates, rows), top)
+    return Best(best.scores, to_device(rows, best.rows.device)[best.rows])

@@ -8,12 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from finetune.ragged import Ragged
-from finetune.ranking.heads.head import ContextVectors
+from finetune.ranking.heads.head import ContextVectors, Dual
 from finetune.ranking.model import DualEncoder, pack
 from finetune.ranking.texts import Texts
+from finetune.ranking.vectors import TokenVectors
 from finetune.training.batches import CrossBatch, DualBatch
 from polyenc_core.arrays import Ints
-from pretrain.engine.gradient_cache import Encoded, Side, Sums, cached_backward, cross_entropy, in_batch_loss
+from pretrain.engine.cluster.ranks import Ranks
+from pretrain.engine.gradient_cache import (
+    Differentiate,
+    Encoded,
+    Side,
+    Sums,
+    cached_backward,
+    cross_entropy,
+    in_batch_loss,
+    joined_over_ranks,
+)
 from pretrain.engine.zero.engine import Engine
 from pretrain.model.packing import chunks_needed, to_device
 from shards.blocks import concatenated_ranges
@@ -24,22 +35,48 @@ def filler(lengths: list[int]) -> Texts:
     return Texts(Ragged.of(np.zeros(sum(lengths), np.int32), lengths))
 
 
-def _side(texts: Texts, engine: Engine) -> Side:
-    return Side(texts.lengths, lambda rows: pack(texts.take(rows) if len(rows) else filler([2]), engine.ranks.device))
+def _side(texts: Texts, engine: Engine, per_token: bool = False) -> Side:
+    device = engine.ranks.device
+    return Side(texts.lengths, lambda rows: pack(texts.take(rows) if len(rows) else filler([2]), device), per_token)
+
+
+def _loss_by_text_vectors(scoring: Dual, batch: DualBatch, batch_size: int, ranks: Ranks) -> Differentiate:
+    def score(contexts: Encoded, candidates: Tensor) -> Tensor:
+        return scoring.scores(ContextVectors(*contexts), candidates)
+
+    targets, excluded = (to_device(array, ranks.device) for array in (batch.targets, batch.excluded))
+    first, total = batch.first_candidate, excluded.shape[1]
+    return in_batch_loss(ranks, score, batch_size, first, total, targets, lambda rows: excluded[rows])
+
+
+def _loss_by_token_vectors(scoring: Dual, batch: DualBatch, batch_size: int, ranks: Ranks) -> Differentiate:
+    """Ranks exchange their candidates' tokens end to end, and so first their lengths."""
+    targets, excluded = (to_device(array, ranks.device) for array in (batch.targets, batch.excluded))
+    own_lengths = to_device(batch.candidates.lengths, ranks.device)
+    lengths = joined_over_ranks(own_lengths, batch.first_candidate, excluded.shape[1], ranks).cpu().numpy()
+
+    def score(contexts: Encoded, candidates: Tensor) -> Tensor:
+        return scoring.scores(ContextVectors(*contexts), TokenVectors.of(candidates, lengths))
+
+    first, total = int(lengths[: batch.first_candidate].sum()), int(lengths.sum())
+    loss = in_batch_loss(ranks, score, batch_size, first, total, targets, lambda rows: excluded[rows])
+
+    def differentiate(sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:
+        (tokens,), candidates = sides
+        padded, counts = TokenVectors.of(tokens.requires_grad_(), batch.contexts.lengths).padded()
+        (by_padded, by_candidates), sums = loss([[padded.detach(), counts], candidates])
+        return (*torch.autograd.grad(padded, tokens, by_padded), by_candidates), sums
+
+    return differentiate
 
 
 def dual_gradient(engine: Engine, batch: DualBatch, batch_size: int, passes: int) -> Sums:
     """The other candidates of the global batch are the negatives."""
-    model = engine.module
-    assert isinstance(model, DualEncoder)
-
-    def score(contexts: Encoded, candidates: Tensor) -> Tensor:
-        return model.scoring.scores(ContextVectors(*contexts), candidates)
-
-    targets, excluded = (to_device(array, engine.ranks.device) for array in (batch.targets, batch.excluded))
-    first, total = batch.first_candidate, excluded.shape[1]
-    loss = in_batch_loss(engine.ranks, score, batch_size, first, total, targets, lambda rows: excluded[rows])
-    return cached_backward(engine, [_side(batch.contexts, engine), _side(batch.candidates, engine)], passes, loss)
+    assert isinstance(engine.module, DualEncoder)
+    scoring = engine.module.scoring
+    loss = _loss_by_token_vectors if scoring.per_token else _loss_by_text_vectors
+    sides = [_side(texts, engine, scoring.per_token) for texts in (batch.contexts, batch.candidates)]
+    return cached_backward(engine, sides, passes, loss(scoring, batch, batch_size, engine.ranks))
 
 
 def _loss_by_example(sizes: Ints, batch_size: int, sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:

@@ -117,14 +117,15 @@ def load_trained_parts(model: DualEncoder | CrossEncoder, init: str) -> None:
 def calibrated_scale(head_config: HeadConfig, config: FinetuneConfig, examples: ExampleSet, tokens: Ragged) -> float:
     """The paper's 0.06 belongs to its weights. This finds the scale for any others from their outputs' length."""
     tower = starting_tower(str(config.init), tower_config(config))
-    if head_config.head.reads_pairs:
-        return 1.0
+    if head_config.head.output_scale:
+        return head_config.head.output_scale
     plain = dataclasses.replace(head_config, arch="bi", shared_tower=True, output_scale=1.0)
     model = DualEncoder(plain, [tower], bi.SCORING).eval()
     load_trained_parts(model, str(config.init))
     rows = permutation(key_of(_CALIBRATION_SEED), len(examples))[:_CALIBRATION_EXAMPLES]
     contexts = model.encode_contexts(tokens, examples.contexts.take(rows)).vectors
     candidates = model.encode_candidates(tokens, examples.responses.take(rows).values)
+    assert isinstance(candidates, torch.Tensor)
     reach = float(contexts.norm(dim=-1).mean() * candidates.norm(dim=-1).mean())
     if not 0 < reach < np.inf:
         raise UserError("The outputs of --init are zero or not finite. Choose another model.")

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from polyenc_core.arrays import Ints
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.zero.engine import Engine
-from pretrain.model.packing import split_by_length, to_device
+from pretrain.model.packing import split_by_length, to_device, token_indices
 
 # The most products between context vectors and candidates that the loss holds at once.
 _LOSS_FLOATS = 2**25
-# What the module returns for a side: tensors with a row for each text. Only the first has a gradient.
+# What the module returns for a side: tensors with a row for each text, or each token. Only the first has a gradient.
 Encoded = Sequence[Tensor]
 
 
@@ -29,6 +29,11 @@ class Side(NamedTuple):
     lengths: Ints
     # The argument for the texts at these indices. For none it is a filler: ZeRO needs the same passes on every rank.
     inputs: Callable[[Ints], Any]
+    # Whether the module returns a row for each token.
+    per_token: bool = False
+
+    def output_rows(self, texts: Ints) -> Ints:
+        return token_indices(self.lengths, texts) if self.per_token else texts
 
 
 class Sums(NamedTuple):
@@ -68,6 +73,7 @@ def cached_backward(
 ) -> Sums:  # fmt: skip
     """Add a loss's gradient to the engine's. Every rank must give the same number of `passes`."""
     device, chunks = engine.ranks.device, [split_by_length(side.lengths, passes) for side in sides]
+    rows = [list(map(side.output_rows, own)) for side, own in zip(sides, chunks, strict=True)]
 
     def run(chunk: int) -> tuple[Sequence[Encoded], list[Tensor]]:
         engine.seed_dropout(first_pass + chunk)
@@ -78,13 +84,13 @@ def cached_backward(
         results = [run(chunk) for chunk in range(passes - 1)]
     results.append(run(passes - 1))  # The last keeps its graph, and so runs only once.
     by_side = zip(*(outputs for outputs, _ in results), strict=True)
-    gradients, sums = differentiate([in_order(side, own, device) for side, own in zip(by_side, chunks, strict=True)])
+    gradients, sums = differentiate([in_order(side, own, device) for side, own in zip(by_side, rows, strict=True)])
     for chunk in reversed(range(passes)):
         outputs, own_losses = results.pop() if chunk == passes - 1 else run(chunk)
         # By the weights, these products have the gradient of this chunk's part of the loss.
         first, *others = (
             (encoded[0][: len(own[chunk])] * gradient[to_device(own[chunk], device)]).sum()
-            for encoded, own, gradient in zip(outputs, chunks, gradients, strict=True)
+            for encoded, own, gradient in zip(outputs, rows, gradients, strict=True)
         )
         engine.backward(sum([*others, *own_losses], first), last=ends_step and chunk == 0)
     return sums
@@ -111,7 +117,8 @@ def in_batch_loss(
 
     The sides are contexts and candidates, and `score` gives [contexts, candidates]. `first_candidate` (this rank's) and
     `targets` are indices among `all_candidates`. For some of the contexts, `excluded` gives [those, all candidates],
-    which is true where a candidate is no negative.
+    which is true where a candidate is no negative. If candidates have several rows, `first_candidate` and
+    `all_candidates` count those.
     """
 
     def differentiate(sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:

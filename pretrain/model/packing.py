@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polyenc_core.arrays import Ints
+from shards.blocks import concatenated_ranges
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -52,6 +53,15 @@ class Packed:
 
 def chunks_needed(tokens: int, limit: int) -> int:
     return -(-tokens // limit)
+
+
+def token_indices(lengths: Ints, texts: Ints) -> Ints:
+    """Where these texts' tokens are, among those of all texts end to end.
+
+    >>> token_indices(np.array([2, 1, 3]), np.array([2, 0])).tolist()
+    [3, 4, 5, 0, 1]
+    """
+    return concatenated_ranges((lengths.cumsum() - lengths)[texts], lengths[texts])
 
 
 def split_by_length(lengths: Ints | Sequence[int], count: int) -> list[Ints]:

@@ -63,12 +63,23 @@ def poly(context, candidates, head, head_config):
     return second_attention(after_modules(vectors, head, head_config), text_vectors(candidates, head, head_config))
 
 
+def late(context, candidates, head, head_config):
+    scale = head_config["output_scale"]
+
+    def score(candidate):
+        ours, theirs = (own @ head["projection"].T if "projection" in head else own for own in (candidate, context))
+        best = torch.cosine_similarity(ours[:, None], theirs[None], dim=-1).amax(1)
+        return scale**2 * (candidate / scale @ head["importance"]).softmax(0) @ best
+
+    return torch.stack([score(own) for own in candidates])
+
+
 def cross(pairs, head, head_config):
     return torch.stack([reduced(own, head_config) for own in pairs]) @ head["weight"]
 
 
 # Every row of `HEADS` needs one.
-FORMULAS = {"bi": bi, "poly": poly, "cross": cross}
+FORMULAS = {"bi": bi, "poly": poly, "late": late, "cross": cross}
 
 
 def dual_scores(towers, head, head_config, contexts, candidates):

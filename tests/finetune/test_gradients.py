@@ -17,6 +17,7 @@ from finetune.ranking.heads.head import ContextVectors, VectorModule
 from finetune.ranking.heads.vector_modules import is_module_weight
 from finetune.ranking.model import pack
 from finetune.ranking.texts import TextFormat
+from finetune.ranking.vectors import TokenVectors
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
 from finetune.training.batches import Batches
@@ -27,7 +28,7 @@ from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.engine import Engine, zero_config_on
 from pretrain.model.encoder import tune_for_training
-from pretrain.model.packing import split_by_length
+from pretrain.model.packing import split_by_length, token_indices
 from shards.special_tokens import SpecialTokens
 from tests.finetune import paper
 from tests.processes import on_ranks
@@ -48,6 +49,7 @@ HEADS = {
     },
     "bi, modules": {"arch": "bi", "reduction": "first+mean", "normalize": True, "keep_modules": True},
     "poly, modules": {"arch": "poly", "keep_modules": True},
+    "late, projected": {"arch": "late", "token_width": 6, "shared_tower": True},
     "cross, first": {"arch": "cross", "reduction": "first"},
 }
 WHOLE, CACHED = 10_000, 40
@@ -79,7 +81,15 @@ def set_up(keys, count, dropout=0.0):
         {"train": "x", "global_batch_size": count, "codes": 3, "reduction_tokens": 4, "clip_norm": 0, **keys}
     )
     head_config = HeadConfig(
-        config.arch, config.codes, config.code_kind, config.reduction, 4, config.shared_tower, 0.7, FORMAT
+        config.arch,
+        config.codes,
+        config.code_kind,
+        config.reduction,
+        4,
+        config.shared_tower,
+        0.7,
+        FORMAT,
+        token_width=config.token_width,
     )
     if config.keep_modules:
         head_config = replace(head_config, modules=(VectorModule("dense", 6, "tanh"),), normalize=config.normalize)
@@ -96,7 +106,7 @@ def set_up(keys, count, dropout=0.0):
     )
     model = assemble(head_config, copy.deepcopy(original), config.top_layers, config.freeze_embeddings)
     for name, value in model.head.named_parameters():
-        if is_module_weight(name):
+        if is_module_weight(name) or not value.any():
             torch.nn.init.normal_(value, std=0.3)
     for tower in model.towers.values():
         tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
@@ -233,7 +243,15 @@ def compare_replayed_dropout():
             loss = sum(-scores.log_softmax(0)[0] for ((scores,),) in outputs)
         else:
             candidates = torch.cat([vectors for _, (vectors,) in outputs])
-            scores = torch.cat([reference.scoring.scores(ContextVectors(*own), candidates) for own, _ in outputs])
+            contexts = [own for own, _ in outputs]
+            if reference.scoring.per_token:
+                lengths = np.concatenate([batch.candidates.lengths for batch in own_batches])
+                candidates = TokenVectors.of(candidates, lengths)
+                contexts = [
+                    TokenVectors.of(rows, batch.contexts.lengths).padded()
+                    for (rows,), batch in zip(contexts, own_batches, strict=True)
+                ]
+            scores = torch.cat([reference.scoring.scores(ContextVectors(*own), candidates) for own in contexts])
             excluded = torch.from_numpy(np.concatenate([batch.excluded for batch in own_batches]))
             targets = torch.from_numpy(np.concatenate([batch.targets for batch in own_batches]))
             loss = torch.nn.functional.cross_entropy(scores.masked_fill(excluded, -torch.inf), targets, reduction="sum")
@@ -245,14 +263,20 @@ def compare_replayed_dropout():
 def whole_outputs(model, sides, seeds):
     """Each side's tensors in the order of its texts, from a pass for each seed."""
     chunks, found = [split_by_length(side.lengths, len(seeds)) for side in sides], [[] for _ in sides]
+    output_rows = [
+        [token_indices(side.lengths, texts) if model.config.head.per_token else texts for texts in own]
+        for side, own in zip(sides, chunks, strict=True)
+    ]
     for number, rows in enumerate(zip(*chunks, strict=True)):
         torch.manual_seed(seeds[number])
         texts = [side.take(own) if len(own) else filler([2]) for side, own in zip(sides, rows, strict=True)]
-        for parts, tensors, own in zip(found, model(*(pack(each, model.device) for each in texts)), rows, strict=True):
-            parts.append([tensor[: len(own)] for tensor in tensors])
+        for parts, tensors, own in zip(
+            found, model(*(pack(each, model.device) for each in texts)), output_rows, strict=True
+        ):
+            parts.append([tensor[: len(own[number])] for tensor in tensors])
     return [
         [torch.cat(pieces)[np.concatenate(own).argsort()] for pieces in zip(*parts, strict=True)]
-        for parts, own in zip(found, chunks, strict=True)
+        for parts, own in zip(found, output_rows, strict=True)
     ]
 
 

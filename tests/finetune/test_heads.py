@@ -69,4 +69,4 @@ def test_a_row_alone_adds_a_head_to_every_command(small_encoder, task_files, tmp
     # Without the row, it is never taken for another head.
     assert "no head 'distance'" in refusal("rank", run, "--index", index)
     assert "no head 'distance'" in refusal("export", run, "--out", tmp_path / "export")
-    assert "bi, poly, cross" in refusal(*finetune)
+    assert "bi, poly, late, cross" in refusal(*finetune)

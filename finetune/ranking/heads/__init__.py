@@ -1,10 +1,10 @@
 """The heads: how the outputs of towers become a score. Planning reads this table, so it does not import torch."""
 
-from finetune.ranking.heads import bi, cross, poly
+from finetune.ranking.heads import bi, cross, late, poly
 from finetune.ranking.heads.head import Head
 from polyenc_core.errors import UserError
 
-HEADS: dict[str, Head] = {"bi": bi.HEAD, "poly": poly.HEAD, "cross": cross.HEAD}
+HEADS: dict[str, Head] = {"bi": bi.HEAD, "poly": poly.HEAD, "late": late.HEAD, "cross": cross.HEAD}
 
 
 def head_named(name: str) -> Head:

@@ -39,5 +39,8 @@ def pair_scores(outputs: Outputs, options: HeadOptions, weights: Weights) -> Ten
 
 
 HEAD = Head(
-    Cross(pair_scores), initial_weights, defaults={"global_batch_size": 16, "hard_negatives": 15, "valid_examples": 500}
+    Cross(pair_scores),
+    initial_weights,
+    output_scale=1.0,
+    defaults={"global_batch_size": 16, "hard_negatives": 15, "valid_examples": 500},
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator
 
@@ -28,7 +28,7 @@ Activation = Literal["identity", "tanh", "relu", "gelu", "silu", "sigmoid"]
 CodeKind = Literal["learnt", "first", "last", "last-and-first"]
 # Gives one of a head's own parameters by its name, in fp32.
 Weights = Callable[[str], "Tensor"]
-_USUAL_DEFAULTS = {"global_batch_size": 64, "hard_negatives": 4, "valid_examples": 5000}
+_USUAL_DEFAULTS = {"global_batch_size": 64, "hard_negatives": 4, "valid_examples": 5000, "shared_tower": False}
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class HeadOptions:
     shared_tower: bool
     # Multiplies the towers' outputs, so that the softmaxes do not start saturated.
     output_scale: float
+    token_width: int = field(default=128, kw_only=True)
     classifier: Classifier | None = field(default=None, kw_only=True)
     # A cross-encoder adds this to every score, so it changes no order and is never trained. ParlAI's have one.
     score_offset: float = field(default=0.0, kw_only=True)
@@ -109,13 +110,20 @@ class Dual:
     """Contexts and candidates are encoded apart, so candidates can be cached, and are each other's negatives."""
 
     context_vectors: Callable[[Outputs, HeadOptions, Weights], ContextVectors]
-    # [candidates, width]
+    # [candidates, width], or `per_token` [candidates, longest, width]
     candidate_vectors: Callable[[Outputs, HeadOptions, Weights], Tensor]
-    # [contexts, candidates]
-    scores: Callable[[ContextVectors, Tensor], Tensor]
+    # [contexts, candidates], from that tensor, or `per_token` from `TokenVectors`
+    scores: Callable[[ContextVectors, Any], Tensor]
     # Where a score is a weighted mean of dot products: that mean, from (products, dim, absent). The largest product
     # then bounds the score, which lets exact search prune and approximate search work.
     mean_of_products: Callable[[Tensor, int, Tensor | None], Tensor] | None = None
+    # Both sides have a vector for each token, at most `token_width` wide. Approximate search takes the score to be a
+    # sum over the candidate's vectors, each term in proportion to its vector's length.
+    per_token: bool = False
+
+    @property
+    def can_approximate(self) -> bool:
+        return self.per_token or self.mean_of_products is not None
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,8 @@ class Head:
     initial_weights: Callable[[HeadOptions, int, float], Mapping[str, Tensor]] = lambda *_: {}
     # Whether it reads `codes` and `code_kind`.
     uses_codes: bool = False
+    # Its default, if that is not to be calibrated.
+    output_scale: float | None = None
     # Keys of `polyenc finetune` whose default differs from the usual one.
     defaults: Mapping[str, int] = field(default_factory=dict)
     # Whether it reads `modules`, `normalize` and `unpooled_tokens`, and takes several poolings.
@@ -146,3 +156,7 @@ class Head:
     @property
     def reads_pairs(self) -> bool:
         return isinstance(self.scoring, Cross)
+
+    @property
+    def per_token(self) -> bool:
+        return isinstance(self.scoring, Dual) and self.scoring.per_token
