@@ -73,6 +73,17 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=("auto", "fp32"), default="auto", help=text)
 
 
+def add_prompts(parser: argparse.ArgumentParser) -> None:
+    for side, example in (("context", "query: "), ("candidate", "passage: ")):
+        text = f"For a MODEL that is not fine-tuned: stands before each {side}, as e5's '{example}'. Default: its own."
+        parser.add_argument(f"--{side}-prompt", metavar="TEXT", help=text)
+
+
+def given_prompts(args: argparse.Namespace) -> dict[str, Any]:
+    """As `Ranker.load` takes them."""
+    return {"context_prompt": args.context_prompt, "candidate_prompt": args.candidate_prompt}
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of 1 or more")

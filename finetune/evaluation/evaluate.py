@@ -13,6 +13,7 @@ from finetune.evaluation.report import baseline_figures, model_figures, write_ra
 from finetune.evaluation.scoring import Scored, model_scores
 from finetune.ranking.cuts import warn_of_cuts
 from finetune.ranking.head_config import InferencePrecision
+from finetune.ranking.prompts import OWN_PROMPTS, GivenPrompts
 from finetune.ranking.stored import load_model, locate_ranker
 from finetune.tasks import read_examples
 from finetune.tasks.candidates import read_pool
@@ -83,6 +84,7 @@ def evaluate(
     ranks: Ranks,
     rankings: Path | None,
     precision: InferencePrecision = "auto",
+    prompts: GivenPrompts = OWN_PROMPTS,
 ) -> tuple[list[Json], Json]:
     """Each model's figures, and the baselines'. `rankings` gets a line for each model and example."""
     task = replace(ranks.on_first(partial(_evaluation_set, models, data, options)), ranks=ranks)
@@ -96,7 +98,7 @@ def evaluate(
                 tempfile.NamedTemporaryFile(dir=rankings.parent, prefix=f".{rankings.name}.")
             )
         for name in models:
-            stored = load_model(name, ranks.device, precision)
+            stored = load_model(name, ranks.device, precision, prompts=prompts)
             examples, tokens = task.examples, stored.tokenize(task.examples.all_texts())
             if ranks.is_first:
                 candidates = examples.responses.values, examples.negatives.values, examples.pool

@@ -13,11 +13,12 @@ _SAMPLE = "word and word"
 class GivenPrompts(NamedTuple):
     """A user's own. None leaves the model's as it is, and an empty one removes it."""
 
-    context: str | None = None
-    candidate: str | None = None
+    context_prompt: str | None = None
+    candidate_prompt: str | None = None
 
     def over(self, own: tuple[str, str]) -> tuple[str, str]:
-        return own[0] if self.context is None else self.context, own[1] if self.candidate is None else self.candidate
+        context, candidate = (old if new is None else new for old, new in zip(own, self, strict=True))
+        return context, candidate
 
 
 @dataclass(frozen=True)

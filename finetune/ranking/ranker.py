@@ -18,6 +18,7 @@ from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.index import Index
 from finetune.ranking.indexing import BLOCK, check_approximate, encode_texts
 from finetune.ranking.model import CrossEncoder, DualEncoder
+from finetune.ranking.prompts import GivenPrompts
 from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import Id
 from finetune.ranking.vectors import concatenate
@@ -98,15 +99,26 @@ class Ranker:
 
     @classmethod
     def load(
-        cls, model: str | Path, device: str | torch.device | None = None, *, precision: InferencePrecision = "auto"
+        cls,
+        model: str | Path,
+        device: str | torch.device | None = None,
+        *,
+        precision: InferencePrecision = "auto",
+        context_prompt: str | None = None,
+        candidate_prompt: str | None = None,
     ) -> Self:
         """`model` is a folder, a run or a Hub id. The default device is the GPU, if there is one.
 
-        On a GPU the towers run in fp16, unless `precision` is "fp32".
+        On a GPU the towers run in fp16, unless `precision` is "fp32". The prompts replace those of a model that is not
+        fine-tuned.
         """
         _check_type("model", model, str | Path, "a folder, a run or a Hub id")
         _check_type("device", device, str | int | torch.device | None, "a name such as cpu or cuda:0")
-        return cls(load_model(model, device, precision), str(Path(model).resolve() if Path(model).exists() else model))
+        prompts = GivenPrompts(context_prompt, candidate_prompt)
+        for name, prompt in prompts._asdict().items():
+            _check_type(name, prompt, str | None, "a string")
+        stored = load_model(model, device, precision, prompts=prompts)
+        return cls(stored, str(Path(model).resolve() if Path(model).exists() else model))
 
     def score(self, context: Context | Sequence[Context], candidates: Candidates) -> list[Any]:
         """A score for each candidate, in their order; of a dict, for each value. Higher is better."""
@@ -206,8 +218,8 @@ class Ranker:
     def check_index(self, index: Index) -> None:
         if index.model != self._stored.fingerprint:
             raise UserError(
-                f"The index {index.name} was made by another model, so its vectors mean nothing to this one. "
-                "Index the candidates again with this model."
+                f"The index {index.name} was made by another model or --candidate-prompt, so its vectors mean nothing "
+                "to this one. Index the candidates again with this model."
             )
 
     def _tokenized(self, contexts: list[list[str]], candidates: Sequence[str] = ()) -> tuple[Ragged, Ragged]:

@@ -5,13 +5,24 @@ import filecmp
 import json
 from pathlib import Path
 
+from finetune.ranking.prompts import GivenPrompts
 from finetune.tasks import read_examples
 from finetune.tasks.candidates import read_pool
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from finetune.tasks.pairs import write_native
 from polyenc.cli import Command
-from polyenc.flags import add_output, add_precision, add_settings, given_settings, not_negative, path, positive
+from polyenc.flags import (
+    add_output,
+    add_precision,
+    add_prompts,
+    add_settings,
+    given_prompts,
+    given_settings,
+    not_negative,
+    path,
+    positive,
+)
 from polyenc_core.console import log, say
 from polyenc_core.errors import UserError, writing
 from polyenc_core.storage import check_writable, replacing
@@ -35,6 +46,7 @@ def _define_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help="Rankers or encoders: runs, folders or Hub ids.")
     parser.add_argument("--data", metavar="FILE", help="A task file. Default: the run's own validation set.")
     add_precision(parser)
+    add_prompts(parser)
     add_settings(parser, TaskOptions)
     parser.add_argument("--json", action="store_true", help="Print a JSON line for each model.")
     parser.add_argument(
@@ -60,7 +72,9 @@ def _run_evaluate(args: argparse.Namespace) -> int:
     from pretrain.engine.cluster.ranks import Ranks
 
     with Ranks.join(placement, _TIMEOUT_MINUTES) as ranks:
-        results, baselines = evaluate(args.models, args.data, options, ranks, args.rankings, args.precision)
+        results, baselines = evaluate(
+            args.models, args.data, options, ranks, args.rankings, args.precision, GivenPrompts(**given_prompts(args))
+        )
     ranks.leave()
     if ranks.is_first and args.json:
         for result in results:
@@ -81,6 +95,7 @@ def _define_mine(parser: argparse.ArgumentParser) -> None:
         "--skip-top", type=not_negative, default=0, metavar="N", help="Skip the N best, which may be right too."
     )
     add_precision(parser)
+    add_prompts(parser)
     add_settings(parser, TaskOptions)
 
 
@@ -92,7 +107,7 @@ def _run_mine(args: argparse.Namespace) -> None:
     from finetune.evaluation.mining import with_hard_negatives
     from finetune.ranking.stored import load_model
 
-    stored = load_model(args.model, precision=args.precision)
+    stored = load_model(args.model, precision=args.precision, prompts=GivenPrompts(**given_prompts(args)))
     with writing(args.out):
         args.out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(args.out) as temporary:

@@ -6,10 +6,20 @@ import sys
 from functools import partial
 
 from finetune.formats import INDEX as INDEX_FOLDER
+from finetune.ranking.prompts import GivenPrompts
 from finetune.tasks.candidates import read_candidates
 from finetune.tasks.examples import RowOptions
 from polyenc.cli import Command
-from polyenc.flags import add_output, add_precision, add_settings, given_settings, path, positive
+from polyenc.flags import (
+    add_output,
+    add_precision,
+    add_prompts,
+    add_settings,
+    given_prompts,
+    given_settings,
+    path,
+    positive,
+)
 from polyenc_core.errors import UserError
 from polyenc_core.storage import check_target
 
@@ -27,6 +37,7 @@ def _define_index(parser: argparse.ArgumentParser) -> None:
         "--approximate", action="store_true", help="Cluster and compress the candidates, for a quicker search."
     )
     add_precision(parser)
+    add_prompts(parser)
     add_settings(parser, RowOptions)
 
 
@@ -37,9 +48,8 @@ def _run_index(args: argparse.Namespace) -> None:
     from finetune.ranking.indexing import write_index
     from finetune.ranking.stored import load_model
 
-    write_index(
-        load_model(args.model, precision=args.precision), candidates, args.out, args.approximate, args.overwrite
-    )
+    stored = load_model(args.model, precision=args.precision, prompts=GivenPrompts(**given_prompts(args)))
+    write_index(stored, candidates, args.out, args.approximate, args.overwrite)
 
 
 def _number(text: str) -> float:
@@ -80,6 +90,7 @@ def _define_rank(parser: argparse.ArgumentParser) -> None:
     )
     add_search_flags(parser)
     add_precision(parser)
+    add_prompts(parser)
     add_settings(parser, RowOptions)
 
 
@@ -93,7 +104,7 @@ def _run_rank(args: argparse.Namespace) -> None:
     from polyenc.answering import answer_lines, chat
 
     index = None if candidates else Index.open(args.index)
-    ranker = Ranker.load(args.model, precision=args.precision)
+    ranker = Ranker.load(args.model, precision=args.precision, **given_prompts(args))
     second = Ranker.load(args.rerank, precision=args.precision) if args.rerank else None
     index = index or ranker.index(candidates or {})
     ranker.check_index(index)

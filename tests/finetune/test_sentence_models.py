@@ -8,12 +8,11 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from finetune.ranking.prompts import GivenPrompts
 from finetune.ranking.ranker import Ranker
-from finetune.ranking.stored import load_model
 from polyenc_core.errors import UserError
+from tests.corpora import write_lines
 from tests.finetune.test_starting_models import at_step_zero, save  # noqa: F401
-from tests.processes import polyenc
+from tests.processes import polyenc, refusal
 
 CONTEXT, REPLIES = "we like cats", ["you see many old dogs today", "some good cats", "Trains"]
 PROMPTS = {"query": "you see ", "document": "i like many "}
@@ -127,15 +126,30 @@ def test_given_prompts_are_tokenized_as_part_of_the_text(save, tmp_path, capsys)
     tokenizer, encoder = AutoTokenizer.from_pretrained(init), AutoModel.from_pretrained(init)
     texts = [f"query: {CONTEXT}", *(f"passage: {text}" for text in REPLIES)]
     expected = torch.cat([encoder(**tokenizer(text, return_tensors="pt"))[0].mean(1) for text in texts])
-    plain = Ranker(load_model(init, prompts=GivenPrompts("query: ", "passage: ")))
+    plain = Ranker.load(init, context_prompt="query: ", candidate_prompt="passage: ")
     assert our_vectors(plain) == pytest.approx(torch.nn.functional.normalize(expected).numpy(), abs=1e-4)
     ranker, _ = at_step_zero(tmp_path, arch="bi", context_prompt="query: ", candidate_prompt="passage: ")
     assert our_vectors(ranker) == pytest.approx(expected.numpy(), abs=1e-4)
     assert "warning" not in capsys.readouterr().err
-    load_model(init, prompts=GivenPrompts("query: "))
+    Ranker.load(init, context_prompt="query: ")
     assert "tokenizes the two apart" in capsys.readouterr().err
     with pytest.raises(UserError, match="no room"):
-        load_model(init, prompts=GivenPrompts("cats " * 70, "cats "))
+        Ranker.load(init, context_prompt="cats " * 70, candidate_prompt="cats ")
+
+
+def test_commands_take_prompts(small_encoder, trained, tmp_path):
+    flags = ("--context-prompt", "you see ", "--candidate-prompt", "i like ")
+    expected = Ranker.load(small_encoder).score(f"you see {CONTEXT}", [f"i like {text}" for text in REPLIES])
+    replies, index = write_lines(tmp_path / "replies.jsonl", ({"text": text} for text in REPLIES)), tmp_path / "index"
+    polyenc("index", small_encoder, replies, "--out", index, *flags[2:])
+    results = json.loads(polyenc("rank", small_encoder, "--index", index, *flags, stdin=CONTEXT).out)["results"]
+    assert [result["score"] for result in results] == pytest.approx(sorted(expected, reverse=True), abs=1e-5)
+    assert "--candidate-prompt" in refusal("rank", small_encoder, "--index", index)
+    data = write_lines(tmp_path / "test.jsonl", [{"context": CONTEXT, "response": REPLIES[0], "candidates": REPLIES}])
+    ended = polyenc("evaluate", small_encoder, trained("bi"), "--data", data, "--rankings", tmp_path / "out", *flags)
+    assert "keeps the prompts that it was trained with" in ended.err
+    ranking = json.loads((tmp_path / "out").read_text().splitlines()[0])["results"]
+    assert [result["score"] for result in ranking] == pytest.approx(sorted(expected, reverse=True), abs=1e-4)
 
 
 def test_lower_casing_is_kept(save, tmp_path):  # noqa: F811
