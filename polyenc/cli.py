@@ -27,6 +27,7 @@ COMMANDS = {
     "evaluate": ("evaluation", "Measure models on a task file, beside chance and BM25."),
     "index": ("ranking", "Encode candidates once, for ranking."),
     "rank": ("ranking", "Rank candidates for each context on standard input."),
+    "serve": ("serving", "Rank over HTTP, with a page to try questions in."),
     "mine": ("evaluation", "Write a task file with hard negatives that a model finds."),
     "submit": ("cluster", "Submit any of these commands to Slurm."),
     "inspect": ("inspect", "Describe an input file, shard set, run, model or index; or compare runs."),

@@ -10,7 +10,7 @@ from slurm.site import Site, option_name
 SHARED_LOGS = "slurm-logs"
 TRAINING = ("pretrain", "finetune")
 _WITH_RANKS = (*TRAINING, "evaluate", "doctor")
-_WITH_ONE_GPU = ("index", "mine", "rank", "demo")
+_WITH_ONE_GPU = ("index", "mine", "rank", "serve", "demo")
 
 
 def log_folders(out: Path) -> tuple[Path, Path]:

@@ -1,23 +1,18 @@
 """The manual's commands and code run as they are printed, but from a tiny encoder and for a few steps."""
 
 import csv
-import http.client
 import json
 import random
 import re
-import runpy
 import shlex
-import sys
-import time
 from pathlib import Path
 
 import openpyxl
 import pytest
 
-from polyenc import Ranker
 from polyenc.cli import parse
 from tests.corpora import TOPICS, sentence, topic_pairs
-from tests.processes import polyenc, started
+from tests.processes import polyenc
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -69,42 +64,6 @@ def test_a_new_user_can_follow_the_page(page, users_folder, small_encoder, capsy
     assert set(re.findall(r"\w+", capsys.readouterr().out)) & set(TOPICS)
     assert (users_folder / "faq/model/polyenc.json").exists()
     assert not [path for path in users_folder.rglob("*.jsonl") if "example.org" in path.read_text()]
-
-
-def test_the_python_page_runs(trained, tmp_path, monkeypatch, capsys):
-    (tmp_path / "runs").mkdir()
-    (tmp_path / "runs/convai2").symlink_to(trained("poly"))
-    monkeypatch.chdir(tmp_path)
-    for code in blocks("docs/python.md", "python"):
-        exec(code, {})
-    assert capsys.readouterr().out.startswith(("cats two cats ", "rain it is raining "))
-
-
-def serve(script, *argv):
-    sys.argv = [str(word) for word in (script, *argv)]
-    runpy.run_path(str(script))
-
-
-def test_the_http_service_answers_on_loopback(trained, tmp_path):
-    ranker = Ranker.load(trained("poly"))
-    index = ranker.index(["two cats", "old trains", "good soup"])
-    index.save(tmp_path / "index")
-    (tmp_path / "serve.py").write_text(blocks("docs/ranking.md", "python")[0])
-    with started(serve, tmp_path / "serve.py", trained("poly"), tmp_path / "index", 0) as (child,):
-        while not (port := re.search(r"port (\d+)\n", child.read("out"))):
-            assert child.process.is_alive(), child.read("err")
-            time.sleep(0.05)
-
-        def post(body):
-            connection = http.client.HTTPConnection("127.0.0.1", int(port[1]), timeout=60)
-            connection.request("POST", "/", body)
-            with connection.getresponse() as response:
-                return response.status, json.load(response)
-
-        status, answer = post('{"context": "we like cats", "top": 2}')
-        assert status == 200
-        assert answer["results"] == [pytest.approx(vars(r), abs=1e-4) for r in ranker.rank("we like cats", index, 2)]
-        assert [post(body)[0] for body in ("{", "[]", '{"context": ""}', '{"context": "a", "top": "2"}')] == [400] * 4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

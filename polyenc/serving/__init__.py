@@ -1,0 +1,1 @@
+"""`polyenc serve`: ranking over HTTP."""

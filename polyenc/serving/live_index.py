@@ -1,0 +1,69 @@
+"""An index that follows its folder. A new one takes over only once it has been checked, and has answered."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from finetune.ranking.index import Index, check_files
+from polyenc_core.console import log, warn
+from polyenc_core.errors import first_line
+
+_Version = list[tuple[str, int, int, int]]
+
+
+def _version(folder: Path) -> _Version:
+    """Differs once any file has been replaced. Hidden files are a writer's work in progress."""
+    try:
+        files = {path.name: path.stat() for path in folder.iterdir() if not path.name.startswith(".")}
+    except OSError:
+        return []
+    return sorted((name, file.st_ino, file.st_size, file.st_mtime_ns) for name, file in files.items())
+
+
+class LiveIndex:
+    def __init__(self, folder: Path, try_out: Callable[[Index], object]) -> None:
+        """`try_out` raises if the model cannot rank with an index."""
+        self._folder, self._try_out = folder, try_out
+        self._seen = _version(folder)
+        # A batch keeps the index that it began with, whose mapped files stay readable after they are replaced.
+        self.index = self._checked()
+        # False while the folder holds something that was refused.
+        self.is_current = True
+
+    def _checked(self) -> Index:
+        index = Index.open(self._folder)
+        check_files(self._folder, thorough=True)  # A copy in progress may have new texts beside old vectors.
+        self._try_out(index)
+        return index
+
+    def refresh(self) -> None:
+        if (version := _version(self._folder)) == self._seen:
+            return
+        try:
+            index, problem = self._checked(), None
+        except Exception as error:  # Whatever is wrong with the new index, the old one still works.
+            index, problem = self.index, first_line(error)
+        if _version(self._folder) != version:  # It is still being written.
+            return
+        self.index, self.is_current, self._seen = index, problem is None, version
+        if problem is None:
+            log(f"Reloaded {self._folder}: {len(index):,} candidates.")
+        else:
+            warn(f"The earlier index stays in use. {problem}")
+
+    @contextmanager
+    def watching(self, seconds: float) -> Iterator[None]:
+        stopped = threading.Event()
+
+        def watch() -> None:
+            while not stopped.wait(seconds):
+                self.refresh()
+
+        thread = threading.Thread(target=watch, name="index")
+        thread.start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join()
