@@ -1,7 +1,7 @@
 """Pre-train BERT encoders, fine-tune them to rank candidates, and use the result.
 
-from polyenc import Ranker
-ranker = Ranker.load("runs/convai2")
+import polyenc
+ranker = polyenc.finetune(train="faq.xlsx", out="faq")  # Later: polyenc.Ranker.load("faq")
 ranker.score(["hi, do you have pets?"], ["two cats", "it is raining"])
 """
 
@@ -13,10 +13,11 @@ from polyenc.shadowing import check_packages
 if TYPE_CHECKING:
     from finetune.ranking.index import Index
     from finetune.ranking.ranker import Ranker, Result
+    from polyenc.api.functions import evaluate, finetune, pretrain, shard
     from polyenc_core.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["Index", "Ranker", "Result", "UserError"]
+__all__ = ["Index", "Ranker", "Result", "UserError", "evaluate", "finetune", "pretrain", "shard"]
 
 # Imported on first use, since torch takes seconds.
 _MODULES = {
@@ -24,9 +25,15 @@ _MODULES = {
     "Ranker": "finetune.ranking.ranker",
     "Result": "finetune.ranking.ranker",
     "UserError": "polyenc_core.errors",
+    **dict.fromkeys(("evaluate", "finetune", "pretrain", "shard"), "polyenc.api.functions"),
 }
 
 check_packages()
+
+
+def __dir__() -> list[str]:
+    """For tab completion."""
+    return sorted({*globals(), *__all__})
 
 
 def __getattr__(name: str) -> Any:

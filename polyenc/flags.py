@@ -14,7 +14,7 @@ from polyenc_core.urls import local_path
 _SEVERAL_VALUES = ("data", "weights")
 
 
-def _help(settings: type[Settings], key: str) -> str:
+def help_of(settings: type[Settings], key: str) -> str:
     field = settings.model_fields[key]
     parts = [str(field.description)]
     if choices := settings.trait(key, "choices"):
@@ -32,12 +32,12 @@ def add_settings(parser: argparse.ArgumentParser, settings: type[Settings]) -> N
     for key in settings.model_fields:
         value_name = settings.trait(key, "flag")
         if value_name is None:
-            others.append(textwrap.fill(f"  {key:<26} {_help(settings, key)}", 110, subsequent_indent=" " * 29))
+            others.append(textwrap.fill(f"  {key:<26} {help_of(settings, key)}", 110, subsequent_indent=" " * 29))
             continue
         shape: dict[str, Any] = {"metavar": value_name} if value_name else {"action": "store_true"}
         if settings.is_list(key):
             shape.update({"action": "extend", "nargs": "+"} if key in _SEVERAL_VALUES else {"action": "append"})
-        text = _help(settings, key).replace("%", "%%")
+        text = help_of(settings, key).replace("%", "%%")
         parser.add_argument(settings.spelling(key), dest=f"key:{key}", default=argparse.SUPPRESS, help=text, **shape)
     if others:
         parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Set any key; see below.")

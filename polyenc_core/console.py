@@ -1,5 +1,6 @@
 """The terminal: results go to stdout, and everything else to stderr."""
 
+import json
 import os
 import re
 import sys
@@ -12,6 +13,9 @@ from polyenc_core.urls import redact_text
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 PLAIN_PROGRESS_SECONDS = 15
+# A Python function that runs a command sets this, and draws the bars itself from lines that start with the mark.
+PROGRESS_VARIABLE, PROGRESS_MARK = "POLYENC_SEND_PROGRESS", "\x1e"
+_SENT_PROGRESS_SECONDS = 0.5
 
 
 def printable(text: str) -> str:
@@ -86,6 +90,7 @@ class ProgressBar:
         self._label, self._total, self._done = label, total, done
         self._plain = visible and plain
         self._last_line = time.monotonic()
+        self._is_sent = visible and bool(os.environ.get(PROGRESS_VARIABLE))
         self._bar = None
         if visible and sys.stderr.isatty():
             from rich import progress
@@ -106,16 +111,26 @@ class ProgressBar:
     def __enter__(self) -> Self:
         if self._bar is not None:
             self._bar.start()
+        self._send()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.stop()
+        self._send(is_over=True)
+
+    def _send(self, is_over: bool = False) -> None:
+        if self._is_sent:
+            self._last_line = time.monotonic()
+            state = None if is_over else [printable(redact_text(self._label)), self._done, self._total]
+            write(sys.stderr, f"{PROGRESS_MARK}{json.dumps(state)}\n")
 
     def advance(self, count: int = 1) -> None:
         self._done += count
         if self._bar is not None:
             self._bar.update(self._task, completed=self._done)
+        elif self._is_sent and time.monotonic() - self._last_line > _SENT_PROGRESS_SECONDS:
+            self._send()
         elif self._plain and time.monotonic() - self._last_line > PLAIN_PROGRESS_SECONDS:
             self._last_line = time.monotonic()
             log(f"{self._label}: {self._done:,} of {self._total:,}")

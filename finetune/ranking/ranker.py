@@ -215,6 +215,9 @@ class Ranker:
         ]
         return kept if is_batch else kept[0]
 
+    def is_same_model(self, other: "Ranker") -> bool:
+        return self._stored.fingerprint == other._stored.fingerprint
+
     def check_index(self, index: Index) -> None:
         if index.model != self._stored.fingerprint:
             raise UserError(

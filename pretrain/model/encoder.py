@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
 
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError, first_line
@@ -30,6 +31,8 @@ def set_dropout(config: Any, hidden: float, attention: float) -> None:
 
 def load_pretrained(model_class: Any, folder: Path, **options: Any) -> tuple[Any, set[str]]:
     """A model in fp32 from safetensors, without remote code; and the weights that the folder lacked."""
+    # Its progress bar would leave a thread in the caller's process, and fix multiprocessing's start method.
+    earlier_hook = set_tqdm_hook(lambda _, args, keywords: EmptyTqdm(*args, **keywords))
     try:
         model, report = model_class.from_pretrained(
             folder,
@@ -45,6 +48,8 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> tuple[Any
             f"Cannot load the model in {folder}: {first_line(error)} It needs a whole config.json and "
             "model.safetensors."
         ) from None
+    finally:
+        set_tqdm_hook(earlier_hook)
     return model, set(report["missing_keys"])
 
 

@@ -1,0 +1,76 @@
+# mypy: disable-error-code="assignment"
+"""Each function's arguments: its command's settings class, with the command's own flags and wider types for inputs.
+
+These classes are never instantiated. They give signatures and help, so a new key is a keyword at once.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from finetune.config import FinetuneConfig
+from finetune.tasks.examples import TaskOptions
+from polyenc_core.settings import Settings
+from pretrain.config import PretrainConfig
+from shards.config import ShardConfig
+
+if TYPE_CHECKING:
+    from finetune.ranking.ranker import Ranker
+
+Location = str | PathLike[str]
+# A file, folder or glob; or rows, such as a list of dicts, a pandas frame or a `datasets` object.
+Data = Location | Iterable[Any]
+Columns = str | Mapping[str, str | int]
+
+
+class _Common(Settings):
+    model_config = ConfigDict(defer_build=True)
+
+    overwrite: bool = Field(default=False, description="Replace what polyenc wrote there before.")
+    verbose: bool = Field(default=False, description="Show other libraries' messages, and tracebacks.")
+
+
+class _Training(_Common):
+    recipe: Location | None = Field(default=None, kw_only=False, description="A shipped recipe's name, or a YAML file.")
+    out: Location = Field(description="The run's folder. The same call resumes it.")
+    from_run: Location | None = Field(default=None, description="Branch from a checkpoint of this run.")
+    from_step: int | None = Field(default=None, description="That checkpoint's step. Default: the newest.")
+
+
+class ShardArguments(_Common, ShardConfig):
+    inputs: Data = Field(kw_only=False, description="A path or rows, or a list of several.")
+    out: Location = Field(description="The shard set's folder, or a URL such as s3://bucket/name.")
+    tokenizer: Location | None = None
+    tmp_dir: Location | None = None
+    columns: Columns | None = None
+
+
+class PretrainArguments(_Training, PretrainConfig):
+    data: Location | Sequence[Location] = ()
+    init: Location | None = None
+    probe: Data | None = None
+    ds_config: Location | None = None
+    cache_dir: Location | None = None
+
+
+class FinetuneArguments(_Training, FinetuneConfig):
+    train: Data | None = None
+    valid: Data | None = None
+    candidates: Data | None = None
+    answers: Location | None = None
+    init: "Location | Ranker | None" = None
+    ds_config: Location | None = None
+    columns: Columns | None = None
+
+
+class EvaluateArguments(_Common, TaskOptions):
+    model: "Location | Ranker" = Field(kw_only=False, description="A Ranker, a run, a folder or a Hub id.")
+    data: Data | None = Field(default=None, kw_only=False, description="Default: the run's own validation set.")
+    precision: Literal["auto", "fp32"] = Field(default="auto", description="auto is fp16 on a GPU, and fp32 on a CPU.")
+    rankings: Location | None = Field(default=None, description="Write each example's ranking here, as JSON Lines.")
+    nproc: int = Field(default=1, description="Ranks to start on this machine.")
+    candidates: Data | None = None
+    answers: Location | None = None
+    columns: Columns | None = None

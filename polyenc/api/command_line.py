@@ -1,0 +1,64 @@
+"""From a function's arguments to its command's."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from polyenc.api.running import run_command
+from polyenc.api.signatures import Given
+from polyenc_core.errors import UserError
+from polyenc_core.settings import Settings
+from shards.text.in_memory import save_rows
+
+# `from` is a word of Python's own.
+_OTHER_SPELLINGS = {"from_run": "--from"}
+
+
+def is_location(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _text(key: str, value: object) -> str:
+    if isinstance(value, os.PathLike):
+        return str(os.fspath(value))
+    if key == "columns" and isinstance(value, Mapping):
+        return ",".join(f"{role}={name}" for role, name in value.items())
+    if isinstance(value, re.Pattern) or (isinstance(value, Iterable) and not isinstance(value, str)):
+        raise UserError(f"{key} cannot be a {type(value).__name__}. `help` of the function gives its type.")
+    return "null" if value is None else str(value)
+
+
+def _words(key: str, value: object, settings: type[Settings]) -> Iterator[str]:
+    """None leaves out a key that has a flag, and is `null` for the others, as on the command line."""
+    is_key = key in settings.model_fields
+    is_several = is_key and settings.is_list(key) and isinstance(value, Iterable) and not isinstance(value, str)
+    flag = _OTHER_SPELLINGS.get(key, f"--{key.replace('_', '-')}")
+    items = list(value) if is_several and isinstance(value, Iterable) else [value]
+    if is_key and settings.trait(key, "flag") is None:
+        yield f"--set={key}={','.join(_text(key, item) for item in items)}"
+    elif isinstance(value, bool) and not (is_key and settings.trait(key, "flag")):
+        yield from [flag] if value else []
+    elif value is not None:
+        yield from (f"{flag}={_text(key, item)}" for item in items)
+
+
+def call(command: Sequence[str], settings: type[Settings], given: Given, inputs: Given, positional: Given) -> str:
+    """Run `command`, and return its stdout. The values of `inputs` and `positional` may be data in memory."""
+    with tempfile.TemporaryDirectory(prefix="polyenc-") as folder:
+
+        def saved(values: Given) -> Given:
+            return {
+                name: value if is_location(value) else save_rows(value, Path(folder), name)
+                for name, value in values.items()
+                if value is not None
+            }
+
+        def reworded(line: str) -> str:
+            """The user has never seen the temporary files, so messages name the argument instead."""
+            return re.sub(rf"{re.escape(folder)}/([\w-]+)\.jsonl?", r"<\1>", line)
+
+        flags = [word for key, value in (given | saved(inputs)).items() for word in _words(key, value, settings)]
+        last = [_text(name, value) for name, value in saved(positional).items()]
+        return run_command([*command, *flags, *(["--", *last] if last else [])], reworded)
