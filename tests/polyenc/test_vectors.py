@@ -27,6 +27,14 @@ def test_the_vectors_give_the_papers_scores(trained, arch, vectors):
     assert ranker.encode_candidates(["cats", "dogs", "cats"]).shape == (3, 128)
 
 
+def test_a_late_encoders_token_vectors_give_its_scores(trained):
+    ranker = Ranker.load(trained("late"))
+    contexts, candidates = ranker.encode_contexts(CONTEXTS), ranker.encode_candidates(REPLIES)
+    scores = [[(candidate @ context.T).max(1).sum() for candidate in candidates] for context in contexts]
+    assert np.allclose(scores, plain_scores(trained("late")), atol=1e-2)  # Candidates are rounded to fp16.
+    assert ranker.encode_candidates(["cats", "dogs"]).shape == (2,)
+
+
 def test_a_short_context_has_only_its_own_vectors(trained, tmp_path):
     shutil.copytree(trained("bi") / "model", tmp_path / "model")
     description = json.loads((tmp_path / "model/polyenc.json").read_text())
