@@ -30,6 +30,7 @@ from polyenc_core.processes import own_command
 class Load:
     latencies: list = field(default_factory=list)
     failures: int = 0
+    cpu_seconds: float = 0
     rates: list = field(default_factory=list)
     megabytes: list = field(default_factory=list)
 
@@ -68,18 +69,21 @@ async def client(port, requests, deadline, load):
 
 
 async def one_round(process, port, clients, requests, seconds, load, meanwhile=None):
-    start, before = time.perf_counter(), len(load.latencies)
+    usage = psutil.Process(process.pid)
+    start, before, cpu_before = time.perf_counter(), len(load.latencies), sum(usage.cpu_times()[:2])
     work = [client(port, requests, start + seconds, load) for _ in range(clients)]
     await asyncio.wait_for(asyncio.gather(*work, *([asyncio.to_thread(meanwhile)] if meanwhile else [])), seconds + 300)
     load.rates.append((len(load.latencies) - before) / (time.perf_counter() - start))
-    load.megabytes.append(psutil.Process(process.pid).memory_info().rss / 1e6)
+    load.cpu_seconds += sum(usage.cpu_times()[:2]) - cpu_before
+    load.megabytes.append(usage.memory_info().rss / 1e6)
 
 
 def row(name, load):
     percentiles = statistics.quantiles(load.latencies, n=100)
     rates = f"{statistics.mean(load.rates):.0f} ({min(load.rates):.0f} to {max(load.rates):.0f})"
     times = (f"{1000 * percentiles[point]:.0f}" for point in (49, 98))
-    return [name, rates, *times, len(load.latencies), load.failures, " ".join(f"{own:.0f}" for own in load.megabytes)]
+    cpu, memory = 1000 * load.cpu_seconds / len(load.latencies), " ".join(f"{own:.0f}" for own in load.megabytes)
+    return [name, rates, *times, f"{cpu:.1f}", len(load.latencies), load.failures, memory]
 
 
 def main():
@@ -112,7 +116,7 @@ def main():
         for number, (name, (process, clients)) in itertools.product(range(1, args.rounds + 1), contenders.items()):
             replace = (lambda: edited.save(folder)) if number == args.rounds and process is batching else None
             asyncio.run(one_round(process, ports[process], clients, streams[name], args.seconds, loads[name], replace))
-    header = ["", "requests/s", "median ms", "99% ms", "answered", "failed", "MB after each round"]
+    header = ["", "requests/s", "median ms", "99% ms", "CPU ms", "answered", "failed", "MB after each round"]
     show_table([row(name, load) for name, load in loads.items()], header)
     batched, *others = (statistics.mean(load.rates) for load in loads.values())
     say(f"{ranker}, {len(index):,} candidates. Batching gives {batched / max(others):.2f} times the better other rate.")
