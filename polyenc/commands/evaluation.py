@@ -12,6 +12,7 @@ from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from finetune.tasks.pairs import write_native
 from polyenc.cli import Command
+from polyenc.commands.ranking import add_search_share, check_search_flags
 from polyenc.flags import (
     add_output,
     add_precision,
@@ -87,19 +88,21 @@ def _run_evaluate(args: argparse.Namespace) -> int:
 
 
 def _define_mine(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="A bi- or poly-encoder.")
+    parser.add_argument("model", metavar="MODEL", help="A ranker or an encoder, but no cross-encoder.")
     parser.add_argument("--data", required=True, metavar="FILE", help="The task file to find negatives for.")
     add_output(parser, "FILE", "The new task file, in JSON Lines.")
     parser.add_argument("--negatives", type=positive, default=15, metavar="N", help="For each example. Default: 15.")
     parser.add_argument(
         "--skip-top", type=not_negative, default=0, metavar="N", help="Skip the N best, which may be right too."
     )
+    add_search_share(parser, "How much of the candidates is searched; 1 is exact. Default: less of a larger file.")
     add_precision(parser)
     add_prompts(parser)
     add_settings(parser, TaskOptions)
 
 
 def _run_mine(args: argparse.Namespace) -> None:
+    check_search_flags(args)
     options = TaskOptions.build(given_settings(args, TaskOptions))
     _check_output_file(args.out, [args.data, options.answers, options.candidates])
     examples = ExampleSet.of(read_examples(args.data, options), read_pool(options))
@@ -111,7 +114,7 @@ def _run_mine(args: argparse.Namespace) -> None:
     with writing(args.out):
         args.out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(args.out) as temporary:
-        write_native(with_hard_negatives(stored, examples, args.negatives, args.skip_top), temporary)
+        write_native(with_hard_negatives(stored, examples, args.negatives, args.skip_top, args.search_share), temporary)
         # A file cannot say how it was made, so its content tells whether this is the same command again.
         if args.out.exists() and not args.overwrite and not filecmp.cmp(temporary, args.out, shallow=False):
             raise UserError(f"{args.out} holds something else. Choose another --out, or add --overwrite.")

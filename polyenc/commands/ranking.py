@@ -61,17 +61,16 @@ def _number(text: str) -> float:
     raise argparse.ArgumentTypeError(f"'{text}' is not a number")
 
 
+def add_search_share(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("--search-share", type=_number, metavar="FRACTION", help=text)
+
+
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rerank", metavar="CROSS_MODEL", help="This model reorders the best results, and gives the scores."
     )
     parser.add_argument("--rerank-top", type=positive, metavar="N", help="How many it reorders. Default: 50.")
-    parser.add_argument(
-        "--search-share",
-        type=_number,
-        metavar="FRACTION",
-        help="How much of an approximate index is searched; 1 is exact. Default: 0.2.",
-    )
+    add_search_share(parser, "How much of an approximate index is searched; 1 is exact. Default: 0.2.")
 
 
 def check_search_flags(args: argparse.Namespace) -> None:

@@ -49,7 +49,13 @@ def gradient_errors(*args):
         pytest.param(1, "bf16", [(head, 1, CACHED) for head in MAIN_HEADS], id="1-bf16"),
         pytest.param(1, "fp16", [(head, 2, WHOLE) for head in HEADS], id="1-fp16", marks=slow),
         pytest.param(1, "bf16", [("poly", 3, CACHED), ("cross", 3, WHOLE)], id="1-bf16-zero3", marks=slow),
-        pytest.param(2, "bf16", [("bi", 2, CACHED), ("poly", 1, CACHED), ("cross", 1, WHOLE)], id="2-bf16", marks=slow),
+        pytest.param(
+            2,
+            "bf16",
+            [("bi", 2, CACHED), ("poly", 1, CACHED), ("late", 3, CACHED), ("cross", 1, WHOLE)],
+            id="2-bf16",
+            marks=slow,
+        ),
         pytest.param(2, "fp16", [("bi", 3, WHOLE), ("poly", 1, WHOLE), ("cross", 2, WHOLE)], id="2-fp16", marks=slow),
     ],
 )
@@ -74,7 +80,7 @@ def test_zero_3_gathers_the_joined_query_key_and_value_weights(tmp_path):
     ("ranks", "precision", "archs"),
     [
         pytest.param(1, "bf16", ["poly"], id="1-bf16"),
-        pytest.param(1, "fp16", ["bi", "cross"], id="1-fp16", marks=slow),
+        pytest.param(1, "fp16", ["bi", "late", "cross"], id="1-fp16", marks=slow),
         pytest.param(2, "bf16", ["cross"], id="2-bf16", marks=slow),
         pytest.param(2, "fp16", ["poly"], id="2-fp16", marks=slow),
     ],

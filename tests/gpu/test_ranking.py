@@ -10,7 +10,7 @@ import torch
 
 from finetune.evaluation.scoring import model_scores
 from finetune.ragged import Ragged
-from finetune.ranking import clusters, model
+from finetune.ranking import clusters, model, token_clusters
 from finetune.ranking.stored import load_model
 from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
@@ -99,7 +99,7 @@ def check_syncs(runs):
     syncs(lambda count: poly.rank([[text] for text in REPLIES[:count]], REPLIES[:2], rerank=cross))
     examples = ExampleSet.of(Example([f"{row + 3} 4"], [f"{row + 3}"], ["40"]) for row in range(30))
     tokens = Ragged.from_rows([list(map(int, text.split())) for text in examples.all_texts()])
-    for head in ("bi", "poly, first", "cross"):
+    for head in ("bi", "poly, first", "late", "cross"):
         scorer = set_up(HEADS[head], 2)[1].for_inference(torch.device("cuda"))
         syncs(lambda count, scorer=scorer: list(model_scores(scorer, tokens, EvaluationSet(examples, limit=count))))
 
@@ -138,8 +138,9 @@ def test_evaluate_gives_the_papers_scores(ranks, trained, task, tmp_path):
             assert_close(scores_in(line), expected[line["model"]][line["example"]], precision)
 
 
-def test_index_rank_and_mine_give_the_papers_scores_with_an_index_from_either_device(trained, task, tmp_path):
-    run, replies = trained("poly"), write_lines(tmp_path / "replies.jsonl", ({"text": text} for text in REPLIES))
+@pytest.mark.parametrize("arch", ["poly", pytest.param("late", marks=pytest.mark.slow)])
+def test_index_rank_and_mine_give_the_papers_scores_with_an_index_from_either_device(trained, task, tmp_path, arch):
+    run, replies = trained(arch), write_lines(tmp_path / "replies.jsonl", ({"text": text} for text in REPLIES))
     polyenc("index", run, replies, "--out", tmp_path / "cpu")
     rank = ["rank", run, "--top", len(REPLIES), "--index"]
     commands = {
@@ -154,9 +155,10 @@ def test_index_rank_and_mine_give_the_papers_scores_with_an_index_from_either_de
     for name in commands:
         assert ran[name].attention == attention_for("fp32" if "fp32" in name else "fp16"), name
     poly, cross = plain_scores(run).numpy(), plain_scores(trained("cross"))
-    for name, expected, precision in (("rank", poly, "fp16"), ("rank fp32", poly, "fp32"), ("rerank", cross, "fp16")):
+    stored = "fp16" if arch == "late" else "fp32"  # The vectors of an index.
+    for name, expected, precision in (("rank", poly, "fp16"), ("rank fp32", poly, stored), ("rerank", cross, "fp16")):
         assert_close(list(map(scores_in, lines_of(ran[name].out))), expected, precision)
-    for folder, precision in (("gpu", "fp16"), ("exact", "fp32")):
+    for folder, precision in (("gpu", "fp16"), ("exact", stored)):
         found = Ranker.load(run, "cpu").rank(CONTEXTS, Index.open(tmp_path / folder))
         assert_close([[result.score for result in results] for results in found], -np.sort(-poly)[:, :5], precision)
     for row, line in enumerate(lines_of((tmp_path / "hard").read_text())):
@@ -165,12 +167,13 @@ def test_index_rank_and_mine_give_the_papers_scores_with_an_index_from_either_de
 
 
 def check_approximate_search(run, expected):
-    clusters._FEWEST_CANDIDATES = 0
+    clusters._FEWEST_CANDIDATES = token_clusters._FEWEST_PROPOSALS = 0
     ranker = Ranker.load(run)
-    found = ranker.rank(CONTEXTS, ranker.index(REPLIES, approximate=True), top=3, search_share=0.99)
+    found = ranker.rank(CONTEXTS, ranker.index(REPLIES, approximate=True), top=3, search_share=0.95)
     assert_close([[result.score for result in results] for results in found], expected.topk(3).values, "fp16")
 
 
-def test_approximate_search_takes_its_vectors_from_the_gpu(trained):
+@pytest.mark.parametrize("arch", ["poly", "late"])
+def test_approximate_search_takes_its_vectors_from_the_gpu(trained, arch):
     pytest.importorskip("faiss")
-    on_gpus(1, check_approximate_search, trained("poly"), plain_scores(trained("poly")))
+    on_gpus(1, check_approximate_search, trained(arch), plain_scores(trained(arch)))

@@ -22,7 +22,7 @@ def json_lines(text):
 
 
 def test_evaluate_agrees_with_the_ranker_on_any_ranks(trained, task_files, tmp_path):
-    models = [trained(arch) for arch in ("bi", "poly", "cross")]
+    models = [trained(arch) for arch in ("bi", "poly", "late", "cross")]
     alone = json_lines(polyenc("evaluate", *models, "--json", "--rankings", tmp_path / "one.jsonl").out)
     together = json_lines(
         polyenc(
@@ -195,7 +195,8 @@ def test_mined_negatives_are_the_models_best_wrong_answers_and_train(trained, sm
             rows[number]["response"],
             *(result.text for result in ranker.rank(rows[number]["context"], wrong, top=3)),
         ]
-    polyenc(*command)
+    assert "approximately" in polyenc(*command, "--search-share", 0.9).err  # So few are still all searched.
+    assert "at most 1" in refusal(*command, "--search-share", 0)
     assert "--overwrite" in refusal(*command, "--skip-top", 1)
     assert "also an input" in refusal("mine", trained("poly"), "--data", data, "--out", data, "--overwrite")
     polyenc(
