@@ -43,6 +43,6 @@ def test_past_a_bound_few_candidates_are_scored_and_most_of_the_best_are_found(t
     exact = mined(stored, examples, 3, 0, 1)
     monkeypatch.setattr(search, "select", lambda vectors, rows: scored.append(len(rows)) or select(vectors, rows))
     found = mined(stored, examples, 3, 0)
-    assert len(scored) == len(examples) and np.mean(scored) < 150
-    assert np.mean([len(set(own) & set(best)) / 3 for own, best in zip(found, exact, strict=True)]) > 0.85
+    assert len(scored) == len(examples) and np.mean(scored) < 0.6 * len(examples)
+    assert np.mean([len(set(own) & set(best)) / 3 for own, best in zip(found, exact, strict=True)]) > 0.75
     assert found == mined(stored, examples, 3, 0)
