@@ -29,6 +29,7 @@ COMMANDS = {
     "rank": ("ranking", "Rank candidates for each context on standard input."),
     "serve": ("serving", "Rank over HTTP, with a page to try questions in."),
     "mine": ("evaluation", "Write a task file with hard negatives that a model finds."),
+    "import-parlai": ("importing", "Convert one of ParlAI's models, such as those released with the paper."),
     "submit": ("cluster", "Submit any of these commands to Slurm."),
     "inspect": ("inspect", "Describe an input file, shard set, run, model or index; or compare runs."),
     "doctor": ("cluster", "Check this machine or allocation."),
@@ -53,7 +54,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _overview() -> str:
-    lines = "\n".join(f"  {name:<10} {text}" for name, (_, text) in COMMANDS.items())
+    lines = "\n".join(f"  {name:<13} {text}" for name, (_, text) in COMMANDS.items())
     return f"usage: polyenc COMMAND ...\n\n{lines}\n\n`polyenc COMMAND --help` lists a command's flags and keys."
 
 
@@ -62,7 +63,7 @@ def parse(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
     module, text = COMMANDS[name]
-    command: Command = getattr(importlib.import_module(f"polyenc.commands.{module}"), name.upper())
+    command: Command = getattr(importlib.import_module(f"polyenc.commands.{module}"), name.upper().replace("-", "_"))
     parser = _Parser(
         f"polyenc {name}", description=text, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
     )

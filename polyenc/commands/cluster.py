@@ -89,6 +89,8 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
         inputs.rankers(inner.model, getattr(inner, "rerank", None))
     elif inner.command in ("export", "inspect"):
         inputs.paths(*([inner.run] if inner.command == "export" else inner.paths))
+    elif inner.command == "import-parlai":
+        inputs.paths(inner.file)
     elif inner.command == "doctor":
         _trial(inner)
     return None

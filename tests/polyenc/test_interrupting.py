@@ -21,6 +21,7 @@ AFTER_CTRL_C = {
     "index a b --out c": "same command resumes",
     "rank a --index b": STARTS_OVER,
     "mine a --data b --out c": STARTS_OVER,
+    "import-parlai a --out b": STARTS_OVER,
     "submit -- demo": "whether a job was submitted",
     "inspect a": STARTS_OVER,
     "doctor": STARTS_OVER,
