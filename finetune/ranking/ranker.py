@@ -18,7 +18,7 @@ from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.index import Index
 from finetune.ranking.indexing import BLOCK, check_approximate, encode_texts
 from finetune.ranking.model import CrossEncoder, DualEncoder
-from finetune.ranking.prompts import GivenPrompts
+from finetune.ranking.prompts import OWN_PROMPTS, GivenPrompts
 from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import Id
 from finetune.ranking.vectors import concatenate
@@ -88,10 +88,10 @@ class Ranker:
     A context is a string or a list of turns. A list of such lists is a batch, and gives a list of answers.
     """
 
-    def __init__(self, stored: StoredModel, source: str | None = None) -> None:
+    def __init__(self, stored: StoredModel, source: str | None = None, prompts: GivenPrompts = OWN_PROMPTS) -> None:
         self._stored, self._model = stored, stored.model
-        # The folder or Hub id that it was loaded from.
-        self.source = source
+        # The folder or Hub id that it was loaded from, and the prompts that `load` was given.
+        self.source, self.given_prompts = source, prompts
         self._text_format = stored.model.text_format
 
     def __repr__(self) -> str:
@@ -118,7 +118,7 @@ class Ranker:
         for name, prompt in prompts._asdict().items():
             _check_type(name, prompt, str | None, "a string")
         stored = load_model(model, device, precision, prompts=prompts)
-        return cls(stored, str(Path(model).resolve() if Path(model).exists() else model))
+        return cls(stored, str(Path(model).resolve() if Path(model).exists() else model), prompts)
 
     def score(self, context: Context | Sequence[Context], candidates: Candidates) -> list[Any]:
         """A score for each candidate, in their order; of a dict, for each value. Higher is better."""

@@ -69,6 +69,8 @@ class EvaluateArguments(_Common, TaskOptions):
     model: "Location | Ranker" = Field(kw_only=False, description="A Ranker, a run, a folder or a Hub id.")
     data: Data | None = Field(default=None, kw_only=False, description="Default: the run's own validation set.")
     precision: Literal["auto", "fp32"] = Field(default="auto", description="auto is fp16 on a GPU, and fp32 on a CPU.")
+    context_prompt: str | None = Field(default=None, description="Replaces that of a model that is not fine-tuned.")
+    candidate_prompt: str | None = Field(default=None, description="Likewise.")
     rankings: Location | None = Field(default=None, description="Write each example's ranking here, as JSON Lines.")
     nproc: int = Field(default=1, description="Ranks to start on this machine.")
     candidates: Data | None = None

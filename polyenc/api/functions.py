@@ -50,8 +50,8 @@ def _load(model: str | Path, **options: Any) -> "Ranker":
     return ranker
 
 
-def _model_location(model: object) -> object:
-    """A command loads a `Ranker` again, so its folder must still hold the same model."""
+def _model_location(model: object, given: Given) -> object:
+    """A command loads a `Ranker` again, so its folder must still hold the same model. Its prompts join `given`."""
     if model is None or is_location(model):
         return model
 
@@ -59,7 +59,9 @@ def _model_location(model: object) -> object:
 
     if not isinstance(model, Ranker) or model.source is None:
         raise UserError(f"A model must be a Ranker, a run, a folder or a Hub id, and this is a {type(model).__name__}.")
-    if not model.is_same_model(_load(model.source, device="cpu")):
+    prompts = model.given_prompts._asdict()
+    given |= {key: prompt for key, prompt in prompts.items() if given.get(key) is None}
+    if not model.is_same_model(_load(model.source, device="cpu", **prompts)):
         raise UserError(
             f"{model.source} has been trained again since this Ranker was loaded. "
             "Load it again, and give each model that you want to keep an `out` of its own."
@@ -90,7 +92,7 @@ def pretrain(given: Given) -> Path:
 def finetune(given: Given) -> "Ranker":
     """Train a model to rank responses, as `polyenc finetune` does. Returns the best checkpoint, loaded."""
     recipe, inputs = _recipe(given), _taken(given, "train", "valid", "candidates")
-    given["init"] = _model_location(given.get("init"))
+    given["init"] = _model_location(given.get("init"), given)
     write(sys.stdout, call(["finetune"], FinetuneConfig, given, inputs, recipe))
     return _load(local_path(given["out"]), precision="fp32" if given.get("precision") == "fp32" else "auto")
 
@@ -98,7 +100,7 @@ def finetune(given: Given) -> "Ranker":
 @with_keywords(EvaluateArguments, TaskOptions)
 def evaluate(given: Given) -> dict[str, Any]:
     """Measure a model. Returns what `polyenc evaluate --json` prints, such as "recall@1", "mrr" and "baselines"."""
-    model, inputs = _model_location(given.pop("model")), _taken(given, "data", "candidates")
+    model, inputs = _model_location(given.pop("model"), given), _taken(given, "data", "candidates")
     printed = call(["evaluate", "--json"], TaskOptions, given, inputs, {"model": model})
     # Libraries may have printed before it. The line itself can hold U+2028, at which `splitlines` would cut.
     return dict(json.loads(printed.rstrip("\n").rpartition("\n")[2]))

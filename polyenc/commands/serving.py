@@ -7,7 +7,7 @@ import re
 
 from polyenc.cli import Command
 from polyenc.commands.ranking import add_search_flags, check_search_flags
-from polyenc.flags import add_precision, add_settings, given_settings, path
+from polyenc.flags import add_precision, add_prompts, add_settings, given_prompts, given_settings, path
 from polyenc.serving.addresses import is_loopback, listen
 from polyenc.serving.config import TOKEN_VARIABLE, ServeConfig
 from polyenc_core.console import log, warn
@@ -24,6 +24,7 @@ def _define(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--index", type=path, required=True, metavar="INDEX", help=text)
     add_search_flags(parser)
     add_precision(parser)
+    add_prompts(parser)
     text = "Remove whatever this pattern matches from each context. May be repeated."
     parser.add_argument("--redact", action="append", default=[], metavar="REGEX", help=text)
     add_settings(parser, ServeConfig)
@@ -57,7 +58,7 @@ def _run(args: argparse.Namespace) -> None:
         from polyenc.serving.live_index import LiveIndex
         from polyenc.serving.server import run_until_stopped
 
-        ranker = Ranker.load(args.model, precision=args.precision)
+        ranker = Ranker.load(args.model, precision=args.precision, **given_prompts(args))
         second = Ranker.load(args.rerank, precision=args.precision) if args.rerank else None
         given = {name: value for name in ("rerank_top", "search_share") if (value := getattr(args, name))}
 

@@ -9,9 +9,11 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from finetune.ranking.ranker import Ranker
+from polyenc import evaluate
 from polyenc_core.errors import UserError
 from tests.corpora import write_lines
 from tests.finetune.test_starting_models import at_step_zero, save  # noqa: F401
+from tests.needs import hub_model
 from tests.processes import polyenc, refusal
 
 CONTEXT, REPLIES = "we like cats", ["you see many old dogs today", "some good cats", "Trains"]
@@ -150,6 +152,22 @@ def test_commands_take_prompts(small_encoder, trained, tmp_path):
     assert "keeps the prompts that it was trained with" in ended.err
     ranking = json.loads((tmp_path / "out").read_text().splitlines()[0])["results"]
     assert [result["score"] for result in ranking] == pytest.approx(sorted(expected, reverse=True), abs=1e-4)
+    ranker = Ranker.load(small_encoder, context_prompt=flags[1], candidate_prompt=flags[3])
+    evaluate(ranker, data=data, rankings=tmp_path / "again")
+    assert json.loads((tmp_path / "again").read_text())["results"] == ranking
+
+
+@pytest.mark.slow
+def test_real_models_give_their_own_scores():
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
+    texts = [*REPLIES, "Cats were domesticated in the Near East about 9,500 years ago. " * 30]
+    e5, reranker = hub_model("intfloat/e5-small-v2"), hub_model("cross-encoder/ms-marco-MiniLM-L6-v2")
+    vectors = SentenceTransformer(str(e5)).encode([f"query: {CONTEXT}", *(f"passage: {text}" for text in texts)])
+    ranker = Ranker.load(e5, context_prompt="query: ", candidate_prompt="passage: ")
+    assert ranker.score(CONTEXT, texts) == pytest.approx(vectors[1:] @ vectors[0], abs=1e-5)
+    logits = CrossEncoder(str(reranker), activation_fn=torch.nn.Identity()).predict([(CONTEXT, own) for own in texts])
+    assert Ranker.load(reranker).score(CONTEXT, texts) == pytest.approx(logits, abs=1e-4)
 
 
 def test_lower_casing_is_kept(save, tmp_path):  # noqa: F811
