@@ -12,16 +12,21 @@ from pydantic import field_validator, model_validator
 from finetune.ranking.heads import HEADS
 from finetune.ranking.heads.head import POOLINGS, CodeKind, Head, Reduction
 from finetune.ranking.trained_parts import USUAL_LENGTH, ContrastivePretraining, TrainedParts
-from finetune.tasks import has_random_negatives
+from finetune.tasks import has_random_negatives, has_validation_split
 from finetune.tasks.examples import TaskOptions
+from finetune.tasks.shape import FEW_ANSWERS, TaskShape
 from polyenc_core.settings import Rule, one_of, setting
 from pretrain.engine.config import TrainingConfig
 
 # Small enough for a CPU, trained to match sentences, and it knows some fifty languages, Korean among them.
 DEFAULT_INIT = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-_FEW_EXAMPLES = 50_000
+FEW_EXAMPLES = 50_000
 # A rule of thumb: released encoders have seen many times more tokens than this.
 _FEW_TOKENS = 1_000_000_000
+# A cross-encoder needs a pass for each answer and example.
+_FEW_ANSWERS_FOR_PAIRS = 100
+# A sheet's held-out rows join for the last third of its run, and then come three times as often as the others.
+CATCHING_UP = 3
 _LIGHT = "a lightly trained encoder"
 
 
@@ -34,7 +39,8 @@ class Facts:
     text_tokens: int
     parts: TrainedParts
     contrastive: ContrastivePretraining | None
-    # Counted after `ENCODER_RULES` are applied, since reading the data needs their keys.
+    shape: TaskShape
+    # Counted after `ENCODER_RULES` are applied, since splitting the data needs their keys.
     examples: int = 0
 
     @property
@@ -85,11 +91,32 @@ def _steps_per_epoch(config: "FinetuneConfig", facts: Facts) -> float:
 
 
 def _epochs(config: "FinetuneConfig", facts: Facts) -> int:
-    return min(20, max(4, math.ceil(60 / _steps_per_epoch(config, facts))))
+    steps = 150 if config.faq and facts.shape.shares_answers else 60
+    return min(20, max(4, math.ceil(steps / _steps_per_epoch(config, facts))))
 
 
-def _warmup_steps(config: "FinetuneConfig", facts: Facts) -> int:
-    return min(1000, round(0.05 * (config.steps or (config.epochs or 1) * _steps_per_epoch(config, facts))))
+def _steps(config: "FinetuneConfig", facts: Facts) -> float:
+    return config.steps or (config.epochs or 1) * _steps_per_epoch(config, facts)
+
+
+def _all_answers(config: "FinetuneConfig", facts: Facts) -> bool:
+    if config.candidates or config.candidate_count:
+        return False
+    are_few = facts.shape.answers <= (_FEW_ANSWERS_FOR_PAIRS if config.head.reads_pairs else FEW_ANSWERS)
+    return config.faq or (are_few and facts.shape.has_few_shared_answers)
+
+
+def _all_rows_from(config: "FinetuneConfig", facts: Facts) -> int | None:
+    if not config.faq or config.valid or has_validation_split(str(config.train), config):
+        return None
+    return max(1, math.floor(_steps(config, facts) * (1 - 1 / CATCHING_UP)))
+
+
+def _valid_epochs(config: "FinetuneConfig", facts: Facts) -> float:
+    per_epoch = _steps_per_epoch(config, facts)
+    if config.all_rows_from:  # No checkpoint is picked, and each validation encodes the whole sheet.
+        return math.ceil(config.all_rows_from / 2) / per_epoch
+    return max(0.5, math.floor(10 / per_epoch))
 
 
 ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
@@ -126,27 +153,31 @@ ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
         f"{_by_head('hard_negatives')}; 0 for a dual encoder if the data set drew them at random", _hard_negatives
     ),
     "valid_examples": Rule(_by_head("valid_examples"), lambda config, _: config.head.defaults["valid_examples"]),
+    "all_answers": Rule(
+        f"true for a sheet, or up to {FEW_ANSWERS:,} answers that examples share ({_FEW_ANSWERS_FOR_PAIRS} for cross)",
+        _all_answers,
+    ),
 }
 DATA_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
     "global_batch_size": Rule(
         f"{_by_head('global_batch_size')}; at most all examples",
         lambda config, facts: min(config.head.defaults["global_batch_size"], facts.examples),
     ),
-    "epochs": Rule("4, or up to 20 if that is needed for 60 steps", _epochs),
-    "warmup_steps": Rule("5% of the run, at most 1,000 steps", _warmup_steps),
-    "valid_epochs": Rule(
-        "0.5, or as many whole epochs as fit in 10 steps",
-        lambda config, facts: max(0.5, math.floor(10 / _steps_per_epoch(config, facts))),
+    "epochs": Rule("4, or up to 20 if that is needed for 60 steps, or for 150 where a sheet shares answers", _epochs),
+    "warmup_steps": Rule(
+        "5% of the run, at most 1,000 steps", lambda config, facts: min(1000, round(0.05 * _steps(config, facts)))
     ),
+    "all_rows_from": Rule("two thirds of the run for a sheet without --valid, or else never", _all_rows_from),
+    "valid_epochs": Rule("0.5, or as many whole epochs as fit in 10 steps; twice before all_rows_from", _valid_epochs),
     # Where most words come only a few times, the towers would memorise them, and drift apart.
     "freeze_embeddings": Rule(
-        f"true below {_FEW_EXAMPLES:,} examples, except for {_LIGHT}",
-        lambda _, facts: facts.examples < _FEW_EXAMPLES and not facts.is_lightly_trained,
+        f"true below {FEW_EXAMPLES:,} examples, except for {_LIGHT}",
+        lambda _, facts: facts.examples < FEW_EXAMPLES and not facts.is_lightly_trained,
     ),
     # A few hundred steps are over before dropout helps.
     "dropout": Rule(
-        f"0 below {_FEW_EXAMPLES:,} examples, or else 0.1",
-        lambda _, facts: 0.0 if facts.examples < _FEW_EXAMPLES else 0.1,
+        f"0 below {FEW_EXAMPLES:,} examples, or else 0.1",
+        lambda _, facts: 0.0 if facts.examples < FEW_EXAMPLES else 0.1,
     ),
 }
 
@@ -169,7 +200,18 @@ class FinetuneConfig(TaskOptions, TrainingConfig):
         flag="MODEL",
         runtime=True,
     )
-    arch: str = one_of(HEADS, "poly", "The head, which scores a candidate for a context.", flag="NAME")
+    arch: str = one_of(
+        HEADS,
+        "poly",
+        "The head, which scores a candidate for a context.",
+        flag="NAME",
+        auto="poly; bi for a sheet, cross for a reranker, and a fine-tuned model's own",
+    )
+    faq: bool = setting(
+        False,
+        "Train a sheet's questions against each other, and match its stored questions when ranking.",
+        auto="true if each row holds one question, unless --arch, --codes or a recipe is given",
+    )
     codes: int = setting(64, "A poly-encoder's number of context vectors.", flag="M", ge=1, le=4096)
     global_batch_size: int = setting(64, "Examples in a step, over all ranks.", flag="N", ge=1)
     max_context_tokens: int = setting(360, "A context keeps its last N tokens.", flag="N", ge=1)
@@ -198,6 +240,8 @@ class FinetuneConfig(TaskOptions, TrainingConfig):
     augment: bool = setting(False, "A context's earlier turns become examples of their own.")
 
     valid_share: float = setting(0.1, "Without --valid, the fraction of examples held out, up to 5,000.", gt=0, lt=1)
+    all_answers: bool = setting(False, "Validate against all the answers of --train, instead of 20.")
+    all_rows_from: int | None = setting(None, "After this step, a sheet's held-out rows are trained on too.", ge=1)
     valid_epochs: float = setting(0.5, "Validate every N epochs.", gt=0)
     valid_examples: int | None = setting(None, "The most examples that a validation uses; null for all.", ge=1)
     patience: int | None = setting(6, "Stop after this many validations without a better R@1; null for never.", ge=1)

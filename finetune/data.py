@@ -4,10 +4,12 @@ import dataclasses
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
@@ -19,6 +21,8 @@ from finetune.tasks.evaluation_set import DEFAULT_CANDIDATE_COUNT, EvaluationSet
 from finetune.tasks.example_set import ExampleSet, digest
 from finetune.tasks.examples import MAX_TURNS, Example
 from finetune.tasks.pairs import write_native
+from finetune.tasks.shape import TaskShape
+from finetune.tasks.sheets import read_pool_with_questions
 from polyenc_core.arrays import Ints
 from polyenc_core.console import log, warn
 from polyenc_core.draws import below, derive, key_of, permutation
@@ -96,37 +100,89 @@ def _warn_of_overlap(train: ExampleSet, valid: ExampleSet, config: FinetuneConfi
 
 
 @dataclass(frozen=True)
-class TaskData:
-    train: ExampleSet
-    valid: ExampleSet
+class TrainingFile:
+    """The examples of --train, before any are held out."""
+
+    examples: ExampleSet
+    # False for those that `augment` added.
+    is_original: NDArray[np.bool_]
 
     @classmethod
     def read(cls, config: FinetuneConfig) -> Self:
         is_added = array("b")
         examples = read_examples(str(config.train), config)
         whole = ExampleSet.of(_with_earlier_turns(examples, is_added) if config.augment else examples)
-        is_original = ~np.asarray(is_added, bool) if config.augment else np.ones(len(whole), bool)
-        trains = whole.responses.lengths > 0
-        if trains.sum() < FEWEST_EXAMPLES:
+        if (count := (whole.responses.lengths > 0).sum()) < FEWEST_EXAMPLES:
             raise UserError(
-                f"{config.train} holds {trains.sum()} example(s) with a right answer, too few for a batch. "
+                f"{config.train} holds {count} example(s) with a right answer, too few for a batch. "
                 f"At least {FEWEST_EXAMPLES} are needed, and hundreds to learn from."
             )
+        return cls(whole, ~np.asarray(is_added, bool) if config.augment else np.ones(len(whole), bool))
+
+    @cached_property
+    def shape(self) -> TaskShape:
+        return TaskShape.of(self.examples)
+
+
+def _held_out(file: TrainingFile, trains: NDArray[np.bool_], config: FinetuneConfig) -> NDArray[np.bool_]:
+    whole = file.examples
+    is_held = np.isin(whole.dialogues, _held_out_dialogues(whole.dialogues[trains & file.is_original], config))
+    if config.faq and file.shape.shares_answers:
+        # An answer's only question stays. Once served, no answer has to do without a stored question.
+        responses, rows = whole.responses.values, whole.responses.row_of_value
+        is_only = ~np.isin(responses, responses[~is_held[rows]])
+        fewer = is_held & ~np.isin(whole.dialogues, whole.dialogues[rows[is_only]])
+        return fewer if fewer[rows].any() else is_held
+    return is_held
+
+
+def _validation_set(
+    examples: list[Example], train: ExampleSet, shape: TaskShape, config: FinetuneConfig, is_held_out: bool
+) -> ExampleSet:
+    pool, questions = read_pool_with_questions(config) if config.faq else (list(read_pool(config)), [])
+    if config.all_answers and not pool:
+        known = train.strings(np.unique(train.responses.values))
+        pool = known + (asked_for := [text for own in examples for text in own.responses])
+        # Otherwise the wrong answers would have stored questions, and the right ones none.
+        if shape.is_sheet and 2 * sum(map(set(known).__contains__, asked_for)) > len(asked_for):
+            questions = list(train.questions_and_answers())
+    if is_held_out:
+        asked = {example.context[-1] for example in examples}
+        questions = [question for question in questions if question[0] not in asked]
+    return ExampleSet.of(
+        examples if pool or not is_held_out else _with_enough_candidates(examples, train), pool, questions
+    )
+
+
+@dataclass(frozen=True)
+class TaskData:
+    train: ExampleSet
+    valid: ExampleSet
+    shape: TaskShape
+    # So many of the last rows of `train` are those of `valid`. Only a sheet has any: see `all_rows_from`.
+    held_out: int = 0
+
+    @classmethod
+    def read(cls, config: FinetuneConfig) -> Self:
+        return cls.split(TrainingFile.read(config), config)
+
+    @classmethod
+    def split(cls, file: TrainingFile, config: FinetuneConfig) -> Self:
+        whole, is_held = file.examples, np.zeros(len(file.examples), bool)
+        # Out-of-scope questions are a sheet's negatives.
+        trains = (whole.responses.lengths > 0) | config.faq
         if not trains.all():
             log(f"{config.train}: {(~trains).sum():,} contexts have no right answer, and are not trained on.")
-        if config.valid or has_validation_split(str(config.train), config):
-            train = whole.subset(np.flatnonzero(trains))
-            valid = ExampleSet.of(
-                read_examples(str(config.valid or config.train), config, VALID_OR_TEST), read_pool(config)
-            )
-            _warn_of_overlap(train, valid, config)
+        if has_own := bool(config.valid or has_validation_split(str(config.train), config)):
+            examples = list(read_examples(str(config.valid or config.train), config, VALID_OR_TEST))
         else:
-            is_held = np.isin(whole.dialogues, _held_out_dialogues(whole.dialogues[trains & is_original], config))
-            train = whole.subset(np.flatnonzero(trains & ~is_held))
-            held = [whole.example(row) for row in np.flatnonzero(is_held & is_original)]
-            valid = ExampleSet.of(
-                held if config.candidates else _with_enough_candidates(held, train), read_pool(config)
-            )
+            is_held = _held_out(file, trains, config)
+            examples = [whole.example(row) for row in np.flatnonzero(is_held & file.is_original)]
+        rows = np.flatnonzero(trains & ~is_held)
+        train = whole.subset(rows)
+        valid = _validation_set(examples, train, file.shape, config, is_held_out=not has_own)
+        if has_own:
+            _warn_of_overlap(train, valid, config)
         if len(np.union1d(train.responses.values, train.negatives.values)) < 2:
             raise UserError(
                 f"Every example of {config.train} has the same response, so there is nothing to rank. Check --columns."
@@ -134,7 +190,9 @@ class TaskData:
         EvaluationSet(valid, config.candidate_count, config.valid_examples).check(
             config.valid or f"the held-out part of {config.train}"
         )
-        return cls(train, valid)
+        if not config.faq:
+            return cls(train, valid, file.shape)
+        return cls(whole.subset(np.concatenate([rows, np.flatnonzero(is_held)])), valid, file.shape, int(is_held.sum()))
 
     def counts(self) -> Json:
         """`characters` is of an average example, for estimates."""
@@ -142,6 +200,8 @@ class TaskData:
         return {
             "train": len(train),
             "valid": len(self.valid),
+            "held_out": self.held_out,
+            "shape": dataclasses.asdict(self.shape),
             "context_characters": float(sizes[train.contexts.values].sum() / len(train)),
             "response_characters": float(sizes[train.responses.values].mean()),
             "negatives": len(train.negatives.values) / len(train),

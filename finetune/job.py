@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import shutil
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.config import DATA_RULES, ENCODER_RULES, Facts, FinetuneConfig
-from finetune.data import TaskData, cached_counts, open_cached
+from finetune.data import TaskData, TrainingFile, cached_counts, open_cached
+from finetune.faq import check_faq, implied_values
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.heads import HEADS
 from finetune.ranking.trained_parts import contrastive_pretraining, encoder_width
 from finetune.starting_point import FROM_INIT, StartingPoint
+from finetune.tasks.shape import TaskShape
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, fingerprint, write_json
+from polyenc_core.storage import Json, fingerprint, replacing, write_json
 from pretrain.engine.job import Job, ModelShape, Task
-from pretrain.engine.recipes import STORED, Values, overlay, read_sections, resolve
+from pretrain.engine.recipes import RULE, STORED, Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.model_files import check_vocabulary, usable_positions
 from shards.text.inputs import content_fingerprint, expand_inputs
@@ -43,6 +46,8 @@ def given_values(recipe: str | None, flags: Values) -> Values:
         raise UserError(f"--codes is for a poly-encoder, and --arch is {arch}. Drop one of them.")
     if arch in HEADS and (key := "reduction" if HEADS[arch].per_token else "token_width") in flags:
         raise UserError(f"--arch {arch} has no use for {key}. Drop one of them.")
+    if recipe:  # It says what to train.
+        values.setdefault("faq", False)
     return overlay(overlay(values, sections.get(arch, {})), flags)
 
 
@@ -66,7 +71,12 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
     resumed, special = run.inherited(FinetuneJob.kind, FinetuneConfig), tokenizer.special_tokens
     if not resumed:
         check_vocabulary(start.encoder, tokenizer.size, start.name)
-    stored = {**start.own_values(given), **resumed}
+    # A run with other inputs or settings is refused later, so its counts do no harm here.
+    counts = cached_counts(run.cache) if run.earlier() else None
+    read = None if counts else TrainingFile.read(FinetuneConfig.build(overlay(resumed, values)))
+    shape = read.shape if read else TaskShape(**(counts or {}).get("shape", {}))
+    implied = implied_values(given, start, shape)
+    stored = {**start.own_values(given), **implied, **resumed}
     positions, reads_pairs = (
         usable_positions(start.encoder),
         FinetuneConfig.build({**stored, **values}).head.reads_pairs,
@@ -77,8 +87,10 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
         text_tokens=start.text_tokens({**stored, **values}, tokenizer, specials),
         parts=start.parts,
         contrastive=contrastive_pretraining(start.folder),
+        shape=shape,
     )
     config, _ = resolve(FinetuneConfig, values, stored, ENCODER_RULES, facts)
+    check_faq(config, shape)
     head_config = start.head_config(config, tokenizer)
     if head_config.longest_text > positions:
         raise UserError(
@@ -87,15 +99,13 @@ def plan_finetuning(values: Values, run: RunFolder) -> FinetuneJob:
             f"{config.init}. Lower them to {facts.text_tokens} {'together' if reads_pairs else 'each'}."
         )
 
-    # A run with other inputs or settings is refused later, so its counts do no harm here.
-    counts = cached_counts(run.cache) if run.earlier() else None
-    data = None
-    if counts is None:
-        data = TaskData.read(config)
-        counts = data.counts()
+    data = TaskData.split(read, config) if read else None
+    counts = data.counts() if data else dict(counts or {})
     facts = dataclasses.replace(facts, examples=counts["train"])
     config, sources = resolve(FinetuneConfig, values, stored, ENCODER_RULES | DATA_RULES, facts)
-    sources |= {key: FROM_INIT for key in stored.keys() - resumed.keys() if sources[key] == STORED}
+    for key in stored.keys() - resumed.keys():
+        if sources[key] == STORED:
+            sources[key] = RULE if key in implied else FROM_INIT
     if config.global_batch_size > counts["train"]:
         raise UserError(
             f"{config.train} gives {counts['train']:,} training examples, too few for a batch of "
@@ -117,7 +127,7 @@ class FinetuneJob(Job):
     model_keys = (
         "arch", "codes", "code_kind", "code_range", "reduction", "reduction_tokens", "shared_tower", "output_scale",
         "keep_head", "keep_modules", "normalize", "context_prompt", "candidate_prompt",
-        "freeze_embeddings", "token_width", "top_layers", "optimizer",
+        "freeze_embeddings", "token_width", "top_layers", "optimizer", "faq",
     )  # fmt: skip
     config: FinetuneConfig
     # Its scale is not yet calibrated.
@@ -193,6 +203,8 @@ class FinetuneJob(Job):
             if not config.valid:
                 data.write_held_out(run.held_out)
             data.save(run.cache, head_config.text_format, tokenizer)
+        if self.lineage and not run.held_out_scores.exists():
+            self._copy_held_out_scores(run)
         if run.model_config.exists():
             stored = read_configs(run.model_config)[0]
             if self.lineage and stored.text_format != head_config.text_format:  # A branch may change the lengths.
@@ -208,11 +220,21 @@ class FinetuneJob(Job):
                 f"A {head_config} from {config.init}, outputs times {scale:g}; "
                 f"{self.counts['train']:,} training and {self.counts['valid']:,} validation examples."
             )
+            if config.faq:
+                log(f"{config.train} is a sheet of questions and answers, so its questions train against each other.")
+
+    def _copy_held_out_scores(self, run: RunFolder) -> None:
+        """A branch cannot measure again on rows that its parent has trained on."""
+        parent = self.lineage[-1]
+        scores, is_same = RunFolder(Path(parent["run"])).held_out_scores, parent["inputs"] == self.inputs
+        if is_same and scores.exists() and self.first_step >= (self.config.all_rows_from or math.inf):
+            with replacing(run.held_out_scores) as aside:
+                shutil.copyfile(scores, aside)
 
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from finetune.training.task import FinetuneTask
 
-        return FinetuneTask(self.config, run, ranks, self.example_offset)
+        return FinetuneTask(self.config, run, ranks, self.example_offset, self.counts.get("held_out", 0))
 
     @staticmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None:
@@ -221,6 +243,6 @@ class FinetuneJob(Job):
         export_ranker(run, checkpoint, out)
 
     def final_report(self, run: RunFolder) -> None:
-        from finetune.training.final_report import compare_with_baselines
+        from finetune.training.final_report import report_and_calibrate
 
-        compare_with_baselines(self.config, run)
+        report_and_calibrate(self.config, run)

@@ -12,7 +12,8 @@ from polyenc.shadowing import check_packages
 
 if TYPE_CHECKING:
     from finetune.ranking.index import Index
-    from finetune.ranking.ranker import Ranker, Result
+    from finetune.ranking.ranker import Ranker
+    from finetune.ranking.results import Result
     from polyenc.api.functions import evaluate, finetune, pretrain, shard
     from polyenc_core.errors import UserError
 
@@ -23,7 +24,7 @@ __all__ = ["Index", "Ranker", "Result", "UserError", "evaluate", "finetune", "pr
 _MODULES = {
     "Index": "finetune.ranking.index",
     "Ranker": "finetune.ranking.ranker",
-    "Result": "finetune.ranking.ranker",
+    "Result": "finetune.ranking.results",
     "UserError": "polyenc_core.errors",
     **dict.fromkeys(("evaluate", "finetune", "pretrain", "shard"), "polyenc.api.functions"),
 }

@@ -1,7 +1,6 @@
 """The two modes of `polyenc rank`: a filter in a pipe, and a chat at a terminal."""
 
 import contextlib
-import dataclasses
 import io
 import json
 import re
@@ -10,7 +9,8 @@ from collections.abc import Callable, Iterator
 
 import orjson
 
-from finetune.ranking.ranker import Result, context_turns
+from finetune.ranking.ranker import context_turns
+from finetune.ranking.results import Result
 from polyenc_core.console import log, say, warn
 from polyenc_core.errors import UserError
 from shards.readers.turns import turn_of
@@ -39,7 +39,7 @@ def _lines(encoding: str | None) -> Iterator[bytes]:
 
 def answer_json(results: list[Result]) -> str:
     """`serve` answers in the same words."""
-    return json.dumps({"results": list(map(dataclasses.asdict, results))}, ensure_ascii=False)
+    return json.dumps({"results": [result.to_json() for result in results]}, ensure_ascii=False)
 
 
 def error_json(message: str) -> str:
@@ -89,11 +89,11 @@ def answer_lines(rank: Rank, clean: Clean, encoding: str | None = None) -> None:
             return
 
 
-def chat(rank: Rank, clean: Clean) -> None:
+def chat(rank: Rank, clean: Clean, remembers: bool = True) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (It gives `input` line editing and history.)
 
-    log("The best reply joins the conversation. /new forgets it, and Ctrl-D ends.")
+    log("The best reply joins the conversation. /new forgets it, and Ctrl-D ends." if remembers else "Ctrl-D ends.")
     history: list[str] = []
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while (turn := clean(input("you> "))) != "/quit":
@@ -101,10 +101,11 @@ def chat(rank: Rank, clean: Clean) -> None:
                 history = []
             elif turn:
                 results = rank([*history, turn])
-                history += [turn, *(result.text for result in results[:1])]
+                # A sheet's questions stand alone, and an earlier one would only confuse the next.
+                history += [turn, *(result.text for result in results[:1])] if remembers else []
                 for position, result in enumerate(results):
-                    text = result.text.replace("\n", "\n" + " " * 14)
-                    say(f"{'    ' if position else 'bot>'} {result.score:7.2f}  {text}")
+                    text = result.text.replace("\n", "\n" + " " * 20)
+                    say(f"{'    ' if position else 'bot>'} {result.score:7.2f}  {result.confidence:4.0%}  {text}")
                 if not results:
-                    say("bot> (no candidate reaches --min-score)")
+                    say("bot> (no candidate reaches --min-score or --min-confidence)")
     say()

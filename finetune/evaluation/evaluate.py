@@ -2,59 +2,85 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO
+
+import numpy as np
 
 from finetune.data import cached_counts, open_cached
-from finetune.evaluation.report import baseline_figures, model_figures, write_ranking
-from finetune.evaluation.scoring import Scored, model_scores
+from finetune.evaluation.answers import Scores, answer_scores, saved_scores
+from finetune.evaluation.baselines import baseline_figures
+from finetune.evaluation.mistakes import Mistakes, write_mistakes
+from finetune.evaluation.report import model_figures, write_ranking
+from finetune.faq import SEEN_ALL_ROWS, has_seen_held_out
+from finetune.formats import RANKER
+from finetune.ranking.answer_config import read_answer_config
 from finetune.ranking.cuts import warn_of_cuts
 from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.prompts import OWN_PROMPTS, GivenPrompts
-from finetune.ranking.stored import load_model, locate_ranker
+from finetune.ranking.stored import StoredModel, load_model, locate_ranker
 from finetune.tasks import read_examples
 from finetune.tasks.candidates import read_pool
+from finetune.tasks.evaluation_files import read_evaluation_set
 from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
-from polyenc_core.console import ProgressBar
+from polyenc_core.console import ProgressBar, log, warn
 from polyenc_core.errors import UserError, writing
 from polyenc_core.storage import Json, replacing
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.run_folder import RunFolder
 from shards.formats import RUN
-from shards.text.splits import TEST
+from shards.locating import locate_model
 
 
-def _own_validation(model: str, options: TaskOptions) -> EvaluationSet:
+def _run_of(model: str) -> RunFolder:
     folder = next((path for path in (Path(model), Path(model).parent) if RUN.is_at(path)), None)
     if folder is None:
         raise UserError(f"{model} is no run, so it has no validation set of its own. Give a task file with --data.")
-    run = RunFolder(folder)
+    return RunFolder(folder)
+
+
+def _has_seen_own_validation(model: str) -> bool:
+    return has_seen_held_out(RANKER.read(locate_model(model)))
+
+
+def _own_validation(model: str, options: TaskOptions) -> EvaluationSet:
+    run = _run_of(model)
     if run.description()["kind"] == "pretrain":
         raise UserError(f"{model} is pre-trained, so it has no task of its own. Give a task file with --data.")
+    settings, has_seen = run.description()["settings"], _has_seen_own_validation(model)
+    if has_seen and (options.candidates or options.candidate_count):
+        raise UserError(
+            f"{model} has trained on all its rows, so they cannot test it against other candidates. "
+            "Give new questions with --data, or leave out --candidates and candidate_count."
+        )
     if cached_counts(run.cache):
         examples = open_cached(run.cache, "valid")[0]
-    elif run.held_out.exists() and "--candidates" not in run.description()["inputs"]:
+    elif run.held_out.exists() and "--candidates" not in run.description()["inputs"] and not has_seen:
         examples = ExampleSet.of(read_examples(str(run.held_out), TaskOptions()))
+        if settings.get("all_answers") and not options.candidates:
+            warn(f"{run.cache} is gone, so only the held-out rows' answers are candidates. Give all with --candidates.")
     else:
         raise UserError(f"{run.path} no longer holds its validation set. Give the task file with --data.")
     if options.candidates:
         examples = ExampleSet.of(map(examples.example, range(len(examples))), read_pool(options))
         return EvaluationSet(examples, options.candidate_count)
-    return EvaluationSet(examples, options.candidate_count or run.description()["settings"]["candidate_count"])
+    if has_seen:
+        log(f"{model}: {SEEN_ALL_ROWS}")
+    count = options.candidate_count or settings["candidate_count"]
+    return EvaluationSet(examples, count, settings["valid_examples"] if has_seen else None)
 
 
 def _evaluation_set(models: list[str], data: str | None, options: TaskOptions) -> EvaluationSet:
-    for model in models:
-        locate_ranker(model)
+    matching = [model for model in models if read_answer_config(locate_ranker(model)[0]).matches_questions]
     if data:
-        task = EvaluationSet(
-            ExampleSet.of(read_examples(data, options, TEST), read_pool(options)), options.candidate_count
-        )
+        task = read_evaluation_set(data, options, with_questions=bool(matching))
+        if not options.candidates and any(RANKER.is_at(locate_model(model)) for model in matching):
+            log("Only the answers' own texts are matched. To measure what `rank` does, give the sheet as --candidates.")
     else:
         if unused := sorted(options.model_fields_set - {"candidates", "candidate_count"}):
             raise UserError(
@@ -62,17 +88,27 @@ def _evaluation_set(models: list[str], data: str | None, options: TaskOptions) -
             )
         task, *others = (_own_validation(model, options) for model in models)
         for model, other in zip(models[1:], others, strict=True):
-            if not other.examples.equals(task.examples):
+            if not other.examples.equals(task.examples) or not np.array_equal(other.rows, task.rows):
                 raise UserError(f"{model} has another validation set than {models[0]}. Give one for all with --data.")
     task.check(data or f"the validation set of {models[0]}")
     return task
 
 
-def _reported(scored: Scored, name: str, task: EvaluationSet, rankings: IO[bytes] | None) -> Scored:
+def _scores(stored: StoredModel, name: str, task: EvaluationSet) -> Iterator[Scores]:
+    examples, tokens = task.examples, stored.tokenize(task.examples.all_texts())
+    if task.ranks.is_first:
+        candidates = examples.responses.values, examples.negatives.values, examples.pool
+        warn_of_cuts(f"the evaluation of {name}", stored.model.text_format, tokens, examples.contexts, *candidates)
+    return answer_scores(stored.model, stored.answers, tokens, task)
+
+
+def _watched(
+    scored: Iterable[Scores], name: str, task: EvaluationSet, watchers: list[Callable[[Scores], None]]
+) -> Iterator[Scores]:
     with ProgressBar(name, len(task.own_rows), visible=task.ranks.is_first) as bar:
         for example in scored:
-            if rankings:
-                write_ranking(rankings, name, task.examples, *example)
+            for watch in watchers:
+                watch(example)
             bar.advance()
             yield example
 
@@ -85,10 +121,11 @@ def evaluate(
     rankings: Path | None,
     precision: InferencePrecision = "auto",
     prompts: GivenPrompts = OWN_PROMPTS,
+    mistakes: Path | None = None,
 ) -> tuple[list[Json], Json]:
     """Each model's figures, and the baselines'. `rankings` gets a line for each model and example."""
     task = replace(ranks.on_first(partial(_evaluation_set, models, data, options)), ranks=ranks)
-    results = []
+    results, wrong = [], Mistakes(task.examples)
     with ExitStack() as stack:
         own_lines = None
         if rankings:
@@ -99,16 +136,19 @@ def evaluate(
             )
         for name in models:
             stored = load_model(name, ranks.device, precision, prompts=prompts)
-            examples, tokens = task.examples, stored.tokenize(task.examples.all_texts())
-            if ranks.is_first:
-                candidates = examples.responses.values, examples.negatives.values, examples.pool
-                where = f"the evaluation of {name}"
-                warn_of_cuts(where, stored.model.text_format, tokens, examples.contexts, *candidates)
-            scored = model_scores(stored.model, tokens, task)
-            results.append(model_figures(name, _reported(scored, name, task, own_lines), task))
+            calibration, watchers = stored.answers.calibration, list[Callable[[Scores], None]]()
+            if own_lines:
+                watchers.append(partial(write_ranking, own_lines, name, task.examples))
+            if mistakes:
+                watchers.append(partial(wrong.note, name, calibration))
+            is_saved = not data and _has_seen_own_validation(name)
+            scored = saved_scores(_run_of(name).held_out_scores, task) if is_saved else _scores(stored, name, task)
+            results.append(model_figures(name, _watched(scored, name, task, watchers), task, calibration))
         if rankings and own_lines:
             own_lines.flush()
             ranks.on_first(partial(_join, ranks.gather(own_lines.name), rankings))
+    if mistakes:
+        ranks.on_first(partial(write_mistakes, [one for own in ranks.gather(wrong.found) for one in own], mistakes))
     return results, baseline_figures(task)
 
 

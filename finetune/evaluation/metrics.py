@@ -1,7 +1,7 @@
 """Ranking metrics. Where scores tie, each is its mean over all orders of the tied, so constant scores give chance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from polyenc_core.storage import Json
+
 Floats = NDArray[Any]
 CUTOFFS = (1, 2, 5, 10, 50, 100)
 METRICS = (*(f"recall@{k}" for k in CUTOFFS), "mrr", "map")
 _Z = 1.959964  # 95%
+_CONFIDENCES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
 
 
 @lru_cache(maxsize=65_536)
@@ -53,15 +56,16 @@ class Outcome:
     # These two are None for an example without a right answer.
     metrics: tuple[float, ...] | None
     loss: float | None
+    confidence: float | None = None
 
     @classmethod
-    def of(cls, scores: Floats, answers: int) -> "Outcome":
+    def of(cls, scores: Floats, answers: int, confidence: float | None = None) -> "Outcome":
         best = scores.max()
         hit = float((scores[:answers] == best).sum() / (scores == best).sum())
         if not answers:
-            return cls(len(scores), float(best), hit, None, None)
+            return cls(len(scores), float(best), hit, None, None, confidence)
         loss = math.log(np.exp(scores - best).sum()) - float((scores[:answers] - best).mean())
-        return cls(len(scores), float(best), hit, example_metrics(scores, answers), loss)
+        return cls(len(scores), float(best), hit, example_metrics(scores, answers), loss, confidence)
 
 
 def _interval(values: Floats, dialogues: Floats) -> list[float]:
@@ -92,16 +96,29 @@ def summarize(outcomes: Sequence[Outcome], dialogues: Floats) -> dict[str, Any]:
     }
 
 
-def thresholds(outcomes: Sequence[Outcome]) -> list[dict[str, float]]:
-    """For some values of `--min-score`: the fraction of contexts answered, and the fraction of those answered right."""
+def _answered(name: str, values: Floats, floors: Iterable[float], hits: Floats, dialogues: Floats) -> list[Json]:
+    """For each floor that some context reaches: the fraction answered, and the fraction of those answered right."""
+    return [
+        {
+            name: float(floor),
+            "coverage": float(kept.mean()),
+            "precision": float(hits[kept].mean()),
+            "intervals": {"precision": _interval(hits[kept], dialogues[kept])},
+        }
+        for floor in floors
+        if (kept := values >= floor).any()
+    ]
+
+
+def thresholds(outcomes: Sequence[Outcome], dialogues: Floats) -> list[Json]:
+    """For some values of `--min-score`."""
     best, hits = np.array([(outcome.best_score, outcome.hit) for outcome in outcomes]).T
     # Rounded down, so that the figure that a user copies is the one that was measured.
     floors = np.unique(np.floor(np.quantile(best, [0, 0.1, 0.25, 0.5, 0.75, 0.9], method="lower") * 1000) / 1000)
-    return [
-        {
-            "min_score": float(floor),
-            "coverage": float((best >= floor).mean()),
-            "precision": float(hits[best >= floor].mean()),
-        }
-        for floor in floors
-    ]
+    return _answered("min_score", best, floors, hits, dialogues)
+
+
+def confidence_thresholds(outcomes: Sequence[Outcome], dialogues: Floats) -> list[Json]:
+    """For some values of `--min-confidence`."""
+    confidences, hits = np.array([(outcome.confidence, outcome.hit) for outcome in outcomes]).T
+    return _answered("min_confidence", confidences, _CONFIDENCES, hits, dialogues)

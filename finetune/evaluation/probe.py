@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from finetune.tasks import read_examples
+from finetune.tasks.evaluation_files import read_evaluation_set
 from finetune.tasks.evaluation_set import EvaluationSet
-from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.errors import UserError
 from shards.tokenizer import TextTokenizer
@@ -27,7 +26,7 @@ class RankingProbe:
     @classmethod
     def read(cls, name: str) -> Self:
         try:
-            task = EvaluationSet(ExampleSet.of(read_examples(name, TaskOptions())))
+            task = read_evaluation_set(name, TaskOptions())
             task.check(name)
         except UserError as error:
             error.args = (f"--probe takes a file that `polyenc evaluate --data` reads without further flags. {error}",)
@@ -35,22 +34,22 @@ class RankingProbe:
         return cls(task)
 
     def start(self, model_config: Path, ranks: Ranks) -> Callable[[Any, int], dict[str, float]]:
+        from finetune.evaluation.answers import as_answers
+        from finetune.evaluation.baselines import best_bm25
         from finetune.evaluation.report import collect, figures
-        from finetune.evaluation.scoring import Scored, bm25_scores, model_scores
+        from finetune.evaluation.scoring import model_scores
         from finetune.ranking.cosine_encoder import cosine_encoder, own_text_format
 
         task, tokenizer = replace(self.task, ranks=ranks), TextTokenizer.read(model_config)
         text_format = own_text_format(model_config, tokenizer)
         tokens = text_format.tokenize(tokenizer, task.examples.all_texts())
 
-        def recall(scored: Scored) -> float:
-            return float(figures(collect(scored, task), task)["recall@1"])
-
-        bm25 = recall(bm25_scores(task))
+        bm25 = best_bm25(task)["recall@1"]
 
         def measure(encoder: Any, micro_batch_tokens: int) -> dict[str, float]:
             batch_tokens = micro_batch_tokens if ranks.device.type == "cuda" else None
             scored = model_scores(cosine_encoder(encoder, text_format), tokens, task, batch_tokens)
-            return {"probe_recall@1": recall(scored), "probe_bm25_recall@1": bm25}
+            recall = figures(collect(as_answers(scored), task), task)["recall@1"]
+            return {"probe_recall@1": recall, "probe_bm25_recall@1": bm25}
 
         return measure

@@ -1,15 +1,16 @@
 """From scores to the figures that `evaluate` prints."""
 
+from collections.abc import Iterable
 from typing import IO
 
 import numpy as np
 import orjson
 
-from finetune.evaluation.metrics import METRICS, Floats, Outcome, summarize, thresholds
-from finetune.evaluation.scoring import Scored, bm25_scores, constant_scores
+from finetune.evaluation.answers import Scores
+from finetune.evaluation.metrics import METRICS, Outcome, confidence_thresholds, summarize, thresholds
+from finetune.ranking.confidence import Calibration, Evidence
 from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
-from polyenc_core.arrays import Ints
 from polyenc_core.console import say, show_table
 from polyenc_core.errors import NotFinite
 from polyenc_core.storage import Json
@@ -17,12 +18,21 @@ from polyenc_core.storage import Json
 WRITTEN_CANDIDATES = 100
 # Intervals for every cut-off would not fit a terminal.
 _WITH_INTERVAL = ("recall@1", "mrr", "map")
+BASELINE_NAMES = {
+    "nearest_question": "BM25, nearest stored question",
+    "bm25": "BM25",
+    "most_frequent": "most frequent answer",
+    "chance": "chance",
+}
 
 
-def collect(scored: Scored, task: EvaluationSet) -> list[Outcome]:
+def collect(scored: Iterable[Scores], task: EvaluationSet, calibration: Calibration | None = None) -> list[Outcome]:
     """Every rank's outcomes, in the file's order."""
-    answers = task.examples.responses.lengths
-    own = {row: Outcome.of(scores, int(answers[row])) for row, _, scores in scored if np.isfinite(scores).all()}
+    answers, own = task.examples.responses.lengths, {}
+    for row, _, scores, out_of_scope in (Scores(*example) for example in scored):
+        if np.isfinite(scores).all():
+            confidence = float(calibration.confidences(Evidence.of(scores, out_of_scope))[0]) if calibration else None
+            own[row] = Outcome.of(scores, int(answers[row]), confidence)
     outcomes = {row: outcome for part in task.gather(own) for row, outcome in part.items()}
     if len(outcomes) < len(task.rows):
         raise NotFinite(
@@ -35,17 +45,19 @@ def figures(outcomes: list[Outcome], task: EvaluationSet) -> Json:
     return summarize(outcomes, task.examples.dialogues[task.rows])
 
 
-def model_figures(name: str, scored: Scored, task: EvaluationSet) -> Json:
-    outcomes = collect(scored, task)
-    return {"model": name, **figures(outcomes, task), "thresholds": thresholds(outcomes)}
+def model_figures(
+    name: str, scored: Iterable[Scores], task: EvaluationSet, calibration: Calibration | None = None
+) -> Json:
+    outcomes, dialogues = collect(scored, task, calibration), task.examples.dialogues[task.rows]
+    found = {"model": name, **figures(outcomes, task), "thresholds": thresholds(outcomes, dialogues)}
+    if calibration:
+        found["calibration_rows"] = calibration.rows
+        found["confidence_thresholds"] = confidence_thresholds(outcomes, dialogues)
+    return found
 
 
-def baseline_figures(task: EvaluationSet) -> Json:
-    bm25, chance = (figures(collect(scores(task), task), task) for scores in (bm25_scores, constant_scores))
-    return {"bm25": bm25, "chance": {key: value for key, value in chance.items() if key != "intervals"}}
-
-
-def write_ranking(file: IO[bytes], name: str, examples: ExampleSet, row: int, candidates: Ints, scores: Floats) -> None:
+def write_ranking(file: IO[bytes], name: str, examples: ExampleSet, example: Scores) -> None:
+    row, candidates, scores, _ = example
     answers = len(examples.responses[row])
     # Of tied candidates the wrong ones are listed first, so that the list never flatters.
     order = np.lexsort((np.arange(len(scores)) < answers, -scores))
@@ -76,18 +88,21 @@ def show_comparison(models: list[Json], baselines: Json) -> None:
         without = f", and {first['without_answer']:,} without a right answer, which only the thresholds count"
     counts = f"{first['examples']:,} examples of {first['candidates']:,.0f} candidates"
     say(f"{counts}{without}. Percent, with 95% intervals:")
-    named = [*((own["model"], own) for own in models), ("BM25", baselines["bm25"]), ("chance", baselines["chance"])]
+    named = [(own["model"], own) for own in models]
+    named += [(label, baselines[name]) for name, label in BASELINE_NAMES.items() if name in baselines]
     header = ["", *(name.replace("recall", "R").upper() for name in metrics)]
     rows = ([name, *(metric_cell(own, metric, metric in _WITH_INTERVAL) for metric in metrics)] for name, own in named)
     show_table(rows, header)
 
 
+def _show_floors(rows: list[Json], key: str, digits: int) -> None:
+    cells = ([f"{row[key]:.{digits}f}", f"{100 * row['coverage']:.1f}", metric_cell(row, "precision")] for row in rows)
+    show_table(cells, [f"--{key.replace('_', '-')}", "coverage", "precision"])
+
+
 def show_thresholds(own: Json) -> None:
-    say(
-        f"\n{own['model']}: how many contexts get an answer at each --min-score, "
-        "and how many of those answers are right"
-    )
-    rows = (
-        [f"{row['min_score']:.3f}", f"{row['coverage']:.1%}", f"{row['precision']:.1%}"] for row in own["thresholds"]
-    )
-    show_table(rows, ["--min-score", "coverage", "precision"])
+    say(f"\n{own['model']}: the percentage of contexts that get an answer, and of those answers that are right")
+    if own["calibration_rows"]:
+        _show_floors(own["confidence_thresholds"], "min_confidence", 2)
+        say()
+    _show_floors(own["thresholds"], "min_score", 3)

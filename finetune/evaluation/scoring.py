@@ -1,7 +1,6 @@
-"""Scores for a task's examples: a model's, BM25's and chance's."""
+"""Scores for a task's examples: each context against its own candidates."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -17,8 +16,6 @@ from polyenc_core.arrays import Ints
 Scored = Iterator[tuple[int, Ints, Floats]]
 _CONTEXTS_AT_ONCE = 256
 _SCORES_AT_ONCE = 2**22
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
 def _blocks(task: EvaluationSet, enough: int) -> Iterator[tuple[dict[int, Ints], Ragged]]:
@@ -64,27 +61,3 @@ def model_scores(
         scores = Ragged(found.cpu().numpy(), needed.bounds)
         for number, (row, candidates) in enumerate(block.items()):
             yield row, candidates, scores[number][wanted[number][1]]
-
-
-def _words(texts: Iterable[str]) -> list[str]:
-    return _WORD.findall(" ".join(texts).casefold())
-
-
-def bm25_scores(task: EvaluationSet) -> Scored:
-    """The whole context is the query, and word statistics come from all of the task's candidates."""
-    import bm25s
-
-    examples, texts = task.examples, task.all_candidates
-    index = bm25s.BM25()
-    index.index([_words([examples.text(text)]) or ["_"] for text in texts], show_progress=False)
-    for row in task.own_rows:
-        candidates = task.candidates(row)
-        query = [word for word in _words(examples.strings(examples.contexts[row])) if word in index.vocab_dict]
-        scores = index.get_scores(query)[texts.searchsorted(candidates)] if query else np.zeros(len(candidates))
-        yield row, candidates, scores
-
-
-def constant_scores(task: EvaluationSet) -> Scored:
-    for row in task.own_rows:
-        candidates = task.candidates(row)
-        yield row, candidates, np.zeros(len(candidates))

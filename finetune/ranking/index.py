@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import orjson
@@ -15,6 +16,7 @@ from finetune.ragged import Ragged, mapped
 from finetune.ranking.clusters import Clusters
 from finetune.ranking.heads.head import ContextVectors, Dual
 from finetune.ranking.search import Best, exact_search
+from finetune.ranking.sheet import IndexedSheet
 from finetune.ranking.texts import Id
 from finetune.ranking.token_clusters import TokenClusters
 from finetune.ranking.vectors import CandidateVectors, HostVectors, from_host, is_array_of
@@ -161,6 +163,24 @@ class Index:
         except (ValueError, TypeError, IndexError):
             raise _damaged(self.name, f"candidate {row} cannot be read") from None
         return name, str(text)
+
+    @cached_property
+    def sheet(self) -> IndexedSheet | None:
+        """None unless it stores questions, which come last."""
+        if not isinstance(self.candidate(len(self) - 1)[0], list):
+            return None
+        try:
+            return IndexedSheet.of([self.candidate(row)[0] for row in range(len(self))])
+        except (ValueError, TypeError, IndexError) as error:
+            raise _damaged(self.name, first_line(error)) from None
+
+    def question(self, row: int) -> tuple[str, dict[str, str]]:
+        """A stored question, and the other columns of its row."""
+        name, text = cast(tuple[list[Any], str], self.candidate(row))
+        try:
+            return text, dict(orjson.loads(name[2]))
+        except (ValueError, TypeError, IndexError):
+            raise _damaged(self.name, f"question {row} cannot be read") from None
 
     def search(self, scoring: Dual, contexts: ContextVectors, top: int, fraction: float = 1) -> Best:
         """If the index is approximate, `fraction` says how much of it is searched."""

@@ -12,6 +12,7 @@ from finetune.ragged import Ragged, mapped, slices
 from finetune.ranking.cuts import warn_of_cut_candidates
 from finetune.ranking.index import VECTORS_FILE, Index, check_files
 from finetune.ranking.model import DualEncoder
+from finetune.ranking.sheet import index_entries
 from finetune.ranking.stored import StoredModel
 from finetune.ranking.texts import Id
 from finetune.ranking.vectors import HostVectors, compact, select, to_host
@@ -99,6 +100,7 @@ def _write_vectors(blocks: Iterable[Ragged], path: Path) -> Ragged:
 def write_index(
     stored: StoredModel, candidates: Mapping[Id, str], out: Path, approximate: bool, overwrite: bool
 ) -> None:
+    candidates = index_entries(candidates)
     earlier = None if overwrite else _earlier_index(stored, out)
     if approximate:
         check_approximate(stored)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
@@ -14,14 +15,19 @@ from torch import Tensor
 
 from finetune.ragged import Ragged, slices
 from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE
+from finetune.ranking.confidence import LEADERS
 from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.index import Index
 from finetune.ranking.indexing import BLOCK, check_approximate, encode_texts
 from finetune.ranking.model import CrossEncoder, DualEncoder
 from finetune.ranking.prompts import OWN_PROMPTS, GivenPrompts
+from finetune.ranking.results import Found, Result, search_sheet, with_confidences
+from finetune.ranking.search import Best
+from finetune.ranking.sheet import Sheet, index_entries
 from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import Id
 from finetune.ranking.vectors import concatenate
+from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 from shards.text.options import clean_text, valid_unicode
 
@@ -30,13 +36,6 @@ Context = str | Sequence[str]
 Candidates = Iterable[str] | Mapping[Any, str]
 DEFAULT_TOP = 5
 DEFAULT_RERANK_TOP = 50
-
-
-@dataclass(frozen=True)
-class Result:
-    id: Id
-    text: str
-    score: float
 
 
 def context_turns(context: object) -> list[str]:
@@ -93,6 +92,7 @@ class Ranker:
         # The folder or Hub id that it was loaded from, and the prompts that `load` was given.
         self.source, self.given_prompts = source, prompts
         self._text_format = stored.model.text_format
+        self._may_warn = not stored.answers.calibration.rows
 
     def __repr__(self) -> str:
         return f"<Ranker: {self._model.config} on {self._model.device}>"
@@ -176,10 +176,13 @@ class Ranker:
             distinct.setdefault(
                 clean_text(text), (valid_unicode(name) if isinstance(name, str) else int(name), valid_unicode(text))
             )
-        texts, vectors = list(distinct), None
+        entries: dict[Any, str] = dict(distinct.values())
+        if isinstance(candidates, Sheet) and self._stored.answers.matches_questions:
+            entries = index_entries(candidates)
+        texts, vectors = list(entries.values()), None
         if not isinstance(self._model, CrossEncoder):
             vectors = concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
-        return Index.of(dict(distinct.values()), vectors, self._stored.fingerprint, approximate)
+        return Index.of(entries, vectors, self._stored.fingerprint, approximate)
 
     def rank(
         self,
@@ -188,35 +191,57 @@ class Ranker:
         top: int = DEFAULT_TOP,
         *,
         min_score: float | None = None,
+        min_confidence: float | None = None,
         rerank: "Ranker | None" = None,
         rerank_top: int = DEFAULT_RERANK_TOP,
         search_share: float = DEFAULT_SEARCH_SHARE,
     ) -> list[Any]:
-        """Up to `top` `Result`s, best first; none, if all score below `min_score`.
+        """Up to `top` `Result`s, best first; none, if all are below `min_score` or `min_confidence`.
 
         `rerank` scores the best `rerank_top` again, and then gives the scores. In an approximate index, each
         context vector looks through `search_share` of the clusters; 1 makes the search exact.
         """
         _check_type("search_share", search_share, Real, "a number")
         _check_type("min_score", min_score, Real | None, "a number")
+        _check_type("min_confidence", min_confidence, Real | None, "a number")
         _check_type("rerank", rerank, Ranker | None, "a Ranker, as Ranker.load gives it")
         if not all(isinstance(count, int | np.integer) and count >= 1 for count in (top, rerank_top)):
             raise UserError("top and rerank_top must be whole numbers of 1 or more.")
         if not 0 < search_share <= 1 or (min_score is not None and math.isnan(min_score)):
             raise UserError("search_share must be above 0 and at most 1, and min_score a number.")
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise UserError("min_confidence must be from 0 to 1, such as 0.9.")
+        if min_confidence:
+            (rerank or self).warn_if_uncalibrated()
         contexts, is_batch = _as_batch(context)
         index = candidates if isinstance(candidates, Index) else self.index(candidates)
         self.check_index(index)
-        found = self._search(contexts, index, min(len(index), max(top, rerank_top) if rerank else top), search_share)
+        wanted = max(top, rerank_top) if rerank else max(top, LEADERS)
+        if index.sheet is None:
+            found = self._search(contexts, index, min(len(index), wanted), search_share)
+        else:
+            search = partial(self._best_rows, contexts, index)
+            found = search_sheet(search, index, wanted, search_share, self._stored.answers.logit_scale)
         if rerank is not None:
             found = rerank._reordered(contexts, found)
+        calibration = (rerank or self)._stored.answers.calibration
         kept = [
-            [result for result in results[:top] if min_score is None or result.score >= min_score] for results in found
+            [result for result in with_confidences(own, calibration)[:top] if result.reaches(min_score, min_confidence)]
+            for own in found
         ]
         return kept if is_batch else kept[0]
 
     def is_same_model(self, other: "Ranker") -> bool:
         return self._stored.fingerprint == other._stored.fingerprint
+
+    def warn_if_uncalibrated(self) -> None:
+        """Once."""
+        if self._may_warn:
+            self._may_warn = False
+            warn(
+                "This model has no calibration, so a confidence is only a softmax of its scores, and not the chance "
+                "of being right. `polyenc finetune` calibrates a model on its held-out rows."
+            )
 
     def check_index(self, index: Index) -> None:
         if index.model != self._stored.fingerprint:
@@ -246,16 +271,18 @@ class Ranker:
             scores[:, block] = torch.cat([self._model.scoring.scores(own, encoded) for own in vectors]).cpu()
         return scores[:, indices]
 
-    def _search(self, contexts: list[list[str]], index: Index, top: int, fraction: float) -> list[list[Result]]:
+    def _best_rows(self, contexts: list[list[str]], index: Index, top: int, fraction: float) -> Best:
         if isinstance(self._model, CrossEncoder):
             ordered = self._scores(contexts, index.texts()).sort(descending=True, stable=True)
-            scores, rows = ordered.values[:, :top], ordered.indices[:, :top]
-        else:
-            vectors = self._model.encode_contexts(*self._tokenized(contexts))
-            scores, rows = index.search(self._model.scoring, vectors, top, fraction)
+            return Best(ordered.values[:, :top], ordered.indices[:, :top])
+        vectors = self._model.encode_contexts(*self._tokenized(contexts))
+        return index.search(self._model.scoring, vectors, top, fraction)
+
+    def _search(self, contexts: list[list[str]], index: Index, top: int, fraction: float) -> list[Found]:
+        scores, rows = self._best_rows(contexts, index, top, fraction)
         return [
-            [Result(*index.candidate(row), score) for row, score in zip(own_rows, own_scores, strict=True)]
-            for own_rows, own_scores in zip(rows.tolist(), scores.tolist(), strict=True)
+            Found([Result(*index.candidate(row), score) for row, score in zip(*own, strict=True)], len(index))
+            for own in zip(rows.tolist(), scores.tolist(), strict=True)
         ]
 
     def _own_scores(self, contexts: list[list[str]], texts: list[list[str]]) -> list[list[float]]:
@@ -271,10 +298,10 @@ class Ranker:
         scores = Ragged(self._model.score_pairs(tokens, turns, candidates).cpu().numpy(), candidates.bounds)
         return [scores[row][own].tolist() for row, own in enumerate(indices)]
 
-    def _reordered(self, contexts: list[list[str]], found: list[list[Result]]) -> list[list[Result]]:
-        scores = self._own_scores(contexts, [[result.text for result in results] for results in found])
+    def _reordered(self, contexts: list[list[str]], found: list[Found]) -> list[Found]:
+        scores = self._own_scores(contexts, [[result.text for result in own.results] for own in found])
         rescored = (
-            [Result(result.id, result.text, score) for result, score in zip(results, own, strict=True)]
-            for results, own in zip(found, scores, strict=True)
+            [replace(result, score=score) for result, score in zip(own.results, own_scores, strict=True)]
+            for own, own_scores in zip(found, scores, strict=True)
         )
-        return [sorted(results, key=lambda result: -result.score) for results in rescored]
+        return [Found(sorted(results, key=lambda result: -result.score), len(results)) for results in rescored]

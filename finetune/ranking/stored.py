@@ -1,7 +1,7 @@
 """Opening a model to rank with: a fine-tuned one, a reranker or a plain encoder."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,6 +11,7 @@ from transformers import AutoModel
 
 from finetune.formats import RANKER
 from finetune.ragged import Ragged
+from finetune.ranking.answer_config import AnswerConfig, answer_config_for
 from finetune.ranking.head_config import HeadConfig, InferencePrecision, damaged, read_head_config
 from finetune.ranking.hub_models import checked_parts, load_hub_model
 from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
@@ -33,6 +34,7 @@ class StoredModel:
     tokenizer: TextTokenizer
     # Differs between any two models that could give different vectors.
     fingerprint: str
+    answers: AnswerConfig = field(default_factory=AnswerConfig)
 
     def tokenize(self, texts: Iterable[str]) -> Ragged:
         return self.model.text_format.tokenize(self.tokenizer, texts)
@@ -119,4 +121,4 @@ def load_model(
         else:
             stored = StoredModel(*load_hub_model(folder, str(name), prompts))
     stored.model.for_inference(target, precision, cpu_kernels)
-    return stored
+    return replace(stored, answers=answer_config_for(folder, stored.model.config))

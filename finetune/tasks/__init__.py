@@ -66,6 +66,16 @@ def report_reading(name: str, tally: Tally) -> None:
         warn("The first bad rows:\n  " + "\n  ".join(tally.bad_lines))
 
 
+def check_answered(name: object, examples: int, unanswered: int, first: str, for_training: bool = True) -> None:
+    """Sheets often give an answer once, and leave the cells below it empty."""
+    if unanswered == examples or (for_training and 2 * unanswered > examples):
+        raise UserError(
+            f"{name}: the response is empty in {unanswered:,} of the {examples:,} rows, the first at {first}. An empty "
+            "answer marks a question as out of scope. Fill in the others, or name their column with --columns "
+            "response=NAME."
+        )
+
+
 def read_examples(name: str, options: TaskOptions, split: Split = TRAIN) -> Iterator[Example]:
     """The examples of a file, folder or glob. Of a data set with several splits, only those of `split`."""
     tally = TaskTally(strict=not options.skip_bad_rows)
@@ -73,11 +83,17 @@ def read_examples(name: str, options: TaskOptions, split: Split = TRAIN) -> Iter
     names = [path.name for path in paths]
     if matching(names, TRAIN) and (held_out := matching(names, TEST)):
         warn(f"{name} holds training files and {held_out[0]}, and all are read as one set. Name only those you mean.")
+    unanswered, first = 0, ""
     for number, path in enumerate(paths):
         for example in examples_in(InputFile(path, options, split), options, tally):
+            if example.is_out_of_scope:
+                unanswered, first = unanswered + 1, first or f"{path}, line {example.line}"
             # Numbered dialogues start again in each file.
             is_numbered = number and example.dialogue.isdecimal()
             yield dataclasses.replace(example, dialogue=f"{number}/{example.dialogue}") if is_numbered else example
     report_reading(name, tally)
     if not tally.kept:
         raise UserError(f"{name} holds no examples. Check the file, --format and --reply-role.")
+    if unanswered:
+        check_answered(name, tally.kept, unanswered, first, for_training=split == TRAIN)
+        warn(f"{unanswered:,} question(s) have no answer, and count as out of scope. The first is at {first}.")

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from shards.text.splits import DOCUMENTS
 from shards.text.tables import Table, cell_text, open_table
 from shards.text.tally import BadRecord, Tally
 
+DUPLICATE, OUT_OF_SCOPE = "duplicate", "a question without an answer"
 _AS_LINES = " To take each whole line as a candidate, add --format lines."
 
 
@@ -64,6 +66,10 @@ def _from_table(source: InputFile, table: Table, tally: Tally) -> Iterator[_Foun
             name = columns.cell(row, "id")
             name = name if type(name) is int else cell_text(name, "the id").strip() or None
             texts = [text for cell in columns.cells(row, role) for text in texts_in(cell, f"the {role}")]
+            questions = columns_for("context", columns.unused, source.options.named_columns)[:1]
+            if role == "response" and not "".join(texts).strip() and any(map(row.get, questions)):
+                tally.skip(OUT_OF_SCOPE)
+                continue
             if not all(text.strip() for text in texts):
                 raise BadRecord(f"its {columns.used[role][0]} is empty")
             counts = columns.cell(row, "label") in (None, "") or len(texts) > 1 or not columns.is_wrong(row)
@@ -119,9 +125,7 @@ def _found_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator
         yield from _from_lines(source, tally)
 
 
-def read_candidates(name: str, given: RowOptions, min_count: int = 1) -> dict[Id, str]:
-    """Each distinct text by its id, which is the user's, or else its index among the distinct texts, from 0."""
-    options = TaskOptions.build(given.model_dump())
+def candidates_and_tally(name: str, options: TaskOptions, min_count: int) -> tuple[dict[Id, str], Tally]:
     tally = TaskTally(strict=not options.skip_bad_rows)
     first: dict[str, tuple[Id | None, str]] = {}
     counts: Counter[str] = Counter()
@@ -135,9 +139,9 @@ def read_candidates(name: str, given: RowOptions, min_count: int = 1) -> dict[Id
                 continue
             if key not in first or (found.id is not None and first[key][0] is None):
                 # Line breaks stay, since the text is shown as an answer.
-                first[key] = found.id, key if options.redact or found.text == key else _as_shown(found.text)
+                first[key] = found.id, key if options.redact or found.text == key else as_shown(found.text)
             elif found.counts:
-                tally.skip("duplicate")
+                tally.skip(DUPLICATE)
             counts[key] += found.counts
     candidates: dict[Id, str] = {}
     for index, (key, (own_id, text)) in enumerate(first.items()):
@@ -145,9 +149,16 @@ def read_candidates(name: str, given: RowOptions, min_count: int = 1) -> dict[Id
             tally.skip(f"said fewer than {min_count} times")
         else:
             candidates[own_id if own_id is not None else f"#{index}" if owners else index] = text
-    report_reading(name, tally)
     if not candidates:
+        report_reading(name, tally)
         raise UserError(f"{name} holds no candidates{'. Lower --min-count' if first else '. Check the file'}.")
+    return candidates, tally
+
+
+def read_candidates(name: str, given: RowOptions, min_count: int = 1) -> dict[Id, str]:
+    """Each distinct text by its id, which is the user's, or else its index among the distinct texts, from 0."""
+    candidates, tally = candidates_and_tally(name, TaskOptions.build(given.model_dump()), min_count)
+    report_reading(name, tally)
     return candidates
 
 
@@ -160,16 +171,14 @@ def _has_task_columns(name: str, options: TaskOptions) -> bool:
     return open_table(source, lambda table: has_named_columns(table.header, named)) is not None
 
 
-def read_pool(options: TaskOptions) -> Iterable[str]:
+@contextmanager
+def pool_options(options: TaskOptions) -> Iterator[RowOptions]:
     """The pool has a format of its own. The task file's --columns apply only if the pool has all those columns too."""
-    if not options.candidates:
-        return ()
-    columns = options.columns if _has_task_columns(options.candidates, options) else None
-    own = RowOptions(
-        redact=options.redact, encoding=options.encoding, skip_bad_rows=options.skip_bad_rows, columns=columns
-    )
+    columns = options.columns if _has_task_columns(str(options.candidates), options) else None
     try:
-        return map(options.clean, read_candidates(options.candidates, own).values())
+        yield RowOptions(
+            redact=options.redact, encoding=options.encoding, skip_bad_rows=options.skip_bad_rows, columns=columns
+        )
     except UserError as error:
         if "--columns" not in str(error):
             raise
@@ -178,5 +187,12 @@ def read_pool(options: TaskOptions) -> Iterable[str]:
         ) from None
 
 
-def _as_shown(text: str) -> str:
+def read_pool(options: TaskOptions) -> Iterable[str]:
+    if not options.candidates:
+        return ()
+    with pool_options(options) as own:
+        return map(options.clean, read_candidates(options.candidates, own).values())
+
+
+def as_shown(text: str) -> str:
     return unicodedata.normalize("NFC", valid_unicode(text).replace("\r\n", "\n").strip())

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from finetune.ragged import Ragged, mapped
+from finetune.ranking.sheet import NO_ANSWER
 from finetune.tasks.examples import Example
 from polyenc_core.arrays import Ints
 
@@ -45,9 +46,13 @@ class ExampleSet:
     dialogues: Ints  # [examples]: a hash of the dialogue's name.
     lines: Ints  # [examples]
     pool: Ints  # Candidates that all examples share.
+    # [questions, 2]: a question that is stored with the pool, and its answer or NO_ANSWER.
+    stored_questions: Ints
 
     @classmethod
-    def of(cls, examples: Iterable[Example], pool: Iterable[str] = ()) -> Self:
+    def of(
+        cls, examples: Iterable[Example], pool: Iterable[str] = (), questions: Iterable[tuple[str, str | None]] = ()
+    ) -> Self:
         texts, ids, contexts, responses, negatives = map(_Rows, "BBiii")
         dialogues, lines = array("q"), array("q")
         numbers: dict[bytes, int] = {}
@@ -70,8 +75,10 @@ class ExampleSet:
             dialogues.append(int.from_bytes(digest(example.dialogue)[:7]))
             lines.append(example.line)
         shared = np.unique(np.fromiter(map(number, pool), np.int64))
+        pairs = [(number(text), NO_ANSWER if answer is None else number(answer)) for text, answer in questions]
+        stored = np.unique(np.array(pairs, np.int64).reshape(-1, 2), axis=0)
         ragged = (rows.finished() for rows in (texts, contexts, responses, negatives, ids))
-        return cls(*ragged, np.asarray(dialogues), np.asarray(lines), shared)  # type: ignore[call-arg, arg-type]
+        return cls(*ragged, np.asarray(dialogues), np.asarray(lines), shared, stored)  # type: ignore[call-arg, arg-type]
 
     def __len__(self) -> int:
         return len(self.contexts)
@@ -98,6 +105,12 @@ class ExampleSet:
             self.ids[row].tobytes().decode(),
         )
 
+    def questions_and_answers(self) -> Iterator[tuple[str, str | None]]:
+        """Each context's last turn with each of its answers, as a sheet stores them."""
+        for example in map(self.example, range(len(self))):
+            answers: Iterable[str | None] = [None] if example.is_out_of_scope else example.responses
+            yield from ((example.context[-1], answer) for answer in answers)
+
     def equals(self, other: "ExampleSet") -> bool:
         parts = (
             (getattr(self, name), getattr(other, name)) for name in ("texts", "contexts", "responses", "negatives")
@@ -122,6 +135,8 @@ class ExampleSet:
     def open(cls, folder: Path) -> Self:
         parts = (
             Ragged.open(folder, part.name) if part.type is Ragged else mapped(folder / f"{part.name}.npy")
-            for part in dataclasses.fields(cls)
+            for part in dataclasses.fields(cls)[:-1]
         )
-        return cls(*parts)  # type: ignore[arg-type]
+        questions = folder / "stored_questions.npy"  # A cache of format version 1 may lack it.
+        stored = np.load(questions) if questions.exists() else np.zeros((0, 2), np.int64)
+        return cls(*parts, stored)  # type: ignore[call-arg, arg-type]

@@ -43,6 +43,11 @@ class Example:
     dialogue: str = ""
     id: str = ""
 
+    @property
+    def is_out_of_scope(self) -> bool:
+        """A question that a sheet leaves unanswered on purpose."""
+        return not self.responses and not self.negatives
+
 
 @dataclass(frozen=True)
 class TaskReader:

@@ -27,7 +27,9 @@ def _table(source: InputFile) -> Table | None:
 
 def _columns(source: InputFile, options: TaskOptions, table: Table) -> Columns:
     columns = choose_columns(source, table, "pair", for_task=True)
-    if not options.skip_bad_rows and (empty := empty_columns(source, table, columns.used)):
+    # Out-of-scope questions may come first, or have a file of their own.
+    needed = {role: names for role, names in columns.used.items() if role != "response"}
+    if not options.skip_bad_rows and (empty := empty_columns(source, table, needed)):
         raise UserError(f"{source.path}: {empty}")
     return columns
 
@@ -39,6 +41,9 @@ def _example(row: Row, columns: Columns, line: int, options: TaskOptions) -> Exa
     # A question that is asked twice is one dialogue, whatever its answers.
     cells = columns.cells(row, "context")
     is_question = len(context) <= len(cells) and all(as_list(cell) == [cell] for cell in cells)
+    has_cell = all(name in row for name in columns.used["response"])
+    if len(context) == 1 and is_question and has_cell and not negatives and not "".join(responses).strip():
+        responses = []
     dialogue = cell_text(columns.cell(row, "conversation"), "the conversation's id") or options.clean(
         opening_of([text for text in context if text.strip()] if is_question else context + responses)
     )
@@ -52,7 +57,7 @@ def with_labelled_negatives(examples: Iterable[Example], source: InputFile) -> I
         groups.setdefault(tuple(example.context), []).append(example)
     wrong = 0
     for group in groups.values():
-        if all(example.responses for example in group):
+        if all(example.responses or example.is_out_of_scope for example in group):
             yield from group
             continue
         wrong += sum(not example.responses for example in group)
@@ -68,13 +73,26 @@ def with_labelled_negatives(examples: Iterable[Example], source: InputFile) -> I
         )
 
 
-def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
+def examples_with_rows(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[tuple[Example, Row, Columns]]:
     if (table := _table(source)) is None:
         raise missing_columns(source, "a context and its response", "context", "response")
-    labelled = []
     for line, row, columns in rows_with_columns(source, table, partial(_columns, source, options), tally):
         with tally.record_at(source.path, line):
-            example = _example(row, columns, line, options)
+            yield _example(row, columns, line, options), row, columns
+
+
+def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
+    labelled, blank_lines, has_turns = [], [], False
+    for example, _, columns in examples_with_rows(source, options, tally):
+        has_turns |= len(example.context) > 1
+        if example.is_out_of_scope:
+            blank_lines.append(example.line)
+        if has_turns and blank_lines:  # Only a sheet of questions can have some that are out of scope.
+            tally.bad(source.path, blank_lines.pop(0), "the response is empty")
+            blank_lines.clear()
+            if example.is_out_of_scope:
+                continue
+        with tally.record_at(source.path, example.line):
             if columns.is_right is None:
                 yield example
             else:

@@ -13,6 +13,7 @@ from finetune.ranking.model import DualEncoder, pack
 from finetune.ranking.texts import Texts
 from finetune.ranking.vectors import TokenVectors
 from finetune.training.batches import CrossBatch, DualBatch
+from finetune.training.faq_batches import FaqBatch, supervised_contrastive_loss
 from polyenc_core.arrays import Ints
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.gradient_cache import (
@@ -28,6 +29,8 @@ from pretrain.engine.gradient_cache import (
 from pretrain.engine.zero.engine import Engine
 from pretrain.model.packing import chunks_needed, to_device
 from shards.blocks import concatenated_ranges
+
+Batch = DualBatch | FaqBatch | CrossBatch
 
 
 def filler(lengths: list[int]) -> Texts:
@@ -114,16 +117,19 @@ def cross_gradient(engine: Engine, batch: CrossBatch, batch_size: int, passes: l
     return sums
 
 
-def passes_needed(batch: DualBatch | CrossBatch, limit: int) -> list[int]:
+def passes_needed(batch: Batch, limit: int) -> list[int]:
     """For each group of examples that is differentiated together."""
-    if isinstance(batch, DualBatch):
+    if not isinstance(batch, CrossBatch):
         return [chunks_needed(int(batch.lengths.sum()), limit)]
     tokens = batch.example_tokens
     return [chunks_needed(int(tokens[group].sum()), limit) for group in _whole_examples(batch, limit)]
 
 
-def accumulate_gradient(engine: Engine, batch: DualBatch | CrossBatch, batch_size: int, passes: list[int]) -> Sums:
+def accumulate_gradient(engine: Engine, batch: Batch, batch_size: int, passes: list[int]) -> Sums:
     """`passes` has, for each group, the most that any rank needs."""
     if isinstance(batch, DualBatch):
         return dual_gradient(engine, batch, batch_size, passes[0])
+    if isinstance(batch, FaqBatch):
+        sides = [_side(batch.contexts, engine), _side(batch.candidates, engine)]
+        return cached_backward(engine, sides, passes[0], partial(supervised_contrastive_loss, batch, engine.ranks))
     return cross_gradient(engine, batch, batch_size, passes)

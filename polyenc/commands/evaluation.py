@@ -53,16 +53,24 @@ def _define_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rankings", type=path, metavar="FILE", help="Write each example's ranking here, as JSON Lines."
     )
-    parser.add_argument("--overwrite", action="store_true", help="Replace an existing --rankings file.")
+    parser.add_argument(
+        "--mistakes", type=path, metavar="FILE", help="Write the wrong answers here, as .xlsx, .csv or .tsv."
+    )
+    parser.add_argument("--overwrite", action="store_true", help="Replace an existing --rankings or --mistakes file.")
     parser.add_argument("--nproc", type=positive, default=1, metavar="N", help="Ranks to start on this machine.")
 
 
 def _run_evaluate(args: argparse.Namespace) -> int:
     options, placement = TaskOptions.build(given_settings(args, TaskOptions)), find_placement()
-    if args.rankings:
-        _check_output_file(args.rankings, [args.data, options.answers, options.candidates])
-        if args.rankings.exists() and not args.overwrite:
-            raise UserError(f"{args.rankings} exists. Choose another --rankings, or add --overwrite.")
+    if args.mistakes and args.mistakes.suffix.lower() not in (".xlsx", ".csv", ".tsv"):
+        raise UserError(f"--mistakes writes a sheet, and {args.mistakes} is none. End it in .xlsx, .csv or .tsv.")
+    if args.mistakes and args.rankings and args.mistakes.resolve() == args.rankings.resolve():
+        raise UserError("--mistakes and --rankings name the same file. Choose two.")
+    for flag, out in (("--rankings", args.rankings), ("--mistakes", args.mistakes)):
+        if out:
+            _check_output_file(out, [args.data, options.answers, options.candidates])
+            if out.exists() and not args.overwrite:
+                raise UserError(f"{out} exists. Choose another {flag}, or add --overwrite.")
     if placement is ALONE and args.nproc > 1:
         return launch(args.argv, args.nproc)
     stopping.listen()  # The launcher holds signals back until a rank is ready for them.
@@ -72,9 +80,10 @@ def _run_evaluate(args: argparse.Namespace) -> int:
     from finetune.evaluation.report import show_comparison, show_thresholds
     from pretrain.engine.cluster.ranks import Ranks
 
+    prompts = GivenPrompts(**given_prompts(args))
     with Ranks.join(placement, _TIMEOUT_MINUTES) as ranks:
         results, baselines = evaluate(
-            args.models, args.data, options, ranks, args.rankings, args.precision, GivenPrompts(**given_prompts(args))
+            args.models, args.data, options, ranks, args.rankings, args.precision, prompts, args.mistakes
         )
     ranks.leave()
     if ranks.is_first and args.json:

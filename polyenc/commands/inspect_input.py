@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from finetune.tasks import TASK_READERS, detect_task_format, examples_in
+from finetune.tasks import TASK_READERS, check_answered, detect_task_format, examples_in
 from finetune.tasks.example_set import digest
 from finetune.tasks.examples import TaskOptions, TaskTally
 from polyenc_core.console import log, warn
@@ -32,9 +32,11 @@ def _as_task(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
     sources = [InputFile(file, options, limit=limit) for file in expand_inputs([str(path)], TRAIN)]
     examples = itertools.chain.from_iterable(examples_in(source, options, tally) for source in sources)
     counts, distinct, first = dict.fromkeys(("examples", "responses", "negatives"), 0), set[bytes](), list[Json]()
+    unanswered: list[int] = []
     # Earlier turns come again in each example, and would reach the limit in a small file.
     for example in limit.take(examples, lambda e: sum(map(len, [e.context[-1], *e.responses, *e.negatives]))):
         counts["examples"] += 1
+        unanswered += [example.line] * example.is_out_of_scope
         counts["responses"] += len(example.responses)
         counts["negatives"] += len(example.negatives)
         distinct.update(map(digest, example.responses))
@@ -46,6 +48,8 @@ def _as_task(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
         raise UserError(_strict_refusal(tally))
     if not first:
         raise UserError(f"{path} holds no examples. Check the file, --format and --reply-role.")
+    if unanswered:
+        check_answered(path, counts["examples"], len(unanswered), f"line {unanswered[0]}")
     name = detect_task_format(sources[0])
     return {"format": name, **counts, "distinct_responses": len(distinct), "first_examples": first}
 

@@ -6,9 +6,12 @@ import sys
 from functools import partial
 
 from finetune.formats import INDEX as INDEX_FOLDER
+from finetune.ranking.answer_config import read_answer_config
 from finetune.ranking.prompts import GivenPrompts
+from finetune.ranking.texts import Id
 from finetune.tasks.candidates import read_candidates
 from finetune.tasks.examples import RowOptions
+from finetune.tasks.sheets import read_sheet
 from polyenc.cli import Command
 from polyenc.flags import (
     add_output,
@@ -22,6 +25,7 @@ from polyenc.flags import (
 )
 from polyenc_core.errors import UserError
 from polyenc_core.storage import check_target
+from shards.locating import locate_model
 
 _CANDIDATES = "Text lines, JSON Lines, a table, or a task file."
 
@@ -41,9 +45,17 @@ def _define_index(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, RowOptions)
 
 
+def read_for(model: str, name: str, options: RowOptions, min_count: int = 1) -> dict[Id, str]:
+    """The candidates, with a sheet's questions if the model matches those."""
+    read = read_sheet if read_answer_config(locate_model(model)).matches_questions else read_candidates
+    return read(name, options, min_count)
+
+
 def _run_index(args: argparse.Namespace) -> None:
     check_target(args.out, INDEX_FOLDER)
-    candidates = read_candidates(args.candidates, RowOptions.build(given_settings(args, RowOptions)), args.min_count)
+    candidates = read_for(
+        args.model, args.candidates, RowOptions.build(given_settings(args, RowOptions)), args.min_count
+    )
 
     from finetune.ranking.indexing import write_index
     from finetune.ranking.stored import load_model
@@ -87,6 +99,9 @@ def _define_rank(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--min-score", type=_number, metavar="S", help="Give no result below this; `evaluate` helps to choose."
     )
+    parser.add_argument(
+        "--min-confidence", type=_number, metavar="P", help="Give no result that is less likely than this to be right."
+    )
     add_search_flags(parser)
     add_precision(parser)
     add_prompts(parser)
@@ -95,8 +110,10 @@ def _define_rank(parser: argparse.ArgumentParser) -> None:
 
 def _run_rank(args: argparse.Namespace) -> None:
     check_search_flags(args)
+    if args.min_confidence is not None and not 0 <= args.min_confidence <= 1:
+        raise UserError("--min-confidence must be from 0 to 1, such as 0.9.")
     options = RowOptions.build(given_settings(args, RowOptions))
-    candidates = read_candidates(args.candidates, options) if args.candidates else None
+    candidates = read_for(args.model, args.candidates, options) if args.candidates else None
 
     from finetune.ranking.index import Index
     from finetune.ranking.ranker import Ranker
@@ -107,14 +124,15 @@ def _run_rank(args: argparse.Namespace) -> None:
     second = Ranker.load(args.rerank, precision=args.precision) if args.rerank else None
     index = index or ranker.index(candidates or {})
     ranker.check_index(index)
+    (second or ranker).warn_if_uncalibrated()
     given = {
         name: value
-        for name in ("top", "min_score", "rerank_top", "search_share")
+        for name in ("top", "min_score", "min_confidence", "rerank_top", "search_share")
         if (value := getattr(args, name)) is not None
     }
     rank = partial(ranker.rank, candidates=index, rerank=second, **given)
     if sys.stdin.isatty() and sys.stdout.isatty():
-        chat(rank, options.clean)
+        chat(rank, options.clean, remembers=index.sheet is None)
     else:  # With --candidates, --encoding is that file's.
         answer_lines(rank, options.clean, None if args.candidates else options.encoding)
 

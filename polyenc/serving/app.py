@@ -15,7 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from finetune.ranking.ranker import DEFAULT_TOP, Result
+from finetune.ranking.ranker import DEFAULT_TOP
+from finetune.ranking.results import Result
 from polyenc import __version__
 from polyenc.answering import NO_CONTEXT, answer_json, error_json, turns_of
 from polyenc.serving.addresses import is_loopback

@@ -62,6 +62,8 @@ class Task(ABC):
     patience: int | None = None
     # None where there is no validation data.
     valid_steps: int | None
+    # The last step that is validated, where the validation data is then trained on too.
+    last_valid_step: int | None = None
     most_counts: int
 
     @abstractmethod
@@ -125,4 +127,4 @@ class Job(JobPlan, ABC):
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None: ...
 
     def final_report(self, run: RunFolder) -> None:
-        """Report on a finished run."""
+        """Report on the run's model. The run counts as finished only afterwards."""

@@ -83,6 +83,13 @@ class _Loop:
         out_of_time = self.config.max_hours is not None and self.progress.seconds >= self.config.max_hours * 3600
         return self.progress.step >= self.job.total_steps or out_of_time or self.stopped_early
 
+    @property
+    def is_validation_due(self) -> bool:
+        step, every, last = self.progress.step, self.task.valid_steps, self.task.last_valid_step
+        if not every or (last is not None and step > last):
+            return False
+        return step % every == 0 or step == last or self.is_finished
+
     def train(self, batches: Iterator[Any], bar: ProgressBar, profiler: Profiler) -> int:
         """Returns the signal that stopped the run, or 0 once it is finished."""
         config, progress, engine = self.config, self.progress, self.engine
@@ -120,9 +127,7 @@ class _Loop:
             self.monitor.record(work, *engine.step(lr), lr)
             bar.advance()
 
-            is_best = False
-            if self.task.valid_steps and (progress.step % self.task.valid_steps == 0 or self.is_finished):
-                is_best = self.validate()
+            is_best = self.is_validation_due and self.validate()
 
     def agree(self, batch: Any, logs: bool) -> _Agreement:
         """A step's one exchange between hosts, about the step before and the batch for the next.
@@ -208,7 +213,6 @@ class _Loop:
                 warn(f"Step {chosen:,} was the best, but its checkpoint is gone. The last step takes its place.")
                 chosen = progress.step
             retrying(partial(self.job.export, run, run.checkpoints.for_export(chosen), run.model))
-        run.update(finished={"step": progress.step, "seconds": progress.seconds, "stopped_early": self.stopped_early})
         reason = ""
         if self.stopped_early:
             reason = " Validation had stopped improving."
@@ -216,6 +220,7 @@ class _Loop:
             reason = " --max-hours was reached."
         log(f"Finished at step {progress.step:,}.{reason} The model of step {chosen:,} is in {run.model}.")
         retrying(partial(self.job.final_report, run))
+        run.update(finished={"step": progress.step, "seconds": progress.seconds, "stopped_early": self.stopped_early})
 
 
 def _raise_if_error(batch: object) -> None:

@@ -34,6 +34,8 @@ OWN_NAMES = (
     "metrics.jsonl",
     "validation.jsonl",
     "valid.jsonl",
+    "valid-scores.npz",
+    "report.json",
     "config.yaml",
     "blueprint",
     "cache",
@@ -124,6 +126,7 @@ class RunFolder:
         # A folder with the model config and the tokenizer, so that a checkpoint can be exported with nothing else.
         self.model_config = path / "blueprint"
         self.cache, self.held_out = path / "cache", path / "valid.jsonl"
+        self.held_out_scores, self.report = path / "valid-scores.npz", path / "report.json"
         self.traces, self._settings = path / "traces", path / "config.yaml"
         # What --overwrite replaces waits here, until the new run is ready to train.
         self._replaced = path / ".replaced"

@@ -1,0 +1,36 @@
+"""The task that `evaluate --data` measures."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from finetune.tasks import read_examples
+from finetune.tasks.candidates import read_pool
+from finetune.tasks.evaluation_set import EvaluationSet
+from finetune.tasks.example_set import ExampleSet
+from finetune.tasks.examples import TaskOptions
+from finetune.tasks.shape import TaskShape
+from finetune.tasks.sheets import read_pool_with_questions
+from polyenc_core.console import warn
+from shards.text.splits import TEST
+
+
+def _warn_of_stored_questions(examples: ExampleSet, name: str, options: TaskOptions) -> None:
+    alone = examples.contexts.values[examples.contexts.bounds[:-1][examples.contexts.lengths == 1]]
+    count = int(np.isin(alone, examples.stored_questions[:, 0]).sum())
+    if count > len(examples) / 100:
+        warn(
+            f"{count:,} of the {len(examples):,} questions of {name} are stored in {options.candidates} too, where "
+            "they find themselves. This flatters the scores; evaluate on questions that the sheet lacks."
+        )
+
+
+def read_evaluation_set(name: str, options: TaskOptions, with_questions: bool = False) -> EvaluationSet:
+    """`with_questions` keeps those of --candidates, if that is a sheet."""
+    pool, questions = read_pool_with_questions(options) if with_questions else (read_pool(options), [])
+    examples = ExampleSet.of(read_examples(name, options, TEST), pool, questions)
+    _warn_of_stored_questions(examples, name, options)
+    # Twenty of a few answers would be an easier task than the real one.
+    if not options.candidates and not options.candidate_count and TaskShape.of(examples).has_few_shared_answers:
+        examples = replace(examples, pool=np.unique(examples.responses.values).astype(np.int64))
+    return EvaluationSet(examples, options.candidate_count)

@@ -1,0 +1,64 @@
+"""Confidences, on scores whose true chances are known."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from finetune.ranking.confidence import Calibration, Evidence, Trial
+from polyenc import Ranker, UserError
+from tests.corpora import TOPICS
+
+
+def softmax(logits):
+    return np.exp(logits - np.logaddexp.reduce(logits))
+
+
+def test_with_few_candidates_it_is_a_softmax_with_two_more_outcomes():
+    scores = np.array([3.0, 1.0, 0.5])
+    found = Calibration(0.5, 2.0).confidences(Evidence.of(scores[::-1], out_of_scope=1.5))
+    assert found == pytest.approx(softmax(0.5 * np.array([*scores, 2.0, 1.5]))[:3])
+
+
+@pytest.mark.parametrize("candidates", [21, 1000, 100_000])
+def test_tied_candidates_get_chance_though_only_the_leaders_are_seen(candidates):
+    assert Calibration().confidences(Evidence.of(np.zeros(candidates)))[0] == pytest.approx(1 / candidates)
+
+
+@pytest.mark.parametrize("candidates", [100, 10_000])
+def test_the_unseen_candidates_are_estimated_well(candidates):
+    drawn = np.random.default_rng(0).normal(0, 3, (200, candidates))
+    ratios = [Calibration().confidences(Evidence.of(scores))[0] / softmax(scores).max() for scores in drawn]
+    assert 0.8 < np.median(ratios) < 1.05
+
+
+def test_fitting_finds_the_true_chances():
+    rng, true = np.random.default_rng(0), Calibration(0.4, 6.0)
+    evidence = [Evidence.of(rng.normal(rng.normal(0, 3), 6, 15)) for _ in range(3000)]
+    chances = np.array([true.confidences(own)[0] for own in evidence])
+    fitted = Calibration.fit(list(map(Trial, evidence, rng.random(3000) < chances)), 3000)
+    assert np.abs([fitted.confidences(own)[0] for own in evidence] - chances).mean() < 0.03
+
+
+def test_it_does_not_depend_on_top_and_filters_results(trained):
+    ranker, candidates = Ranker.load(trained("poly")), [f"{word} {topic}" for word in ("my", "no") for topic in TOPICS]
+    few, many = (ranker.rank("we like cats", candidates, top) for top in (2, 48))
+    confidences = [result.confidence for result in many]
+    assert [result.confidence for result in few] == pytest.approx(confidences[:2])
+    assert confidences == sorted(confidences, reverse=True) and 0 < confidences[-1] < confidences[0] < 1
+    assert ranker.rank("we like cats", candidates, min_confidence=(confidences[1] + confidences[2]) / 2) == few
+    with pytest.raises(UserError, match="from 0 to 1"):
+        ranker.rank("we like cats", candidates, min_confidence=90)
+
+
+def test_a_model_without_a_calibration_says_so_and_a_damaged_one_is_refused(tmp_path, trained, capsys):
+    model = shutil.copytree(trained("poly") / "model", tmp_path / "model")
+    description = json.loads((model / "polyenc.json").read_text())
+    assert description["answers"]["calibration"]["rows"] == 60
+    (model / "polyenc.json").write_text(json.dumps({**description, "answers": {}}))
+    Ranker.load(model).rank("cats", TOPICS, min_confidence=0.5)
+    assert "no calibration" in capsys.readouterr().err
+    (model / "polyenc.json").write_text(json.dumps({**description, "answers": {"calibration": {"sharpness": -1}}}))
+    with pytest.raises(UserError, match="damaged"):
+        Ranker.load(model)
