@@ -1,8 +1,18 @@
 """The stored folders that this package writes."""
 
+from pathlib import Path
+
 from polyenc_core.storage import FolderKind
 
 # Version 1 would rank without the prompts, modules and unit vectors that a `design` can now hold.
 RANKER = FolderKind("polyenc-ranker", "polyenc.json", "fine-tuned model", version=2)
 # Version 2 has a vector for each token.
 INDEX = FolderKind("polyenc-index", "index.json", "candidate index", version=2)
+# It holds a `design` too, so its version rises whenever that of a fine-tuned model does.
+ONNX = FolderKind("polyenc-onnx", "polyenc.json", "model in ONNX")
+SENTENCE_TRANSFORMERS = FolderKind("polyenc-sentence-transformers", "polyenc.json", "model for sentence-transformers")
+
+
+def ranker_kind(folder: Path) -> FolderKind:
+    """Both kinds describe their model with the same keys."""
+    return ONNX if ONNX.is_at(folder) else RANKER

@@ -23,7 +23,7 @@ COMMANDS = {
     "shard": ("data", "Turn raw corpora into WebDataset shards."),
     "pretrain": ("training", "Pre-train a BERT with MLM and next-utterance prediction."),
     "finetune": ("training", "Train a bi-, poly-, late- or cross-encoder to rank responses."),
-    "export": ("training", "Write a model from a run's checkpoint."),
+    "export": ("export", "Write a run's checkpoint as a model; convert a model; upload it to the Hub."),
     "evaluate": ("evaluation", "Measure models on a task file, beside chance and BM25."),
     "index": ("ranking", "Encode candidates once, for ranking."),
     "rank": ("ranking", "Rank candidates for each context on standard input."),

@@ -1,23 +1,60 @@
 """What every exported model has: its weights, where it came from, and a card that says so."""
 
 import io
+import json
+import re
 import shutil
-from contextlib import redirect_stdout, suppress
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from safetensors import SafetensorError
 
 from polyenc_core.errors import WriteError, first_line
+from polyenc_core.hub import is_cached
 from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.saving.checkpoints import shard_files
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from pretrain.formats import CHECKPOINT
 from shards.tokenizer import FILES
 
+# The keys of both kinds of training that name data, and what a card calls each.
+_DATA_KEYS = {
+    "data": "Shard sets", "train": "Training file", "valid": "Validation file", "answers": "Answers",
+    "candidates": "Candidates",
+}  # fmt: skip
+
 
 def checkpoint_fingerprint(checkpoint: Path) -> str:
     return fingerprint(shard_files(CHECKPOINT.read(checkpoint)["content"]))
+
+
+def public_name(location: object) -> str:
+    """The last part of a path or URL. A card may be published, and the rest may name a person or a host.
+
+    >>> [public_name(name) for name in ("/home/ann/faq.csv", "runs/reddit/model", "https://host/set/{}?key=1")]
+    ['faq.csv', 'reddit', 'set']
+    """
+    text = str(location)
+    if text.startswith("pipe:"):
+        return "a command's output"
+    parts = PurePosixPath(re.sub(r"(?s)^\w+://[^/]*([^?#]*).*", r"\1", text)).parts
+    return next((part for part in reversed(parts) if part not in ("model", "{}", "/")), "unnamed")
+
+
+def base_model(name: str) -> Json:
+    return {"name": name, "on_hub": True} if is_cached(name) else {"name": public_name(name), "on_hub": False}
+
+
+def _inputs(run: RunFolder) -> Json:
+    """What the run started from, and what it read."""
+    settings, description = run.last_settings(), run.description()
+    listed = {key: settings[key] if key == "data" else [settings[key]] for key in _DATA_KEYS if settings.get(key)}
+    data: Json = {key: list(map(public_name, names)) for key, names in listed.items()}
+    if "train" in data and description.get("steps_per_epoch"):
+        data["examples"] = round(description["steps_per_epoch"] * settings["global_batch_size"])
+    return {"base_model": base_model(settings["init"]) if settings.get("init") else None, "data": data}
 
 
 def provenance(run: RunFolder, checkpoint: Path) -> Json:
@@ -31,38 +68,72 @@ def provenance(run: RunFolder, checkpoint: Path) -> Json:
         "tokens": progress["tokens"],
         "validation": {name: value for name, value in validation.items() if name != "step"},
         "settings": run.description()["settings"],
+        **_inputs(run),
     }
 
 
-def save_with_tokenizer(model: Any, run: RunFolder, folder: Path) -> None:
+@contextmanager
+def saving(folder: Path) -> Iterator[None]:
+    """Around a library's `save_pretrained` into `folder`."""
     try:
         with redirect_stdout(io.StringIO()):  # Where accelerate is installed, this imports DeepSpeed, which greets.
-            model.save_pretrained(folder)
+            yield
     except SafetensorError as error:
         raise WriteError(
             f"Cannot write the model in {folder} ({first_line(error)}). Free some space, and run the command again."
         ) from None
-    for path in folder.glob("*.safetensors"):
-        path.chmod((folder / "config.json").stat().st_mode)  # safetensors leaves its files private.
+    for path in folder.rglob("*.safetensors"):
+        path.chmod((path.parent / "config.json").stat().st_mode)  # safetensors leaves its files private.
+
+
+def save_with_tokenizer(model: Any, run: RunFolder, folder: Path) -> None:
+    with saving(folder):
+        model.save_pretrained(folder)
     for name in FILES:
         shutil.copyfile(run.model_config / name, folder / name)
 
 
-def write_card(folder: Path, metadata: str, summary: str, use: str, origin: Json) -> None:
-    def table(rows: Json) -> str:
-        cells = (
-            (key, f"{value:.4g}" if isinstance(value, float) else str(value).replace("|", "\\|"))
-            for key, value in rows.items()
-        )
-        return "\n".join(["| Key | Value |", "|---|---|", *(f"| {key} | `{value}` |" for key, value in cells)])
+def _code(value: object) -> str:
+    """A value as inline code, which nothing in it can end."""
+    text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
+
+def _table(rows: Json, header: str) -> str:
+    cells = (f"| {key} | " + _code(value).replace("|", "\\|") + " |" for key, value in rows.items())
+    return "\n".join([f"| {header} | Value |", "|---|---|", *cells])
+
+
+def _history(origin: Json) -> str:
+    base = origin.get("base_model")
+    if "step" not in origin:
+        return f"Its weights are those of {_code(base['name'])}." if base else ""
+    start = f" from {_code(base['name'])}" if base else ""
+    return (
+        f"polyenc trained it{start} for {origin['step']:,} steps, on {origin['tokens']:,} tokens. It reflects its "
+        "training text, with any bias or private detail in it."
+    )
+
+
+def write_card(folder: Path, metadata: str, summary: str, use: str, origin: Json, notes: Sequence[str] = ()) -> None:
+    """`origin` is a `provenance`, or as much of one as is known. `notes` follow the code of `use`."""
+    base, data = origin.get("base_model") or {}, origin.get("data") or {}
+    if base.get("on_hub"):
+        metadata += f"\nbase_model: {json.dumps(base['name'])}"
+    files = {title: ", ".join(data[key]) for key, title in _DATA_KEYS.items() if key in data}
+    examples = {"Training examples": f"{data['examples']:,}"} if "examples" in data else {}
+    tables = [
+        ("Training data", "Input", files | examples),
+        ("Results on held-out data", "Measure", origin.get("validation")),
+        ("Settings", "Key", origin.get("settings")),
+    ]
     sections = [
         f"---\n{metadata}\ntags:\n- polyenc\n---",
         "# Model card",
-        f"{summary} polyenc trained it for {origin['step']:,} steps, on {origin['tokens']:,} tokens. It reflects its "
-        "training text, with any bias or private detail in it.",
+        f"{summary} {_history(origin)}".strip(),
         f"## Use\n\n```python\n{use}\n```",
-        *([f"## On held-out data\n\n{table(origin['validation'])}"] if origin["validation"] else []),
-        f"## Settings\n\n{table(origin['settings'])}",
+        *notes,
+        *(f"## {title}\n\n{_table(rows, header)}" for title, header, rows in tables if rows),
     ]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
-from finetune.formats import RANKER
+from finetune.formats import RANKER, ranker_kind
 from finetune.ranking.heads import head_named
 from finetune.ranking.heads.head import Head, HeadOptions
 from finetune.ranking.texts import TextFormat
@@ -65,8 +65,8 @@ def damaged(folder: Path, cause: str) -> UserError:
 
 
 def read_head_config(folder: Path, name: str) -> HeadConfig:
-    """Of a fine-tuned model."""
-    description = RANKER.read(folder)
+    """Of a fine-tuned model, or an ONNX export."""
+    description = ranker_kind(folder).read(folder)
     try:
         return HeadConfig.from_json(description.get("design"))
     except UserError as error:

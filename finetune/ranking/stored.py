@@ -1,4 +1,4 @@
-"""Opening a model to rank with: a fine-tuned one, a reranker or a plain encoder."""
+"""Opening a model to rank with: a fine-tuned one, an ONNX export, a reranker or a plain encoder."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -9,12 +9,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel
 
-from finetune.formats import RANKER
+from finetune.formats import ONNX, RANKER
 from finetune.ragged import Ragged
 from finetune.ranking.answer_config import AnswerConfig, answer_config_for
 from finetune.ranking.head_config import HeadConfig, InferencePrecision, damaged, read_head_config
 from finetune.ranking.hub_models import checked_parts, load_hub_model
 from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
+from finetune.ranking.onnx_model import load_onnx
 from finetune.ranking.prompts import OWN_PROMPTS, GivenPrompts
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError, first_line
@@ -116,7 +117,9 @@ def load_model(
             warn(f"{name} is fine-tuned, so it keeps the prompts that it was trained with, and not the given ones.")
     # The caller's random numbers must not depend on whether a model was loaded.
     with torch.random.fork_rng([]):
-        if head_config:
+        if head_config and ONNX.is_at(folder):
+            stored = StoredModel(*load_onnx(folder, head_config, target))
+        elif head_config:
             stored = _fine_tuned(folder, head_config)
         else:
             stored = StoredModel(*load_hub_model(folder, str(name), prompts))

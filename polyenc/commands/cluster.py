@@ -10,6 +10,7 @@ from polyenc.commands.training import prepare_training
 from polyenc.flags import add_settings, given_settings, positive
 from polyenc_core.console import say
 from polyenc_core.errors import UserError
+from polyenc_core.hub import could_be_hub_id
 from polyenc_core.storage import check_writable
 from pretrain.config import PretrainConfig
 from pretrain.engine.recipes import Values
@@ -87,10 +88,12 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
         inputs.files(inner.candidates)
         inputs.paths(getattr(inner, "index", None))
         inputs.rankers(inner.model, getattr(inner, "rerank", None))
-    elif inner.command in ("export", "inspect"):
-        inputs.paths(*([inner.run] if inner.command == "export" else inner.paths))
     elif inner.command == "import-parlai":
         inputs.paths(inner.file)
+    elif inner.command == "export":
+        (inputs.models if could_be_hub_id(inner.model) and inner.to else inputs.paths)(inner.model)
+    elif inner.command == "inspect":
+        inputs.paths(*inner.paths)
     elif inner.command == "doctor":
         _trial(inner)
     return None

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from finetune.formats import INDEX, RANKER
+from finetune.formats import INDEX, ONNX, RANKER, SENTENCE_TRANSFORMERS
 from polyenc.cli import Command
 from polyenc.commands.comparing import compare_runs, show_comparison
 from polyenc.commands.inspect_input import describe_input
@@ -45,6 +45,17 @@ def _describe_model(folder: Path, verify: bool) -> Json:
     return {"type": "ranker" if is_ranker else "encoder", **tower, **known}
 
 
+def _describe_export(folder: Path, verify: bool) -> Json:
+    is_onnx = ONNX.is_at(folder)
+    stored = (ONNX if is_onnx else SENTENCE_TRANSFORMERS).read(folder)
+    if verify and is_onnx:
+        from finetune.ranking.onnx_model import check_graphs
+
+        check_graphs(folder)
+    known: Json = {key: stored[key] for key in ("to", "design", "step", "tokens", "validation") if key in stored}
+    return {"type": "ranker" if is_onnx else "export", **known}
+
+
 def _describe_index(folder: Path, verify: bool) -> Json:
     from finetune.ranking.index import check_files
 
@@ -67,6 +78,8 @@ def _describe(path: Path, given: Json, verify: bool) -> Json:
         return _describe_index(path, verify)
     if TOKENIZER.is_at(path):
         return {"type": "tokenizer", "vocab_size": TextTokenizer.read(path).size}
+    if ONNX.is_at(path) or SENTENCE_TRANSFORMERS.is_at(path):
+        return _describe_export(path, verify)
     if (path / RANKER.marker).exists() or (path / "config.json").exists():
         return _describe_model(path, verify)
     cure = (

@@ -1,4 +1,4 @@
-"""`polyenc pretrain`, `finetune` and `export`."""
+"""`polyenc pretrain` and `finetune`."""
 
 import argparse
 from collections.abc import Callable
@@ -8,11 +8,8 @@ from pathlib import Path
 from finetune import job as finetuning
 from finetune.config import FinetuneConfig
 from finetune.evaluation.probe import RankingProbe
-from finetune.formats import RANKER
 from polyenc.cli import Command
-from polyenc.flags import add_output, add_settings, given_settings, not_negative, positive
-from polyenc_core.console import log, warn
-from polyenc_core.settings import refuse_changes
+from polyenc.flags import add_output, add_settings, given_settings, not_negative
 from pretrain import job as pretraining
 from pretrain.config import PretrainConfig
 from pretrain.engine.branching import Branch
@@ -23,7 +20,6 @@ from pretrain.engine.recipes import Values
 from pretrain.engine.reports import show_plan, show_settings
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked, local_ranks, start
-from pretrain.formats import ENCODER
 
 # Each command's settings, its values from a recipe and flags, and its plan.
 _KINDS: dict[str, tuple[type[TrainingConfig], Callable[..., Values], Callable[[Values, RunFolder], Job]]] = {
@@ -85,35 +81,5 @@ def _run_training(args: argparse.Namespace) -> int:
     return 0
 
 
-def _define_export(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN")
-    add_output(parser, "DIR", "The model's folder.")
-    parser.add_argument(
-        "--step", type=positive, metavar="N", help="Default: the best checkpoint of a fine-tuning, or else the newest."
-    )
-
-
-def _run_export(args: argparse.Namespace) -> None:
-    run = RunFolder(args.run)
-    is_pretraining, step = run.description()["kind"] == "pretrain", args.step
-    if diverged := run.description().get("diverged"):
-        warn(f"{run.path} has diverged; step {diverged['from_step']:,} was its last good one.")
-        step = step or (diverged["from_step"] if is_pretraining else None)
-    checkpoint, kind = run.checkpoints.for_export(step), ENCODER if is_pretraining else RANKER
-    if kind.is_at(args.out) and not args.overwrite:
-        from pretrain.model_card import checkpoint_fingerprint
-
-        before = kind.read(args.out)
-        same = before["checkpoint"] == checkpoint_fingerprint(checkpoint)
-        refuse_changes(
-            args.out, [] if same else [f"it holds other weights (of a step {before['step']}) than {checkpoint}"]
-        )
-        log(f"{args.out} is already finished.")
-        return
-    (pretraining.PretrainJob if is_pretraining else finetuning.FinetuneJob).export(run, checkpoint, args.out)
-    log(f"Wrote the model of {checkpoint} to {args.out}.")
-
-
 PRETRAIN = Command(partial(_define_training, PretrainConfig, pretraining.RECIPES), _run_training, _NOT_STARTED)
 FINETUNE = Command(partial(_define_training, FinetuneConfig, finetuning.RECIPES), _run_training, _NOT_STARTED)
-EXPORT = Command(_define_export, _run_export)
