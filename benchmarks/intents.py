@@ -44,7 +44,14 @@ def join_sheets(paths, out):
 
 
 def evaluated(args, model):
-    command = ["evaluate", str(model), "--data", str(args.out / "test.csv"), "--candidates", str(args.out / "train.csv")]
+    command = [
+        "evaluate",
+        str(model),
+        "--data",
+        str(args.out / "test.csv"),
+        "--candidates",
+        str(args.out / "train.csv"),
+    ]
     figures = json.loads(timed(own_command([*command, "--json"]))[0])
     confident = (row for row in figures["confidence_thresholds"] if row["min_confidence"] == CONFIDENCE)
     return {"accuracy": figures["recall@1"], **(next(confident, {}) if figures["calibration_rows"] else {})}

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from finetune.ranking.index import Index
     from finetune.ranking.ranker import Ranker
     from finetune.ranking.results import Result
-    from polyenc.api.functions import evaluate, finetune, pretrain, shard
+    from polyenc.api.functions import evaluate, finetune, pretrain, read_candidates, shard
     from polyenc_core.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["Index", "Ranker", "Result", "UserError", "evaluate", "finetune", "pretrain", "shard"]
+__all__ = ["Index", "Ranker", "Result", "UserError", "evaluate", "finetune", "pretrain", "read_candidates", "shard"]
 
 # Imported on first use, since torch takes seconds.
 _MODULES = {
@@ -26,7 +26,7 @@ _MODULES = {
     "Ranker": "finetune.ranking.ranker",
     "Result": "finetune.ranking.results",
     "UserError": "polyenc_core.errors",
-    **dict.fromkeys(("evaluate", "finetune", "pretrain", "shard"), "polyenc.api.functions"),
+    **dict.fromkeys(("evaluate", "finetune", "pretrain", "read_candidates", "shard"), "polyenc.api.functions"),
 }
 
 check_packages()

@@ -16,7 +16,7 @@ from finetune.evaluation.baselines import baseline_figures
 from finetune.evaluation.mistakes import Mistakes, write_mistakes
 from finetune.evaluation.report import model_figures, write_ranking
 from finetune.faq import SEEN_ALL_ROWS, has_seen_held_out
-from finetune.formats import RANKER
+from finetune.formats import RANKER, ranker_kind
 from finetune.ranking.answer_config import read_answer_config
 from finetune.ranking.cuts import warn_of_cuts
 from finetune.ranking.head_config import InferencePrecision
@@ -79,7 +79,7 @@ def _evaluation_set(models: list[str], data: str | None, options: TaskOptions) -
     matching = [model for model in models if read_answer_config(locate_ranker(model)[0]).matches_questions]
     if data:
         task = read_evaluation_set(data, options, with_questions=bool(matching))
-        if not options.candidates and any(RANKER.is_at(locate_model(model)) for model in matching):
+        if not options.candidates and any(ranker_kind(own).is_at(own) for own in map(locate_model, matching)):
             log("Only the answers' own texts are matched. To measure what `rank` does, give the sheet as --candidates.")
     else:
         if unused := sorted(options.model_fields_set - {"candidates", "candidate_count"}):

@@ -24,20 +24,21 @@ _PARLAI_DEFAULTS: Json = {
     "polyencoder_type": "codes",
     "poly_n_codes": 64,
 }
-_ENCODER = {
+_Values = dict[str, tuple[object, ...]]
+_ENCODER: _Values = {
     "variant": ("xlm", "bart"),  # In an encoder, these two are the same.
     "activation": ("gelu", "relu"),
     "dict_tokenizer": ("bpe",),
     "special_tok_lst": (None, ""),
 }
-_RANKER = {
+_RANKER: _Values = {
     "reduction_type": (None, "mean", "first"),
     "delimiter": (None, "\n"),
     "history_add_global_end_token": (None,),
     **dict.fromkeys(("person_tokens", "history_reversed", "add_p1_after_newln"), (None, False)),
 }
 # The values that polyenc has an equal of, for what the model is imported as. None stands for an absent option.
-_SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
+_SUPPORTED: dict[str, _Values] = {
     "encoder": _ENCODER,
     "cross": _ENCODER | _RANKER,
     "bi": _ENCODER | _RANKER | {"use_memories": (None, False)},

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from finetune.formats import RANKER
+from finetune.formats import RANKER, ranker_kind
 from finetune.ranking.confidence import Calibration
 from finetune.ranking.head_config import HeadConfig, damaged
 from finetune.ranking.rerankers import is_classifier
@@ -29,7 +29,7 @@ PLAIN_ENCODER = AnswerConfig(True, COSINE_SCALE, Calibration(COSINE_SCALE))
 
 
 def _is_hub_model(folder: Path) -> bool:
-    return not RANKER.is_at(folder) and (folder / "config.json").exists()
+    return not ranker_kind(folder).is_at(folder) and (folder / "config.json").exists()
 
 
 def read_answer_config(folder: Path) -> AnswerConfig:
@@ -37,7 +37,7 @@ def read_answer_config(folder: Path) -> AnswerConfig:
     if _is_hub_model(folder):
         return AnswerConfig(matches_questions=not is_classifier(read_model_config(folder, str(folder))))
     try:
-        config = TypeAdapter(AnswerConfig).validate_python(RANKER.read(folder).get("answers", {}))
+        config = TypeAdapter(AnswerConfig).validate_python(ranker_kind(folder).read(folder).get("answers", {}))
         numbers = config.logit_scale, config.calibration.sharpness, config.calibration.no_answer_score or 0
         if not all(map(math.isfinite, numbers)) or min(numbers[:2]) <= 0:
             raise ValueError("a number is out of range")

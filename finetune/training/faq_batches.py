@@ -68,7 +68,7 @@ class _Groups(NamedTuple):
         groups = self.answers.searchsorted(answers)
         starts, last = self.texts.bounds[groups], self.texts.lengths[groups] - 1
         drawn = self.texts.values[starts + below(keys, np.maximum(1, last))]
-        return np.where(drawn == questions, self.texts.values[starts + last], drawn)
+        return np.asarray(np.where(drawn == questions, self.texts.values[starts + last], drawn))
 
 
 def _in_epochs(key: Keys, start: int, stop: int, count: int) -> Ints:
@@ -92,7 +92,7 @@ class FaqBatches:
         """How many held-out rows the earlier steps took."""
         if self._config.all_rows_from is None:
             return 0
-        share = min(1, Fraction(CATCHING_UP * self._held_out, len(self._examples)))
+        share = Fraction(min(CATCHING_UP * self._held_out, len(self._examples)), len(self._examples))
         return math.ceil(max(0, step - self._config.all_rows_from) * self._config.global_batch_size * share)
 
     def rows(self, step: int) -> Ints:

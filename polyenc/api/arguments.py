@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import ConfigDict, Field
 
 from finetune.config import FinetuneConfig
-from finetune.tasks.examples import TaskOptions
+from finetune.tasks.examples import RowOptions, TaskOptions
 from polyenc_core.settings import Settings
 from pretrain.config import PretrainConfig
 from shards.config import ShardConfig
@@ -72,7 +72,15 @@ class EvaluateArguments(_Common, TaskOptions):
     context_prompt: str | None = Field(default=None, description="Replaces that of a model that is not fine-tuned.")
     candidate_prompt: str | None = Field(default=None, description="Likewise.")
     rankings: Location | None = Field(default=None, description="Write each example's ranking here, as JSON Lines.")
+    mistakes: Location | None = Field(default=None, description="Write the wrong answers here: .xlsx, .csv or .tsv.")
     nproc: int = Field(default=1, description="Ranks to start on this machine.")
     candidates: Data | None = None
     answers: Location | None = None
+    columns: Columns | None = None
+
+
+class CandidateArguments(RowOptions):
+    model_config = ConfigDict(defer_build=True)
+
+    candidates: Data = Field(kw_only=False, description="A path or rows.")
     columns: Columns | None = None

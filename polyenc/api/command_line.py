@@ -3,8 +3,10 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from polyenc.api.running import run_command
 from polyenc.api.signatures import Given
@@ -12,6 +14,8 @@ from polyenc_core.errors import UserError
 from polyenc_core.settings import Settings
 from shards.text.in_memory import save_rows
 
+Options = TypeVar("Options", bound=Settings)
+Read = TypeVar("Read")
 # `from` is a word of Python's own.
 _OTHER_SPELLINGS = {"from_run": "--from"}
 
@@ -44,6 +48,25 @@ def _words(key: str, value: object, settings: type[Settings]) -> Iterator[str]:
         yield from (f"{flag}={_text(key, item)}" for item in items)
 
 
+def _reworded(folder: str, line: str) -> str:
+    """The user has never seen the temporary files, so messages name the argument instead."""
+    return re.sub(rf"{re.escape(folder)}/([\w-]+)\.jsonl?", r"<\1>", line)
+
+
+def read_here(read: Callable[[str, Options], Read], settings: type[Options], given: Given, name: str) -> Read:
+    """Read the input `name` in this process. The other keywords are settings."""
+    data = given.pop(name)
+    values = {key: _text(key, own) if key == "columns" else own for key, own in given.items() if own is not None}
+    options = settings.build(values)
+    if is_location(data):
+        return read(_text(name, data), options)
+    with tempfile.TemporaryDirectory(prefix="polyenc-") as folder:
+        try:
+            return read(str(save_rows(data, Path(folder), name)), options)
+        except UserError as error:
+            raise UserError(_reworded(folder, str(error))) from None
+
+
 def call(command: Sequence[str], settings: type[Settings], given: Given, inputs: Given, positional: Given) -> str:
     """Run `command`, and return its stdout. The values of `inputs` and `positional` may be data in memory."""
     with tempfile.TemporaryDirectory(prefix="polyenc-") as folder:
@@ -55,10 +78,6 @@ def call(command: Sequence[str], settings: type[Settings], given: Given, inputs:
                 if value is not None
             }
 
-        def reworded(line: str) -> str:
-            """The user has never seen the temporary files, so messages name the argument instead."""
-            return re.sub(rf"{re.escape(folder)}/([\w-]+)\.jsonl?", r"<\1>", line)
-
         flags = [word for key, value in (given | saved(inputs)).items() for word in _words(key, value, settings)]
         last = [_text(name, value) for name, value in saved(positional).items()]
-        return run_command([*command, *flags, *(["--", *last] if last else [])], reworded)
+        return run_command([*command, *flags, *(["--", *last] if last else [])], partial(_reworded, folder))

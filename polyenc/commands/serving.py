@@ -61,6 +61,7 @@ def _run(args: argparse.Namespace) -> None:
 
         ranker = Ranker.load(args.model, precision=args.precision, **given_prompts(args))
         second = Ranker.load(args.rerank, precision=args.precision) if args.rerank else None
+        (second or ranker).warn_if_uncalibrated()
         given = {name: value for name in ("rerank_top", "search_share") if (value := getattr(args, name))}
 
         def rank(index: Index, contexts: list[list[str]], top: int) -> list[list[Result]]:

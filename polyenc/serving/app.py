@@ -40,6 +40,9 @@ class RankRequest(BaseModel):
     context: str | list[str | dict[str, Any]] = Field(description="A text, or turns with the oldest first.")
     top: int | None = Field(default=None, ge=1, description=f"The most results. Default: {DEFAULT_TOP}.")
     min_score: float | None = Field(default=None, description="Give no result with a lower score.")
+    min_confidence: float | None = Field(
+        default=None, ge=0, le=1, description="Give no result that is less likely than this to be right."
+    )
 
 
 class Answer(BaseModel):
@@ -159,7 +162,7 @@ def build_app(
         except UserError as error:  # Such as a damaged index, whose path is not for clients.
             warn(str(error))
             return _json(error_json("The server cannot rank. Its log says why."), 500)
-        return _json(answer_json([own for own in results if asked.min_score is None or own.score >= asked.min_score]))
+        return _json(answer_json([own for own in results if own.reaches(asked.min_score, asked.min_confidence)]))
 
     @app.get("/health")
     async def health() -> Health:
