@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
+from benchmarks.matrix_library import give_peers_our_matrix_library
 from polyenc_core import console
 from polyenc_core.processes import die_with_parent
 
@@ -143,6 +144,7 @@ def trainer_loop(gate, model_config, batches, precision, compiles):
             gate.turn.tokens += sum(len(pair["input_ids"]) for pair in batches[state.global_step - 1])
             gate.between_steps()
 
+    give_peers_our_matrix_library()
     on_gpu = torch.cuda.is_available()
     arguments = hf.TrainingArguments(
         output_dir=Path(model_config).parent / "trainer",

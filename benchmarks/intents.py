@@ -17,6 +17,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from benchmarks.matrix_library import give_peers_our_matrix_library
 from finetune.tasks import read_examples
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import show_table
@@ -85,6 +86,7 @@ def train_setfit(folder, init, seed, steps, lr):
         examples = [own for own in read_examples(f"{folder}/{name}.csv", TaskOptions(), TEST) if own.responses]
         return {"text": [own.context[0] for own in examples], "label": [own.responses[0] for own in examples]}
 
+    give_peers_our_matrix_library()
     # With num_iterations, half of the pairs are positives, and they are drawn without listing all of them first.
     settings = {"max_steps": int(steps), "body_learning_rate": float(lr), "seed": int(seed), "num_iterations": 20}
     arguments = TrainingArguments(f"{folder}/setfit", save_strategy="no", report_to="none", **settings)

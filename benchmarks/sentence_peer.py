@@ -14,6 +14,8 @@ from sentence_transformers import (
 from sentence_transformers.multi_vector_encoder.losses import MultiVectorMultipleNegativesRankingLoss
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
+from benchmarks.matrix_library import give_peers_our_matrix_library
+
 # For each kind of model: its trainer, that one's settings, and the loss.
 TRAINING = {
     SentenceTransformer: (
@@ -30,6 +32,7 @@ TRAINING = {
 
 
 def load(init, max_tokens, model_class=SentenceTransformer, **options):
+    give_peers_our_matrix_library()
     model = model_class(str(init), device=None, **options)
     model.max_seq_length = max_tokens + 2
     model.tokenizer.truncation_side = "left"  # A context keeps its end.

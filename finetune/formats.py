@@ -6,7 +6,7 @@ from polyenc_core.storage import FolderKind
 
 # Version 1 would rank without the prompts, modules and unit vectors that a `design` can now hold.
 RANKER = FolderKind("polyenc-ranker", "polyenc.json", "fine-tuned model", version=2)
-# Version 2 has a vector for each token.
+# Version 2 may have a vector for each token, or a sheet's questions.
 INDEX = FolderKind("polyenc-index", "index.json", "candidate index", version=2)
 # It holds a `design` too, so its version rises whenever that of a fine-tuned model does.
 ONNX = FolderKind("polyenc-onnx", "polyenc.json", "model in ONNX")

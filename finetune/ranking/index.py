@@ -139,7 +139,7 @@ class Index:
     def seal(self, folder: Path) -> None:
         """Add the rest to a folder that holds the vectors."""
         self._records.save(folder, "records")
-        kind = {"format_version": 1}  # Only token vectors need version 2.
+        kind = {} if self.sheet else {"format_version": 1}  # Only questions and token vectors need version 2.
         if isinstance(self.vectors, Ragged):
             np.save(folder / BOUNDS_FILE, self.vectors.bounds)
             kind = {"tokens": len(self._rows)}
