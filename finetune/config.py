@@ -91,7 +91,7 @@ def _steps_per_epoch(config: "FinetuneConfig", facts: Facts) -> float:
 
 
 def _epochs(config: "FinetuneConfig", facts: Facts) -> int:
-    steps = 150 if config.faq and facts.shape.shares_answers else 60
+    steps = 80 if config.faq and facts.shape.shares_answers else 60
     return min(20, max(4, math.ceil(steps / _steps_per_epoch(config, facts))))
 
 
@@ -163,7 +163,7 @@ DATA_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
         f"{_by_head('global_batch_size')}; at most all examples",
         lambda config, facts: min(config.head.defaults["global_batch_size"], facts.examples),
     ),
-    "epochs": Rule("4, or up to 20 if that is needed for 60 steps, or for 150 where a sheet shares answers", _epochs),
+    "epochs": Rule("4, or up to 20 if that is needed for 60 steps, or for 80 where a sheet shares answers", _epochs),
     "warmup_steps": Rule(
         "5% of the run, at most 1,000 steps", lambda config, facts: min(1000, round(0.05 * _steps(config, facts)))
     ),
@@ -174,6 +174,7 @@ DATA_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
         f"true below {FEW_EXAMPLES:,} examples, except for {_LIGHT}",
         lambda _, facts: facts.examples < FEW_EXAMPLES and not facts.is_lightly_trained,
     ),
+    "token_dropout": Rule("0.2 for a sheet, or else 0", lambda config, _: 0.2 if config.faq else 0.0),
     # A few hundred steps are over before dropout helps.
     "dropout": Rule(
         f"0 below {FEW_EXAMPLES:,} examples, or else 0.1",
@@ -237,6 +238,9 @@ class FinetuneConfig(TaskOptions, TrainingConfig):
         None, "The most supplied negatives that an example uses in a step; null for all.", ge=0
     )
     drawn_negatives: int = setting(15, "A cross-encoder draws this many where none are supplied.", ge=1)
+    token_dropout: float = setting(
+        0.0, "The chance that training leaves out a token of a sheet's question.", ge=0, lt=1
+    )
     augment: bool = setting(False, "A context's earlier turns become examples of their own.")
 
     valid_share: float = setting(0.1, "Without --valid, the fraction of examples held out, up to 5,000.", gt=0, lt=1)

@@ -35,8 +35,8 @@ def implied_values(given: FinetuneConfig, start: StartingPoint, shape: TaskShape
 
 def check_faq(config: FinetuneConfig, shape: TaskShape) -> None:
     if not config.faq:
-        if config.all_rows_from is not None:
-            raise UserError("all_rows_from is for a sheet of questions and answers, with faq=true. Leave it out.")
+        if key := next((key for key in ("all_rows_from", "token_dropout") if getattr(config, key)), None):
+            raise UserError(f"{key} is for a sheet of questions and answers, with faq=true. Leave it out.")
         return
     if config.arch != "bi" or not config.shared_tower:
         raise UserError("faq=true trains a bi-encoder with one tower. Leave out --arch and shared_tower, or faq.")

@@ -87,7 +87,8 @@ def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Exa
         has_turns |= len(example.context) > 1
         if example.is_out_of_scope:
             blank_lines.append(example.line)
-        if has_turns and blank_lines:  # Only a sheet of questions can have some that are out of scope.
+        # Only a sheet of questions can have some that are out of scope.
+        if blank_lines and (has_turns or options.skip_bad_rows):
             tally.bad(source.path, blank_lines.pop(0), "the response is empty")
             blank_lines.clear()
             if example.is_out_of_scope:

@@ -1,6 +1,6 @@
 """Training on a sheet: the questions of one answer, and the answer itself, are each other's positives.
 
-The loss is the supervised contrastive one of Khosla et al. 2020, over all texts of the global batch.
+The loss is that of neighbourhood components analysis (Goldberger et al. 2004), over all texts of the global batch.
 """
 
 import math
@@ -20,13 +20,13 @@ from finetune.ranking.sheet import NO_ANSWER
 from finetune.ranking.texts import TextFormat, Texts
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.arrays import Ints
-from polyenc_core.draws import Keys, below, derive, key_of, permutation
+from polyenc_core.draws import Keys, below, derive, key_of, permutation, uniform
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.gradient_cache import Encoded, Sums, joined_over_ranks
 from pretrain.model.packing import to_device
 
 # The purposes of draws, each with a stream of its own.
-_ORDER, _HELD_OUT_ORDER, _PARTNER, _ANSWER = range(10, 14)
+_ORDER, _HELD_OUT_ORDER, _PARTNER, _ANSWER, _TOKEN_DROPOUT = range(10, 15)
 
 
 @dataclass(frozen=True)
@@ -114,28 +114,36 @@ class FaqBatches:
         groups = self._groups[self._held_out_before(step + 1) > 0]
         return questions, groups.partners(questions, answers, partner_keys), answers
 
+    def _after_token_dropout(self, texts: Ints, is_question: NDArray[np.bool_], step: int) -> Ragged:
+        """Each text's tokens. A question keeps one at least, and an answer all."""
+        tokens = self._tokens.take(texts)
+        keys = derive(key_of(self._config.seed, _TOKEN_DROPOUT, step), np.arange(len(tokens.values)))
+        kept = (uniform(keys) >= self._config.token_dropout) | ~is_question[tokens.row_of_value]
+        return tokens.where(kept | (tokens.where(kept).lengths == 0)[tokens.row_of_value])
+
     def rank_batch(self, step: int, rank: int, ranks: int) -> FaqBatch:
         questions, partners, answers = self.texts(step)
         # Copies are detected by their tokens.
-        keys = self._text_format.candidate_keys(self._tokens, np.concatenate([questions, partners]))
+        keys = self._text_format.candidate_keys(self._tokens, texts := np.concatenate([questions, partners]))
         labels = np.tile(self._text_format.candidate_keys(self._tokens, answers.clip(min=0)), 2)
         in_scope, is_copy = np.tile(answers != NO_ANSWER, 2), keys[:, None] == keys
         positives = (labels[:, None] == labels) & in_scope[:, None] & in_scope & ~is_copy
         # A question that the batch gives two answers is no negative for the texts of either.
         is_given = np.isin(derive(keys[:, None], labels[None]), derive(keys, labels)[in_scope]) & in_scope
         excluded = (is_copy | is_given | is_given.T) & ~positives
-        own = slice(len(questions) * rank // ranks, len(questions) * (rank + 1) // ranks)
-        turns = Ragged.of(questions[own], np.ones(own.stop - own.start, np.int64))
-        sides = (
-            self._text_format.contexts(self._tokens, turns),
-            self._text_format.candidates(self._tokens, partners[own]),
+        tokens = self._after_token_dropout(texts, texts != np.tile(answers, 2), step)
+        first, stop = len(questions) * rank // ranks, len(questions) * (rank + 1) // ranks
+        own = np.arange(first, stop)
+        contexts = self._text_format.contexts(tokens, Ragged.of(own, np.ones_like(own)))
+        return FaqBatch(
+            contexts, self._text_format.candidates(tokens, len(questions) + own), first, positives, excluded
         )
-        return FaqBatch(*sides, own.start, positives, excluded)
 
 
-def supervised_contrastive_loss(batch: FaqBatch, ranks: Ranks, sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:
-    """L_i = -mean over positives p of log softmax_p(y_i . y), and the loss is its mean over the texts that have one.
+def neighbourhood_loss(batch: FaqBatch, ranks: Ranks, sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:
+    """L_i = -log of the sum over positives p of softmax_p(y_i . y). The loss is its mean over the texts that have one.
 
+    As in ranking, one near text of the right answer is enough, so an answer's unlike questions are not forced together.
     Every rank works out the whole loss, which is small beside the towers, and keeps the gradient of its own texts.
     """
     (contexts,), (candidates,) = sides
@@ -143,8 +151,9 @@ def supervised_contrastive_loss(batch: FaqBatch, ranks: Ranks, sides: list[Encod
     pairs = joined_over_ranks(torch.stack([contexts[:, 0], candidates], 1), batch.first, size, ranks).requires_grad_()
     vectors = pairs.transpose(0, 1).flatten(0, 1)
     positives, excluded = (to_device(mask, ranks.device) for mask in (batch.positives, batch.excluded))
-    scores = (vectors @ vectors.T).masked_fill(excluded, torch.finfo(vectors.dtype).min)
-    losses = -scores.log_softmax(1).masked_fill(~positives, 0).sum(1) / positives.sum(1).clamp(min=1)
+    lowest = torch.finfo(vectors.dtype).min
+    scores = (vectors @ vectors.T).masked_fill(excluded, lowest)
+    losses = (scores.logsumexp(1) - scores.masked_fill(~positives, lowest).logsumexp(1)).where(positives.any(1), 0)
     anchors = max(1, int(batch.positives.any(1).sum()))
     (gradient,) = torch.autograd.grad(losses.sum() / anchors, pairs)
     hits = positives.gather(1, scores.argmax(1, keepdim=True)).float()

@@ -13,7 +13,7 @@ from finetune.ranking.model import DualEncoder, pack
 from finetune.ranking.texts import Texts
 from finetune.ranking.vectors import TokenVectors
 from finetune.training.batches import CrossBatch, DualBatch
-from finetune.training.faq_batches import FaqBatch, supervised_contrastive_loss
+from finetune.training.faq_batches import FaqBatch, neighbourhood_loss
 from polyenc_core.arrays import Ints
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.gradient_cache import (
@@ -131,5 +131,5 @@ def accumulate_gradient(engine: Engine, batch: Batch, batch_size: int, passes: l
         return dual_gradient(engine, batch, batch_size, passes[0])
     if isinstance(batch, FaqBatch):
         sides = [_side(batch.contexts, engine), _side(batch.candidates, engine)]
-        return cached_backward(engine, sides, passes[0], partial(supervised_contrastive_loss, batch, engine.ranks))
+        return cached_backward(engine, sides, passes[0], partial(neighbourhood_loss, batch, engine.ranks))
     return cross_gradient(engine, batch, batch_size, passes)

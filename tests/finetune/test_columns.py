@@ -345,7 +345,7 @@ def test_each_pattern_of_an_intent_is_a_context(saved):
 
 
 def test_an_empty_column_is_named(saved):
-    with pytest.raises(UserError, match=r"the column answer is empty in all of the first 6 rows.*response=NAME"):
+    with pytest.raises(UserError, match=r"the response is empty in 6 of the 6 rows.*response=NAME"):
         read(saved(table("question answer notes", lambda q, a, _: (q, "", a))))
 
 
@@ -608,7 +608,7 @@ def test_inspect_counts_the_whole_file(saved, monkeypatch):
     }
     assert counts(table("text category", lambda q, *_: (q, (q[12] < "3" and "early") or "late")))[0] == [6, 6, 0, None]
     assert counts(" ".join(A))[0] == [None, None, None, 5]
-    numbers, found = counts("q,a\nx,y\nx,y\nlonely,\n")
+    numbers, found = counts("q,a\nx,y\nx,y\n,lonely\n")
     assert (numbers, "line 4" in found["refused"]["finetune"]) == ([None, None, None, 1], True)
     monkeypatch.setattr(inspect_input, "COUNTED_CHARACTERS", 50)
     assert counts(json_lines(OBJECTS))[1]["counted"] == "the first 50 characters"

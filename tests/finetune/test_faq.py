@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from finetune.job import given_values, plan_finetuning
-from polyenc import Index, Ranker
+from polyenc import Index, Ranker, read_candidates
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from tests.corpora import TOPICS, sentence, topic_pairs, write_lines
 from tests.finetune.test_training import weights
@@ -113,6 +113,12 @@ def test_an_answer_comes_once_with_the_log_sum_exp_of_its_texts(tmp_path, faq, s
     (first,) = json.loads(line)["results"]
     assert first == {**results[0].to_json(), **{key: pytest.approx(first[key]) for key in ("score", "confidence")}}
     assert first["confidence"] == pytest.approx(results[0].confidence, abs=1e-4)
+    frame = [{"Frage": question, "Antwort": answer, "URL": url} for question, answer, url in rows]
+    for candidates in (
+        read_candidates(sheet),
+        read_candidates(frame, columns={"context": "Frage", "response": "Antwort"}),
+    ):
+        assert ranker.rank(query, candidates, top=1)[0].question == results[0].question
     edited = write_sheet(tmp_path / "edited.csv", [*rows, ("a new one on cats", answer_to("cats"), "/new")])
     assert "1 encoded" in polyenc("index", faq, edited, "--out", tmp_path / "index").err
 
@@ -152,8 +158,9 @@ def test_a_model_with_one_answer_for_all_is_shown_up(tmp_path, small_encoder):
 
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
 def test_mistakes_are_a_sheet_in_which_text_stays_text(tmp_path, faq, sheet, suffix):
-    odd = ['=HYPERLINK("http://example.org") cats cats', "@SUM(A1) cats cats", "-2 cats cats"]
-    rows = [*((text, answer_to("dogs"), "") for text in odd), ("rain rain", answer_to("snow"), "")]
+    on_cats, other = (next(row[0] for row in sheet_rows(10, 0) if row[1] == answer_to(own)) for own in KNOWN[:3:2])
+    odd = [f"{formula} {on_cats} {on_cats}" for formula in ('=A1&"b"', "@SUM(A1)", "-2")]
+    rows = [*((text, answer_to("dogs"), "") for text in odd), (other, answer_to("dogs"), "")]
     test, out = write_sheet(tmp_path / "test.csv", [*rows, sheet_rows(10, 0)[9]]), tmp_path / f"wrong{suffix}"
     command = ["evaluate", faq, "--data", test, "--candidates", sheet, "--mistakes", out]
     assert "lists 4 mistakes" in polyenc(*command).err
@@ -195,3 +202,11 @@ def test_a_sheets_model_trains_further_on_two_ranks(tmp_path, faq):
     assert json.loads((tmp_path / "run/model/polyenc.json").read_text())["answers"]["matches_questions"]
     one, two = (json.loads(polyenc("evaluate", tmp_path / "run", "--json", ranks=ranks).out) for ranks in (1, 2))
     assert one == two and one["recall@1"] > 0.8
+
+
+@pytest.mark.slow
+def test_an_onnx_export_keeps_the_questions_and_the_calibration(tmp_path, faq, sheet):
+    polyenc("export", faq, "--to", "onnx", "--out", tmp_path / "onnx")
+    found, expected = (Ranker.load(own).rank("cats", read_candidates(sheet)) for own in (tmp_path / "onnx", faq))
+    assert [(own.text, own.question) for own in found] == [(own.text, own.question) for own in expected]
+    assert [own.confidence for own in found] == pytest.approx([own.confidence for own in expected], abs=1e-4)

@@ -44,7 +44,7 @@ def plain_gradient(original, examples, batches):
         negatives = [other for other in others if not {(texts[other], label), (text, labels[other])} & given]
         if positives:
             scores = torch.stack([vectors[one] @ vectors[other] for other in positives + negatives])
-            losses.append(-scores.log_softmax(0)[: len(positives)].mean())
+            losses.append(-scores.log_softmax(0)[: len(positives)].logsumexp(0))
     loss = torch.stack(losses).mean()
     loss.backward()
     return loss.item(), {f"towers.context.{name}": value.grad for name, value in tower.named_parameters()}
@@ -84,3 +84,22 @@ def test_held_out_rows_join_late_and_then_every_row_has_come_equally_often():
     for questions, partners, answers in (map(examples.strings, batches.texts(step)) for step in range(15)):
         for question, partner, answer in zip(questions, partners, answers, strict=True):
             assert partner != question and answer == dict(rows)[question] == dict(rows).get(partner, partner)
+
+
+def test_token_dropout_thins_only_questions_and_is_the_same_on_any_layout():
+    rows = [(" ".join(map(str, range(3 + number, 3 + number + 1 + number % 6))), "40 41 42") for number in range(24)]
+    examples, batches = batches_of(rows, set_up({**KEYS, "token_dropout": 0.5}, 24)[0])
+
+    def texts(step, ranks):
+        parts = [batches.rank_batch(step, rank, ranks) for rank in range(ranks)]
+        sides = [part.contexts for part in parts] + [part.candidates for part in parts]
+        return [side.tokens[row][1:-1].tolist() for side in sides for row in range(len(side))]
+
+    kept = whole = 0
+    for step in range(20):
+        assert texts(step, 1) == texts(step, 5)
+        for found, text in zip(texts(step, 1), examples.strings(np.concatenate(batches.texts(step)[:2])), strict=True):
+            assert found and found == [token for token in tokens_of(text) if token in found]
+            assert text != "40 41 42" or len(found) == 3
+            kept, whole = kept + len(found), whole + len(tokens_of(text))
+    assert 0.55 < kept / whole < 0.65  # A little over half, since a text that would lose all stays whole.

@@ -60,7 +60,7 @@ def test_an_example_without_an_answer_counts_only_against_precision():
     ]
     found = summarize(outcomes, np.arange(4))
     assert (found["examples"], found["without_answer"], found["recall@1"]) == (3, 1, pytest.approx(2 / 3))
-    assert [tuple(row.values()) for row in thresholds(outcomes)] == [
+    assert [(row["min_score"], row["coverage"], row["precision"]) for row in thresholds(outcomes, np.arange(4))] == [
         (1, 1, 0.5),
         (2, 0.75, pytest.approx(2 / 3)),
         (3, 0.5, 1),

@@ -195,7 +195,7 @@ def test_article_search_removes_the_query_from_its_article(tmp_path, samples):
     ("text", "message"),
     [
         ("", "is empty"),
-        ("Q,A\nfine,ok\nlonely,\n", "line 3: the response is empty. Fix or remove"),
+        ("Q,A\nfine,ok\n,lonely\n", "line 3: the context is empty. Fix or remove"),
         ('{"context": "a", "response": "b"}\n{"context": [" "], "response": "b"}\n', "line 2: the context is empty"),
         ('{"context": "a", "response": "b", "candidates": ["c", "d"]}\n', "line 1: the right answer 'b' is not among"),
         ('{"context": "a", "response": "b"}\n{"context": "a", \n', "line 2: not valid JSON"),

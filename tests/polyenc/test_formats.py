@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForPreTraining
 
+from tests.fixtures import write_version_2
 from tests.fixtures.write import CONTEXT, FINETUNE, LAST_STEP, PRETRAIN, losses
 from tests.processes import polyenc, refusal
 
@@ -44,11 +45,33 @@ def test_stored_models_and_indexes_give_the_same_answers(stored):
     polyenc("export", "finetune", "--out", "exported", cwd=stored)
     for model, source in (("finetune", ["--index", "index"]), ("exported", ["--candidates", "pairs.jsonl"])):
         found = json.loads(polyenc("rank", model, *source, stdin=json.dumps(CONTEXT), cwd=stored).out)["results"]
+        assert all(0 <= result.pop("confidence") <= 1 for result in found)
         assert found == [pytest.approx(result, abs=1e-4) for result in expected(stored)["ranked"]]
     report = AutoModelForPreTraining.from_pretrained(stored / "pretrain/model", output_loading_info=True)[1]
     assert not report["missing_keys"]
     for name in ("shards", "pretrain", "pretrain/model", "finetune", "finetune/model", "index"):
         polyenc("inspect", stored / name, "--verify")
+
+
+@pytest.fixture
+def stored_2(tmp_path):
+    shutil.copytree(FIXTURES / "version-1", tmp_path / "moved")
+    return Path(shutil.copytree(FIXTURES / "version-2", tmp_path / "moved", dirs_exist_ok=True))
+
+
+@pytest.mark.parametrize("name", write_version_2.RUNS)
+def test_a_run_of_version_2_resumes_as_it_would_have(stored_2, name):
+    ended = polyenc(*write_version_2.command(name, LAST_STEP), cwd=stored_2)
+    assert "Continuing from step" in ended.err
+    assert losses(stored_2 / name) == pytest.approx(expected(stored_2)["losses"][name], rel=1e-4)
+
+
+@pytest.mark.parametrize("model", write_version_2.INDEXES)
+def test_models_and_indexes_of_version_2_give_the_same_answers(stored_2, model):
+    found, before = write_version_2.ranked(model, stored_2), expected(stored_2)["ranked"][model]
+    assert [own.pop("fields", None) for own in found] == [own.pop("fields", None) for own in before]
+    assert found == [pytest.approx(result, abs=1e-3) for result in before]
+    polyenc("inspect", model, write_version_2.INDEXES[model][0], "--verify", cwd=stored_2)
 
 
 def test_a_newer_format_is_refused(stored):
@@ -67,4 +90,4 @@ def test_a_newer_format_is_refused(stored):
 
 
 def test_the_fixtures_stay_small():
-    assert sum(path.stat().st_size for path in FIXTURES.glob("version-1/**/*") if path.is_file()) < 1_000_000
+    assert sum(path.stat().st_size for path in FIXTURES.glob("version-*/**/*") if path.is_file()) < 2_000_000

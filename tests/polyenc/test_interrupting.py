@@ -20,6 +20,7 @@ AFTER_CTRL_C = {
     "evaluate a": STARTS_OVER,
     "index a b --out c": "same command resumes",
     "rank a --index b": STARTS_OVER,
+    "serve a --index b": "had not started",
     "mine a --data b --out c": STARTS_OVER,
     "import-parlai a --out b": STARTS_OVER,
     "submit -- demo": "whether a job was submitted",

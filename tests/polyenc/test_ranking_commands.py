@@ -79,9 +79,7 @@ def test_index_follows_edits_and_encodes_only_what_is_new(trained, tmp_path):
     ranker = Ranker.load(model)
     expected = ranker.rank("trains", {"new": "good soup", "b": "we see many dogs", "renamed": "old trains"})
     found = json.loads(polyenc("rank", model, "--index", out, stdin="trains\n").out)["results"]
-    assert found == [
-        {"id": result.id, "text": result.text, "score": pytest.approx(result.score, abs=1e-4)} for result in expected
-    ]
+    assert found == [pytest.approx(result.to_json(), abs=1e-4) for result in expected]
     assert json.loads(polyenc("inspect", out, "--json", "--verify").out)["candidates"] == 3
     assert "another model" in refusal("rank", trained("bi"), "--index", out)
     assert "--overwrite" in refusal("index", trained("bi"), file, "--out", out)

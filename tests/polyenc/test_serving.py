@@ -102,7 +102,7 @@ def serving(folder, *argv, env=None):
 
 
 def assert_same(results, expected):
-    expected = [own if isinstance(own, dict) else vars(own) for own in expected]
+    expected = [own if isinstance(own, dict) else own.to_json() for own in expected]
     assert [list(own) for own in results] == [list(own) for own in expected]
     for one, other in zip(results, expected, strict=True):
         for key, value in other.items():
@@ -144,13 +144,14 @@ def test_waiting_requests_share_batches_and_too_many_are_refused_at_once(server,
     best = ranker.rank("dogs", REPLIES)
     bodies = [{"context": topic} for topic in TOPICS[:6]]
     bodies[1]["min_score"], bodies[2]["top"] = (best[1].score + best[2].score) / 2, 9
+    bodies[3]["min_confidence"] = 1.01 * ranker.rank(TOPICS[3], REPLIES)[1].confidence
     first = server.occupy()
     waiting = list(map(server.queue, bodies))
     with closing(server.send({"context": "one too many"})) as connection, connection.getresponse() as response:
         assert (response.status, response.headers["retry-after"]) == (503, "1")
     server.gate.unlink()
     answers = [answer_on(connection)[1]["results"] for connection in (first, *waiting)][1:]
-    assert [len(results) for results in answers] == [5, 2, 9, 5, 5, 5]
+    assert [len(results) for results in answers] == [5, 2, 9, 1, 5, 5]
     for body, results in zip(bodies, answers, strict=True):
         assert_same(results, ranker.rank(**body, candidates=REPLIES))
     assert server.batches()[-3:] == [[["cats"], ["dogs"], ["boats"]], [["trains"]], [["apples"], ["bread"]]]
@@ -181,6 +182,7 @@ def test_no_work_is_done_for_a_client_that_has_left_and_a_fault_ends_nothing(ser
         ({"context": "a", "top": 0}, 400, "top: "),
         ({"context": "a", "top": 51}, 400, "50 or fewer"),
         ({"context": "a", "min_score": float("nan")}, 400, "min_score: "),
+        ({"context": "a", "min_confidence": 90}, 400, "min_confidence: "),
         ({"context": "a" * 2000}, 413, "2,000 bytes"),
         ([b'{"context": "', b"a" * 2000, b'"}'], 413, "2,000 bytes"),  # In chunks, with no length.
         (None, 405, "POST /rank"),
@@ -211,7 +213,8 @@ def test_the_pages_need_no_other_host(server):
     spec = server.ask(None, "/openapi.json")[1]
     operation = spec["paths"]["/rank"]["post"]
     (example,) = operation["requestBody"]["content"]["application/json"]["schema"]["examples"]
-    assert list(server.ask(example)[1]["results"][0]) == list(spec["components"]["schemas"]["Result"]["properties"])
+    keys = [*server.ask(example)[1]["results"][0], "question", "fields"]  # Those two come from sheets.
+    assert keys == list(spec["components"]["schemas"]["Result"]["properties"])
     assert "2,000 bytes" in operation["responses"]["413"]["description"]
 
 

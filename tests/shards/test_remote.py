@@ -238,7 +238,7 @@ def test_an_address_in_the_wrong_place_is_refused_without_its_secret(server, tmp
     monkeypatch.setattr("os.environ", dict(os.environ))  # The command sets variables.
     out = ["--out", str(tmp_path / "out")]
     for address in addresses_with_secrets(server):
-        for argv in (["shard", address, *out], ["export", address, *out], ["inspect", "x", address]):
+        for argv in (["shard", address, *out], ["export", address, *out], ["doctor", "x", address]):
             assert main([*argv, "--verbose"]) == 2
             err = capsys.readouterr().err
             assert "***" in err and SECRET not in err

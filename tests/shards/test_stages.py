@@ -65,7 +65,7 @@ def test_tasks_run_side_by_side_from_the_command_line(dumps, saved, conversation
 
 
 def test_each_input_is_decompressed_once(saved, tmp_path, monkeypatch):
-    content = json_lines({"turns": [f"é {n}", "b" + " " * 100_000]} for n in range(200)).encode()
+    content = json_lines({"turns": [f"é {n}", "b" + " " * 100_000]} for n in range(600)).encode()
     corpus, counted = saved(COMPRESSORS["zst"](content)), Counter()
 
     def counting(read):
@@ -79,7 +79,7 @@ def test_each_input_is_decompressed_once(saved, tmp_path, monkeypatch):
     for name in ("read", "read1"):
         monkeypatch.setattr(opening.zstd.ZstdFile, name, counting(getattr(opening.zstd.ZstdFile, name)))
     build(corpus, tmp_path / "set")
-    assert len(content) <= counted["bytes"] < 1.2 * len(content)  # The beginning also tells the format and encoding.
+    assert len(content) <= counted["bytes"] < len(content) + 15e6  # Its beginning shows the format and encoding.
 
 
 def test_a_set_with_a_part_missing_is_refused(dumps, tmp_path):
