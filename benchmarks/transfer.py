@@ -37,7 +37,7 @@ class Method(NamedTuple):
 METHODS = {
     "dialogue": Method("dialogue", "conversation", "dialogue"),
     "prose": Method("prose", "prose", "prose"),
-    # Its fine-tuning is given the settings that the others get by default, since they suit it better too.
+    # A lightly trained encoder needs these settings, and `finetune` detects only a contrastive one.
     "paper": Method(
         "the paper's objectives",
         "conversation",

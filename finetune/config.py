@@ -27,7 +27,6 @@ _FEW_TOKENS = 1_000_000_000
 _FEW_ANSWERS_FOR_PAIRS = 100
 # A sheet's held-out rows join for the last third of its run, and then come three times as often as the others.
 CATCHING_UP = 3
-_LIGHT = "a lightly trained encoder"
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,17 @@ def _reduction(config: "FinetuneConfig", facts: Facts) -> Reduction:
 
 
 def _learning_rate(_: "FinetuneConfig", facts: Facts) -> float:
-    narrowest = 1e-3 if facts.is_lightly_trained else 5e-4
-    return float(f"{narrowest * min(1, 128 / facts.width) ** 1.5:.2g}")
+    return float(f"{5e-4 * min(1, 128 / facts.width) ** 1.5:.2g}")
+
+
+def _normalize(config: "FinetuneConfig", facts: Facts) -> bool:
+    has_learnt_cosines = facts.contrastive is not None or (facts.parts.normalizes and not config.head.uses_codes)
+    return config.head.uses_modules and has_learnt_cosines
+
+
+def _code_range(_: "FinetuneConfig", facts: Facts) -> float:
+    # Small codes attend almost evenly, so the model starts near the mean vectors that pre-training has matched.
+    return float(f"{0.1 * math.sqrt(128 / facts.width):.2g}") if facts.contrastive else 8.0
 
 
 def _hard_negatives(config: "FinetuneConfig", _: Facts) -> int:
@@ -136,19 +144,19 @@ ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
         lambda config, facts: config.head.uses_modules and facts.parts.has_modules_for(config.reduction),
     ),
     "normalize": Rule(
-        "true for a bi-encoder whose --init has a Normalize module",
-        lambda config, facts: config.head.uses_modules and not config.head.uses_codes and facts.parts.normalizes,
+        "true for a bi-encoder whose --init has a Normalize module, and for bi and poly after contrastive pre-training",
+        _normalize,
     ),
     "context_prompt": Rule("the query prompt of --init, if it has one", lambda _, facts: facts.parts.prompts[0]),
     "candidate_prompt": Rule("the document prompt of --init, if it has one", lambda _, facts: facts.parts.prompts[1]),
-    "lr": Rule(f"by width: 5e-4 up to 128, 9.6e-5 at 384, 3.4e-5 at 768; twice that for {_LIGHT}", _learning_rate),
+    "lr": Rule("by width: 5e-4 up to 128, 9.6e-5 at 384, 3.4e-5 at 768", _learning_rate),
     # Its one tower has learnt to match the two sides, and two would drift apart.
     "shared_tower": Rule(
         f"true for {', '.join(name for name, head in HEADS.items() if head.defaults['shared_tower'])}, "
         "and after contrastive pre-training",
         lambda config, facts: bool(config.head.defaults["shared_tower"]) or facts.contrastive is not None,
     ),
-    "code_range": Rule(f"8, or 1 for {_LIGHT}", lambda _, facts: 1.0 if facts.is_lightly_trained else 8.0),
+    "code_range": Rule("8; after contrastive pre-training, 0.1 at width 128 and 0.041 at 768", _code_range),
     "hard_negatives": Rule(
         f"{_by_head('hard_negatives')}; 0 for a dual encoder if the data set drew them at random", _hard_negatives
     ),
@@ -171,7 +179,7 @@ DATA_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
     "valid_epochs": Rule("0.5, or as many whole epochs as fit in 10 steps; twice before all_rows_from", _valid_epochs),
     # Where most words come only a few times, the towers would memorise them, and drift apart.
     "freeze_embeddings": Rule(
-        f"true below {FEW_EXAMPLES:,} examples, except for {_LIGHT}",
+        f"true below {FEW_EXAMPLES:,} examples, except for a lightly trained encoder",
         lambda _, facts: facts.examples < FEW_EXAMPLES and not facts.is_lightly_trained,
     ),
     "token_dropout": Rule("0.2 for a sheet, or else 0", lambda config, _: 0.2 if config.faq else 0.0),

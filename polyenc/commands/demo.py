@@ -24,8 +24,8 @@ _HELD_OUT_EVERY = 25
 _CONTEXTS = ("Hi! How are you today?", "What are you studying?", "What is your favorite movie?")
 _SHARD = "--max-tokens 48 --set valid_share=0.02"
 _PRETRAIN = (
-    "dialogue --size tiny --steps 400 --nproc 2 --zero-stage 2 --save-steps 100 "
-    "--set valid_steps=200 --set valid_tokens=10000"
+    "dialogue --size tiny --steps 1000 --nproc 2 --zero-stage 2 --save-steps 100 "
+    "--set valid_steps=500 --set valid_tokens=10000"
 )
 _TASK_EXAMPLES, _TASK_TURNS = 1000, 6
 

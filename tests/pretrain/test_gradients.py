@@ -3,6 +3,8 @@
 With beta1 = 0, Adam's first moment is the clipped gradient that it was given, so a checkpoint shows each step's.
 """
 
+from pathlib import Path
+
 import pytest
 
 from pretrain.objectives import MIXTURES, OBJECTIVES
@@ -30,7 +32,8 @@ CASES = [
     *((3, {"ds_config": layout, "micro_batch_tokens": 10}, SCARCE) for layout in LAYOUTS),
     *((3, {"ds_config": layout, "micro_batch_tokens": 10}, SCARCE | CONTRASTIVE) for layout in ("zero2", "zero3")),
     (2, {"ds_config": "zero2", "micro_batch_tokens": 1000, "activation_checkpointing": True}, CONTRASTIVE),
-    (2, {"ds_config": "zero3", "precision": "fp16"}, CONTRASTIVE),
+    # Its larger gradient overflows at the usual first loss scale, which would skip both steps.
+    (2, {"ds_config": Path(__file__).with_name("zero3-low-loss-scale.json"), "precision": "fp16"}, CONTRASTIVE),
     *(
         (2, {"ds_config": layout, "precision": precision, "micro_batch_tokens": 50}, {"objectives": "alternate"})
         for layout in LAYOUTS + OFFLOADS
@@ -43,7 +46,7 @@ TOLERANCES = {"fp32": 1e-4, "bf16": 0.08, "fp16": 0.01}
 
 
 def name_of(case):
-    return "-".join(map(str, [case[0], *case[1].values(), *case[2].values()]))
+    return "-".join(str(getattr(value, "stem", value)) for value in [case[0], *case[1].values(), *case[2].values()])
 
 
 def kind_of(case):
