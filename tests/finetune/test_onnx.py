@@ -101,6 +101,7 @@ def int8(made_once, tokenizer):
     return folder / "model", folder / "int8"
 
 
+@pytest.mark.slow
 def test_int8_is_close_and_small_and_no_score_depends_on_its_batch(int8):
     model, out = int8
     expected, found = scores(model), scores(out)

@@ -238,6 +238,7 @@ def test_a_strangers_model_cannot_name_code_pickles_or_other_files(trained, smal
     assert Ranker.load(plain).score("cats", REPLIES) == Ranker.load(trained("poly")).score("cats", REPLIES)
 
 
+@pytest.mark.slow
 def test_ranking_imports_neither_the_engine_nor_deepspeed(trained):
     code = "import sys; from polyenc import Ranker; Ranker.load(sys.argv[1]).rank('a', ['b']); print(*sys.modules)"
     ended = subprocess.run(

@@ -37,6 +37,7 @@ def test_a_poly_encoder_learns_the_task(trained):
     )
 
 
+@pytest.mark.slow
 def test_plateau_best_model_and_early_stopping_survive_a_kill(tmp_path, small_encoder, task_files):
     # Validation responses are random, so its loss stalls and its R@1 stops improving.
     rows = list(topic_pairs(30, 2))

@@ -47,6 +47,7 @@ def check_scores(runs):
             assert_close(first, expected, precision)
 
 
+@pytest.mark.slow
 def test_scores_are_the_papers_in_fp16_and_fp32_and_copies_tie(trained):
     on_gpus(1, check_scores, {trained(arch): plain_scores(trained(arch)) for arch in ARCHS})
 

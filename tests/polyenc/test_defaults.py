@@ -131,14 +131,15 @@ def test_fine_tuning_follows_how_its_encoder_was_pretrained():
 
     def resolved(words=""):
         config = planned(f"finetune {words} --train pairs.jsonl --init chat --out o").config
-        return config.shared_tower, config.max_context_tokens, config.lr, config.code_range, config.freeze_embeddings
+        keys = "shared_tower", "max_context_tokens", "normalize", "code_range", "freeze_embeddings"
+        return tuple(getattr(config, key) for key in keys)
 
-    assert resolved() == (True, 2 * pair, 1e-3, 1, False)
-    assert resolved("convai2 --global-batch-size 2") == (False, 360, 5e-5, 1, False)
+    assert resolved() == (True, 2 * pair, True, 0.1, False)
+    assert resolved("convai2 --global-batch-size 2") == (False, 360, True, 1, False)
     edit_json(Path("chat/model/polyenc.json"), lambda origin: origin.update(tokens=10**10))
-    assert resolved() == (True, 2 * pair, 5e-4, 8, True)
+    assert resolved() == (True, 2 * pair, True, 0.1, True)
     edit_json(Path("chat/model/polyenc.json"), lambda origin: origin.update(tokens=1, settings={"encoder": None}))
-    assert resolved() == (True, 360, 5e-4, 8, True)
+    assert resolved() == (True, 360, True, 0.1, True)
 
 
 def test_a_dry_run_names_the_source_of_each_value():

@@ -44,6 +44,7 @@ def test_a_run_keeps_training_when_the_reader_of_its_log_has_left(tmp_path, comm
     assert describe_run(RunFolder(tmp_path), False)["state"] == "finished"
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments_ends_bit_identical(tmp_path, command, unbroken):
     words, rng = command(tmp_path, 24, save_steps=2, keep_checkpoints=1, **KEYS), random.Random(0)
     for target in (0, 1, 4, 9, 14, 19):

@@ -15,6 +15,7 @@ from shards.text.tally import Tally
 from tests.shards.sets import read
 from tests.shards.writers import COMPRESSORS, FORMS, json_lines
 
+pytestmark = pytest.mark.slow
 ROUNDS = int(os.environ.get("POLYENC_FUZZ_ROUNDS", 60))
 SPLINTERS = [
     *(bytes([byte]) for byte in b"\0\xff\xc3\r\n\t\"'\\,;[]{}<>&|"),

@@ -15,6 +15,7 @@ from tests.processes import on_ranks
 from tests.shards.sets import read, texts_of
 from tests.shards.writers import FORMS, dump, page, parquet, workbook
 
+pytestmark = pytest.mark.slow
 MEMORY = 400 * 2**20
 CPU_SECONDS = 20
 

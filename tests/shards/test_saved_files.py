@@ -149,6 +149,7 @@ SENTENCE = WORDS.map(lambda words: f"The {' '.join(words)} ends?")
 @pytest.mark.parametrize("form", ["turns", "messages", "array", "chat-csv", "parquet-chat", "tar-json"])
 @seeded
 @given(documents=st.lists(st.lists(ANY_TURN.filter(str.strip), min_size=2, max_size=4), min_size=1, max_size=4))
+@pytest.mark.slow
 def test_any_turns_come_back(saved, form, documents):
     expected = [[" ".join(unicodedata.normalize("NFC", text).split()) for text in texts] for texts in documents]
     assert texts_of(saved(FORMS[form].content(documents))) == expected

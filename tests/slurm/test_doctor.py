@@ -15,6 +15,7 @@ A100 = RankFacts("n1", "A100", "gpu-1", "bf16", 8, "torch 2.13")
 FAST = AllReduce("nccl", 10**9, 0.01)
 
 
+@pytest.mark.slow
 def test_one_machine(tmp_path):
     report = polyenc("doctor", tmp_path / "runs" / "new").out
     assert re.search(r"^0 .* torch \d.* deepspeed \d", report, re.MULTILINE)
