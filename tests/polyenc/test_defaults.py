@@ -90,7 +90,8 @@ def test_help_shows_no_default_that_a_run_does_not_use(settings, capsys, monkeyp
     for key in shown.keys() - job.given:
         used = getattr(job.config, key)
         if (shown[key] or "").startswith("auto ("):
-            assert job.sources[key] == "rule" or used in (None, [], "auto", False), key
+            follows_the_data = key in ("arch", "faq")  # Only a sheet or a reranker changes them.
+            assert job.sources[key] == "rule" or used in (None, [], "auto") or follows_the_data, key
             assert planned(f"{BARE[settings]} --set {key}=auto").config.model_dump() == job.config.model_dump()
         elif used is None:  # The help may say in words what happens then.
             assert shown[key] is None or " " in shown[key], key

@@ -83,6 +83,8 @@ def test_gradient_norm_and_update_equal_plain_pytorch(case, runs, reference):
     assert content_of(run, STEPS)["updates"] == STEPS
     for key in ("loss", "grad_norm", "lr"):
         assert logged(run, key) == pytest.approx([getattr(step, key) for step in expected], rel=tolerance / 4), key
+    if "precision" in layout and keys == CONTRASTIVE:  # Scores are cosines times 20, which magnifies their rounding.
+        tolerance *= 3
     for number, step in enumerate(expected, 1):
         assert_state_close(state_of(run, number), step.state, tolerance)
 
