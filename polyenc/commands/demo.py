@@ -114,6 +114,7 @@ def _run(args: argparse.Namespace) -> None:
     _run_command("finetune", "--train", task, "--init", bert, "--out", poly, flags=overwrite)
     _run_command("evaluate", poly, "--data", held_out)
     say("\nA model this small, trained for a few minutes, shows the pipeline and not its quality.")
+    say("Pre-training has already matched replies in the same corpus, so here fine-tuning has little to add.")
 
     say("\n5. Indexing the replies that were said twice or more, and ranking them.")
     _run_command("index", poly, train, "--out", index, flags="--min-count 2" + overwrite)
