@@ -1,7 +1,7 @@
 # For conversations: the best that we have found for an encoder that will rank replies.
 # MEASURED means at tiny size, on a few million tokens (docs/benchmarks.md). No larger size has been tried.
 data_kind: conversation
-objectives: contrastive  # GUESS: in one trial it needed a tenth of the tokens of the paper's objectives.
+objectives: contrastive  # MEASURED: far ahead of the paper's objectives at equal tokens, together with the encoder.
 encoder: modernbert      # GUESS: it led BERT in one trial, by about the interval.
 
 schedule: wsd            # GUESS: published as equal to cosine, and a run can be made longer before its decay.

@@ -1,5 +1,5 @@
 # For books and articles: the settings of `dialogue`, in which each sentence finds the one that follows it.
-# They were chosen on conversations, so here each is a GUESS. docs/benchmarks.md compares the two at tiny size.
+# They were chosen on conversations, so here each is a GUESS.
 data_kind: prose
 objectives: contrastive  # GUESS. For shards made with --long-texts, --set objectives=mlm is the usual choice.
 encoder: modernbert      # GUESS: it led BERT in one trial, by about the interval.

@@ -11,7 +11,7 @@ import openpyxl
 import pytest
 
 from polyenc.cli import parse
-from tests.corpora import TOPICS, sentence, topic_pairs
+from tests.corpora import TOPICS, sentence, topic_pairs, write_conversations, write_lines
 from tests.processes import polyenc
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +40,9 @@ def users_folder(tmp_path, monkeypatch):
         for number, topic in enumerate(TOPICS * 2):
             rows += [[number, "customer", f"{sentence(rng, topic)} me@example.org"], [number, "agent", f"our {topic}"]]
         csv.writer(file).writerows(rows)
+    (tmp_path / "polyenc-demo").mkdir()
+    write_conversations(tmp_path / "polyenc-demo/train.jsonl", 100)
+    write_lines(tmp_path / "polyenc-demo/task.jsonl", topic_pairs(80))
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -51,6 +54,8 @@ def run_page(page, encoder):
         words = [str(encoder) if word == "google-bert/bert-base-uncased" else word for word in words]
         if words[0] == "finetune":
             words += ["--steps", "2", "--global-batch-size", "4", *([] if "--init" in words else ["--init", encoder])]
+        if words[:2] == ["pretrain", "dialogue"]:
+            words += ["--steps", "2", "--global-batch-tokens", "512"]
         ended = polyenc(*words, stdin="we like cats\n")
         if words[0] == "rank":
             assert json.loads(ended.out)["results"]
@@ -62,7 +67,7 @@ def run_page(page, encoder):
 def test_a_new_user_can_follow_the_page(page, users_folder, small_encoder, capsys):
     run_page(page, small_encoder)
     assert set(re.findall(r"\w+", capsys.readouterr().out)) & set(TOPICS)
-    assert (users_folder / "faq/model/polyenc.json").exists()
+    assert (users_folder / ("runs/ranker" if page == "README.md" else "faq") / "model/polyenc.json").exists()
     assert not [path for path in users_folder.rglob("*.jsonl") if "example.org" in path.read_text()]
 
 
