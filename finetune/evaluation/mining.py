@@ -1,7 +1,6 @@
 """Hard negatives: the wrong candidates that a model likes best."""
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -36,7 +35,7 @@ def default_search_share(model: DualEncoder, contexts: ContextVectors, candidate
     work = _RESCORED if scoring.per_token else max(_SCANNED_TOGETHER // contexts.vectors.shape[1], _SCANNED_BY_EACH)
     if not scoring.can_approximate or candidates <= work * (_GPU_SPEEDUP if model.device.type == "cuda" else 1):
         return 1
-    return math.sqrt(work / candidates) if scoring.per_token else work / candidates
+    return work / candidates
 
 
 def with_hard_negatives(

@@ -93,8 +93,8 @@ class TokenClusters:
     def search(
         self, scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int, fraction: float
     ) -> Best:
-        """The square of `fraction` is the part of the candidates that is scored exactly."""
-        count = max(_FEWEST_PROPOSALS, 4 * top, math.ceil(fraction**2 * len(candidates)))
+        """`fraction` of the candidates is scored exactly."""
+        count = max(_FEWEST_PROPOSALS, 4 * top, math.ceil(fraction * len(candidates)))
         if count >= len(candidates):
             return exact_search(scoring, contexts, candidates, top)
         found = []
