@@ -22,6 +22,19 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: order.index(item.path.parent.name) if item.path.parent.name in order else len(order))
 
 
+@pytest.fixture
+def saved(tmp_path):
+    """Write text or bytes to a file. The default name says nothing about its format."""
+
+    def save(content, name="input"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
 @pytest.fixture(scope="session")
 def samples():
     """The folder of real samples."""

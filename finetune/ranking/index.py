@@ -97,7 +97,17 @@ class Index:
         return len(self._records)
 
     def __repr__(self) -> str:
-        return f"<Index of {len(self):,} candidates, {self.name}>"
+        return f"<Index of {self.contents}, {self.name}>"
+
+    @property
+    def candidate_count(self) -> int:
+        """Unlike its length, this leaves out a sheet's stored questions."""
+        return self.sheet.answers if self.sheet else len(self)
+
+    @property
+    def contents(self) -> str:
+        questions = len(self) - self.candidate_count
+        return f"{self.candidate_count:,} candidates" + (f" and {questions:,} stored questions" if questions else "")
 
     @classmethod
     def of(cls, candidates: Mapping[Id, str], vectors: HostVectors | None, model: str, approximate: bool) -> Self:

@@ -105,7 +105,7 @@ def write_index(
     if approximate:
         check_approximate(stored)
     if earlier and earlier.holds(candidates, approximate):
-        log(f"{out} is already up to date, with {len(earlier):,} candidates.")
+        log(f"{out} is already up to date, with {earlier.contents}.")
         return
     known = {text: row for row, text in enumerate(earlier.texts())} if earlier else {}
     texts, kept = list(candidates.values()), work_folder(out, "encoded")
@@ -120,9 +120,11 @@ def write_index(
             known_vectors = earlier.vectors if earlier else None
             written = _write_vectors(_blocks(stored, texts, sources, known_vectors, kept), folder / VECTORS_FILE)
             vectors = written if stored.model.scoring.per_token else written.values
-            Index.of(candidates, vectors, stored.fingerprint, approximate).seal(folder)
+            index = Index.of(candidates, vectors, stored.fingerprint, approximate)
+            index.seal(folder)
     else:
-        Index.of(candidates, None, stored.fingerprint, approximate).save(out)
+        index = Index.of(candidates, None, stored.fingerprint, approximate)
+        index.save(out)
     shutil.rmtree(kept, ignore_errors=True)
     old = int((sources >= 0).sum())
-    log(f"{out}: {len(texts):,} candidates; {len(texts) - old:,} encoded, {old:,} kept, {len(known) - old:,} removed.")
+    log(f"{out}: {index.contents}; {len(texts) - old:,} encoded, {old:,} kept, {len(known) - old:,} removed.")

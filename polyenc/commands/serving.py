@@ -69,7 +69,7 @@ def _run(args: argparse.Namespace) -> None:
 
         live = LiveIndex(args.index, lambda index: rank(index, [["hello"]], 1))
         batcher = Batcher(lambda contexts, top: rank(live.index, contexts, top), config.max_batch, config.max_waiting)
-        log(f"Ranking {len(live.index):,} candidates. Open the URL in a browser, or POST to /rank. Ctrl-C stops it.")
+        log(f"Ranking {live.index.contents}. Open the URL in a browser, or POST to /rank. Ctrl-C stops it.")
         app = build_app(batcher, live, clean, config, token, local)
         run_until_stopped(app, listener, config.stop_seconds, args.verbose)
 

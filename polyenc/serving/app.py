@@ -167,7 +167,7 @@ def build_app(
     @app.get("/health")
     async def health() -> Health:
         """Answers once the model is ready."""
-        return Health(candidates=len(live.index), index_is_current=live.is_current)
+        return Health(candidates=live.index.candidate_count, index_is_current=live.is_current)
 
     @app.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:

@@ -48,7 +48,7 @@ class LiveIndex:
             return
         self.index, self.is_current, self._seen = index, problem is None, version
         if problem is None:
-            log(f"Reloaded {self._folder}: {len(index):,} candidates.")
+            log(f"Reloaded {self._folder}: {index.contents}.")
         else:
             warn(f"The earlier index stays in use. {problem}")
 

@@ -120,7 +120,9 @@ def test_an_answer_comes_once_with_the_log_sum_exp_of_its_texts(tmp_path, faq, s
     ):
         assert ranker.rank(query, candidates, top=1)[0].question == results[0].question
     edited = write_sheet(tmp_path / "edited.csv", [*rows, ("a new one on cats", answer_to("cats"), "/new")])
-    assert "1 encoded" in polyenc("index", faq, edited, "--out", tmp_path / "index").err
+    questions = len(read_candidates(edited).questions)
+    expected = f"{len(KNOWN)} candidates and {questions} stored questions; 1 encoded"
+    assert expected in polyenc("index", faq, edited, "--out", tmp_path / "index").err
 
 
 def test_evaluate_measures_what_rank_serves(tmp_path, faq, sheet):

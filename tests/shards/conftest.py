@@ -3,19 +3,6 @@ import pytest
 from tests.shards.sets import build, small_blocks
 
 
-@pytest.fixture
-def saved(tmp_path):
-    """Write text or bytes to a file. The default name says nothing about its format."""
-
-    def save(content, name="input"):
-        path = tmp_path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return save
-
-
 @pytest.fixture(scope="session")
 def finished_set(tmp_path_factory, conversations):
     """Several tars of several blocks. Copy it before changing it."""
