@@ -81,6 +81,7 @@ def train_setfit(folder, init, seed, steps, lr):
 
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
+    from sklearn.linear_model import LogisticRegressionCV
 
     def columns(name):
         examples = [own for own in read_examples(f"{folder}/{name}.csv", TaskOptions(), TEST) if own.responses]
@@ -90,7 +91,10 @@ def train_setfit(folder, init, seed, steps, lr):
     # With num_iterations, half of the pairs are positives, and they are drawn without listing all of them first.
     settings = {"max_steps": int(steps), "body_learning_rate": float(lr), "seed": int(seed), "num_iterations": 20}
     arguments = TrainingArguments(f"{folder}/setfit", save_strategy="no", report_to="none", **settings)
-    trainer = Trainer(SetFitModel.from_pretrained(init), arguments, Dataset.from_dict(columns("train")))
+    model = SetFitModel.from_pretrained(init)
+    # On unit vectors, its default classifier is regularised too strongly for many answers.
+    model.model_head = LogisticRegressionCV(Cs=[1, 10, 100, 1000], cv=3, scoring="neg_log_loss", max_iter=1000)
+    trainer = Trainer(model, arguments, Dataset.from_dict(columns("train")))
     trainer.train()
     seconds, test = time.process_time(), columns("test")
     hits = [found == label for found, label in zip(trainer.model.predict(test["text"]), test["label"], strict=True)]
