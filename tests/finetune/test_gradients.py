@@ -196,20 +196,24 @@ def compare_with_plain(cases, precision="fp32", ds_config=None):
 
 
 CASES = {
-    1: [(head, 1, micro, 7) for head in HEADS for micro in (WHOLE, CACHED)],
-    2: [
-        *itertools.product(MAIN_HEADS, range(4), (WHOLE, CACHED), [7]),
+    (1, "all heads"): [(head, 1, micro, 7) for head in HEADS for micro in (WHOLE, CACHED)],
+    (2, "cached"): list(itertools.product(MAIN_HEADS, range(4), [CACHED], [7])),
+    (2, "the rest"): [
+        *itertools.product(MAIN_HEADS, range(4), [WHOLE], [7]),
         *((head, stage, CACHED, 7) for head in HEADS if head not in MAIN_HEADS for stage in (2, 3)),
     ],
     # With two examples, one of three ranks has nothing. At 90 tokens some of a cross-encoder's examples share a pass.
-    3: [*itertools.product(MAIN_HEADS, (2, 3), [CACHED], [2]), ("cross", 3, 90, 7), ("poly", 1, CACHED, 7)],
+    (3, "uneven"): [*itertools.product(MAIN_HEADS, (2, 3), [CACHED], [2]), ("cross", 3, 90, 7), ("poly", 1, CACHED, 7)],
 }
+SLOW = {(2, "the rest"), (3, "uneven")}
 
 
-@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
-def test_gradient_norm_and_loss_equal_the_plain_models(ranks):
-    errors = on_ranks(ranks, compare_with_plain, CASES[ranks])[0]
-    assert len(errors) == len(CASES[ranks])
+@pytest.mark.parametrize(
+    ("ranks", "group"), [pytest.param(*key, marks=pytest.mark.slow) if key in SLOW else key for key in CASES]
+)
+def test_gradient_norm_and_loss_equal_the_plain_models(ranks, group):
+    errors = on_ranks(ranks, compare_with_plain, CASES[ranks, group])[0]
+    assert len(errors) == len(CASES[ranks, group])
     assert {case: error for case, error in errors.items() if not error < 1e-4} == {}
 
 

@@ -114,6 +114,7 @@ def test_int8_is_close_and_small_and_no_score_depends_on_its_batch(int8):
         Ranker.load(out).rank("a", Ranker.load(model).index(REPLIES))
 
 
+@pytest.mark.slow
 def test_an_export_is_not_replaced_unasked_and_damage_is_named(int8, tokenizer, tmp_path):
     model, out = int8[0], shutil.copytree(int8[1], tmp_path / "moved")
     convert(model, "model", "onnx-int8", out, False)
@@ -133,6 +134,7 @@ def test_an_export_is_not_replaced_unasked_and_damage_is_named(int8, tokenizer, 
         load_model(out)
 
 
+@pytest.mark.slow
 def test_without_the_extra_the_message_says_what_to_install(int8, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     command, args = parse(["export", str(int8[0]), "--to", "onnx", "--out", str(tmp_path / "out")])

@@ -29,7 +29,8 @@ def with_overflow_in_step_2(commands):
         return [main(list(map(str, words))) for words in commands]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_an_overflow_skips_the_step_in_fp16_and_stops_the_run_in_bf16(ranks, tmp_path, command):
     (tmp_path / "fp16.json").write_text(json.dumps({"fp16": {"initial_scale_power": 8, "hysteresis": 1}}))
     keys = {"fp16": {"ds_config": tmp_path / "fp16.json"}, "bf16": {}}
