@@ -109,7 +109,7 @@ def plot(recalls, bm25, path):
     axes.set(xscale="log", xlabel="Pre-training tokens", ylabel="R@1 of 20 after fine-tuning (%)", ylim=(0, None))
     axes.set_xticks(ticks, [f"{millions:g}M" for millions in ticks])
     axes.minorticks_off()
-    axes.legend(loc="lower right")
+    axes.figure.legend(loc="outside upper center", ncols=4, frameon=False)
     axes.figure.savefig(path, dpi=130)
 
 
