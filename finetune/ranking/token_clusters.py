@@ -1,7 +1,8 @@
 """Approximate search among token vectors, after PLAID (Santhanam et al. 2022).
 
 Each token stands for its cluster's centre. A context is then scored against a few thousand centres, a candidate's score
-is estimated by a weighted sum of those, and only the best estimates are scored exactly.
+is estimated by a weighted sum of those, and only the best estimates are scored exactly. A candidate whose tokens lie far
+from their centres, as rare words do, may score much more than its estimate, and gets the benefit of the doubt.
 """
 
 import math
@@ -25,19 +26,21 @@ from polyenc_core.draws import key_of, permutation
 
 _SAMPLES_PER_CLUSTER, _SAMPLE_SEED = 32, 0
 _FEWEST_PROPOSALS = 256
-_ASSIGNED_AT_ONCE = 65_536
+_ASSIGNED_AT_ONCE = 512
+# How much of a candidate's spread is added to its estimate. Chosen on ConvAI2's training contexts.
+_OPTIMISM = 0.4
 _ESTIMATES_AT_ONCE = 2**23
-_ARRAYS = ("centroids", "nearest", "norms")
+_ARRAYS = ("centroids", "nearest", "norms", "spreads")
 
 
 def _cluster_count(tokens: int) -> int:
     return min(tokens, 2 * math.isqrt(tokens))
 
 
-def _directions(vectors: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _directions(vectors: NDArray[Any]) -> tuple[Tensor, Tensor]:
     """Unit vectors, and the norms."""
     rows = torch.from_numpy(vectors).float()
-    return functional.normalize(rows).numpy(), rows.norm(dim=1).numpy()
+    return functional.normalize(rows), rows.norm(dim=1)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class TokenClusters:
     centroids: NDArray[Any]  # [clusters, width]
     nearest: NDArray[Any]  # [tokens]: each one's cluster.
     norms: NDArray[Any]  # [tokens]
+    spreads: NDArray[Any]  # [candidates]: the root of the summed squares of what the centres miss of their tokens.
     bounds: Ints  # [candidates + 1]
 
     @classmethod
@@ -55,12 +59,15 @@ class TokenClusters:
         count = _cluster_count(tokens)
         drawn = permutation(key_of(_SAMPLE_SEED), tokens)[: count * _SAMPLES_PER_CLUSTER]
         means = faiss.Kmeans(width, count, niter=6, seed=0, spherical=True, min_points_per_centroid=1)
-        means.train(_directions(vectors.values[np.sort(drawn)])[0])
-        nearest, norms = np.empty(tokens, np.int32), np.empty(tokens, np.float32)
+        means.train(_directions(vectors.values[np.sort(drawn)])[0].numpy())
+        centroids = torch.from_numpy(np.asarray(means.centroids))
+        nearest, norms, cosines = torch.empty(tokens, dtype=torch.int32), torch.empty(tokens), torch.empty(tokens)
         for block in slices(tokens, _ASSIGNED_AT_ONCE):
             directions, norms[block] = _directions(vectors.values[block])
-            nearest[block] = means.index.search(directions, 1)[1][:, 0]
-        return cls(np.asarray(means.centroids), nearest, norms, vectors.bounds)
+            cosines[block], nearest[block] = (directions @ centroids.T).max(1)
+        missed = norms.square() * (1 - cosines.square()).clamp(min=0)
+        spreads = TokenVectors.of(missed, vectors.lengths).sum_by_text(missed).sqrt()
+        return cls(centroids.numpy(), nearest.numpy(), norms.numpy(), spreads.numpy(), vectors.bounds)
 
     def save(self, folder: Path) -> None:
         for name in _ARRAYS:
@@ -68,16 +75,17 @@ class TokenClusters:
 
     @classmethod
     def open(cls, folder: Path, vectors: Ragged) -> Self:
-        centroids, nearest, norms = (mapped(folder / f"{name}.npy") for name in _ARRAYS)
+        centroids, nearest, norms, spreads = (mapped(folder / f"{name}.npy") for name in _ARRAYS)
         tokens, width = vectors.values.shape
         if (
             not is_array_of(centroids, np.float32, _cluster_count(tokens), width)
             or not (is_array_of(nearest, np.int32, tokens) and is_array_of(norms, np.float32, tokens))
-            or not (np.isfinite(centroids).all() and np.isfinite(norms).all())
+            or not is_array_of(spreads, np.float32, len(vectors))
+            or not all(np.isfinite(array).all() for array in (centroids, norms, spreads))
             or not 0 <= nearest.min() <= nearest.max() < len(centroids)
         ):
             raise ValueError("its clusters do not match its texts")
-        return cls(centroids, nearest, norms, vectors.bounds)
+        return cls(centroids, nearest, norms, spreads, vectors.bounds)
 
     @cached_property
     def _centres(self) -> TokenVectors:
@@ -88,7 +96,9 @@ class TokenClusters:
         """[contexts, candidates], on the CPU."""
         by_cluster = scoring.scores(contexts, self._centres.to(contexts.vectors.device)).T.cpu().contiguous()
         nearest, starts, norms = map(torch.from_numpy, (self.nearest, self.bounds[:-1], self.norms))
-        return functional.embedding_bag(nearest, by_cluster, starts, mode="sum", per_sample_weights=norms).T
+        sums: Tensor = functional.embedding_bag(nearest, by_cluster, starts, mode="sum", per_sample_weights=norms).T
+        scales = contexts.vectors[:, 0].norm(dim=1, keepdim=True).cpu()
+        return sums + _OPTIMISM * scales * torch.from_numpy(self.spreads)
 
     def search(
         self, scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int, fraction: float

@@ -12,6 +12,7 @@ from finetune.ranking import indexing, search, vectors
 from finetune.ranking.heads import HEADS
 from finetune.ranking.heads.head import ContextVectors
 from finetune.ranking.stored import load_model
+from finetune.ranking.token_clusters import TokenClusters
 from polyenc import Index, Ranker, UserError
 from pretrain.engine.saving.run_folder import read_log
 from tests.finetune.test_ranker import CONTEXTS, REPLIES, plain_scores
@@ -53,6 +54,22 @@ def test_both_searches_find_the_plain_best(monkeypatch, tmp_path):
     assert scored == [600] * 3
 
 
+def test_a_candidates_spread_is_what_the_centres_miss():
+    _, stored, _ = made_up(300)
+    clusters, rows = TokenClusters.of(stored), torch.from_numpy(stored.values).float()
+    centroids = torch.from_numpy(clusters.centroids)
+    centres = centroids[(rows @ centroids.T).argmax(1)]
+    missed = rows - (rows * centres).sum(1, keepdim=True) * centres
+    assert np.allclose(clusters.spreads, [own.norm() for own in missed.split(stored.lengths.tolist())], atol=1e-3)
+
+
+def test_a_rare_word_is_found_though_its_centre_scores_no_more_than_the_others():
+    rows = np.float32([[1, 0]] * 999 + [[0.6, 0.7]])
+    stored, context = Ragged.of(rows, [1] * 1000), ContextVectors(torch.tensor([[[0.6, 0.8]]]), torch.tensor([1]))
+    clusters = TokenClusters(rows[:1], np.zeros(1000, np.int32), np.hypot(*rows.T), rows[:, 1].copy(), stored.bounds)
+    assert clusters.search(LATE, context, vectors.from_host(stored), 1, 0.01).rows.tolist() == [[999]]
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -63,6 +80,7 @@ def test_both_searches_find_the_plain_best(monkeypatch, tmp_path):
         ("nearest", lambda array: array + 1000),
         ("nearest", lambda array: array - 1),
         ("norms", lambda array: array * np.nan),
+        ("spreads", lambda array: array * np.nan),
         ("centroids", lambda array: array.T.copy()),
     ],
 )
