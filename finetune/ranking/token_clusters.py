@@ -1,8 +1,8 @@
 """Approximate search among token vectors, after PLAID (Santhanam et al. 2022).
 
 Each token stands for its cluster's centre. A context is then scored against a few thousand centres, a candidate's score
-is estimated by a weighted sum of those, and only the best estimates are scored exactly. A candidate whose tokens lie far
-from their centres, as rare words do, may score much more than its estimate, and gets the benefit of the doubt.
+is estimated by a weighted sum of those, and only the best estimates are scored exactly. A candidate whose tokens lie
+far from their centres, as rare words do, may score much more than its estimate, and gets the benefit of the doubt.
 """
 
 import math
