@@ -96,8 +96,8 @@ class TokenClusters:
         """[contexts, candidates], on the CPU."""
         by_cluster = scoring.scores(contexts, self._centres.to(contexts.vectors.device)).T.cpu().contiguous()
         nearest, starts, norms = map(torch.from_numpy, (self.nearest, self.bounds[:-1], self.norms))
-        sums: Tensor = functional.embedding_bag(nearest, by_cluster, starts, mode="sum", per_sample_weights=norms).T
-        scales = contexts.vectors[:, 0].norm(dim=1, keepdim=True).cpu()
+        sums = functional.embedding_bag(nearest, by_cluster, starts, mode="sum", per_sample_weights=norms).T
+        scales: Tensor = contexts.vectors[:, 0].norm(dim=1, keepdim=True).cpu()
         return sums + _OPTIMISM * scales * torch.from_numpy(self.spreads)
 
     def search(
