@@ -17,8 +17,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: setup
 	$(BIN)/polyenc demo
 
+# The workers share the cores, so a second thread in each would only spin.
 test: setup
-	$(BIN)/python -m pytest -m 'not slow' $(PARALLEL)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not slow' $(PARALLEL)
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow $(PARALLEL)
