@@ -146,6 +146,19 @@ def test_a_broken_data_network_ends_the_job_though_all_ranks_answer(hosts):
     assert "GLOO_SOCKET_IFNAME" in children[0].read("err")
 
 
+def _last_data_never_reaches_rank_2():
+    with Ranks.join(find_placement(), SECONDS / 60) as joined:
+        if joined.rank == 2:
+            exchange = torch.distributed.all_reduce
+            torch.distributed.all_reduce = lambda *args, **options: (exchange(*args, **options), time.sleep(TIME_LIMIT))
+        for _ in range(2):
+            joined.gather_numbers([1])
+
+
+def test_a_rank_that_waits_for_data_is_not_called_stuck_when_the_others_have_gone_on(hosts):
+    assert_gave_up(hosts.start(_last_data_never_reaches_rank_2), "data, though all ranks have sent theirs")
+
+
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
 @pytest.mark.parametrize(("victim", "name"), [(2, "rank 2 on beta"), (0, "rank 0 on alpha")])
 def test_a_frozen_or_dead_rank_is_named_even_during_work_on_rank_0(victim, name, number, hosts):

@@ -191,10 +191,12 @@ class Heartbeat:
         if is_alone:
             working = f"{_name_with_hosts([0], beats)} to finish work that it does alone. This has no time limit."
             return self._judge(stalled, BEHIND_SECONDS, working)[0], False
-        if len(behind) == len(beats):
+        # A network that fails within a collective may let some ranks finish it. Those left in it are not the cause.
+        late = [rank for rank in behind if not beats[rank].is_waiting]
+        if not late or len(behind) == len(beats):
             return self._judge(stalled, SILENT_SECONDS, f"data, though all ranks have sent theirs. {NETWORK_ADVICE}")
-        stuck = f"{_name_with_hosts(behind, beats)} to catch up. A process is alive, but slow or stuck."
-        return self._judge(stalled, BEHIND_SECONDS, stuck)
+        cause = "A process is alive, but slow or stuck, or the network holds up its gradients."
+        return self._judge(stalled, BEHIND_SECONDS, f"{_name_with_hosts(late, beats)} to catch up. {cause}")
 
     def _watch(self, meeting_point: str, signals: Callable[[], list[int]]) -> None:
         reported, reported_at = "", -float(SILENT_SECONDS)
