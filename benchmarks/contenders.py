@@ -134,7 +134,7 @@ def trainer_loop(gate, model_config, batches, precision, compiles):
     import torch
     import transformers as hf
 
-    from pretrain.pretraining_model import starting_model
+    from pretrain.starting_model import starting_model
 
     class Pause(hf.TrainerCallback):
         def on_train_begin(self, *_, **__):

@@ -118,7 +118,7 @@ def show_profile(turn):
 
 def speed(args, device, folder):
     from pretrain.engine.zero.engine import DTYPES, zero_config_on
-    from pretrain.pretraining_model import write_model_config
+    from pretrain.starting_model import write_model_config
 
     shards = ShardSet(args.data)
     config = PretrainConfig(data=[args.data], encoder=args.encoder, size=args.size or "base", **RECIPES[args.encoder])

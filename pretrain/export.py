@@ -9,7 +9,7 @@ from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.formats import ENCODER
 from pretrain.model.model_files import TEXT_LENGTH_FILE
 from pretrain.model_card import provenance, save_with_tokenizer, write_card
-from pretrain.pretraining_model import starting_model
+from pretrain.starting_model import starting_model
 
 _USE = """from transformers import AutoModel, AutoTokenizer
 

@@ -166,7 +166,8 @@ class PretrainJob(Job):
             )
 
     def describe(self) -> tuple[ModelShape, list[tuple[str, object]]]:
-        from pretrain.pretraining_model import model_config_of, shape_of
+        from pretrain.pretraining_model import shape_of
+        from pretrain.starting_model import model_config_of
 
         sets = open_sets(self.config)
         self._warn_of_mismatches(sets)
@@ -189,7 +190,7 @@ class PretrainJob(Job):
         _check_positions(sets, json.loads((parent.model_config / "config.json").read_bytes()), str(parent.path))
 
     def prepare(self, run: RunFolder) -> None:
-        from pretrain.pretraining_model import write_model_config
+        from pretrain.starting_model import write_model_config
 
         sets = open_sets(self.config)
         self._warn_of_mismatches(sets)

@@ -19,8 +19,9 @@ from pretrain.in_batch import split_pairs, symmetric_loss
 from pretrain.model.encoder import training_flops, tune_for_training
 from pretrain.model.packing import chunks_needed, split_by_length
 from pretrain.objectives import OBJECTIVES, cycle_of, in_every_pass, splits_pairs, trained_by
-from pretrain.pretraining_model import PretrainingInputs, PretrainingModel, shape_of, starting_model
+from pretrain.pretraining_model import PretrainingInputs, PretrainingModel, shape_of
 from pretrain.probe import Probe
+from pretrain.starting_model import starting_model
 from shards.stream.batches import NOT_MASKED, Cursor, PairBatch, PairStream
 from shards.stream.masking import Masking
 

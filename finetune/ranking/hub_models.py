@@ -17,7 +17,7 @@ from finetune.ranking.trained_parts import TrainedParts, encoder_width, own_toke
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, fingerprint, sha256_of
 from pretrain.formats import ENCODER
-from pretrain.model.encoder import load_pretrained
+from pretrain.model.loading import load_pretrained
 from pretrain.model.model_files import check_vocabulary, model_fingerprint, read_encoder_config, usable_positions
 from shards.tokenizer import TextTokenizer
 

@@ -21,7 +21,7 @@ from polyenc_core.console import warn
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import fingerprint, sha256_of
 from pretrain.devices import default_device
-from pretrain.model.encoder import load_pretrained
+from pretrain.model.loading import load_pretrained
 from pretrain.model.model_files import usable_positions
 from shards.locating import locate_model
 from shards.tokenizer import TextTokenizer

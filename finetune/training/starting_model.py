@@ -27,7 +27,8 @@ from polyenc_core.draws import key_of, permutation
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import new_folder, write_json
 from pretrain.engine.job import ModelShape
-from pretrain.model.encoder import load_pretrained, set_dropout
+from pretrain.model.encoder import set_dropout
+from pretrain.model.loading import load_pretrained
 from pretrain.model.model_files import usable_positions
 from shards.tokenizer import TextTokenizer
 

@@ -1,0 +1,72 @@
+"""What a pre-training run starts from: the model's config, and its weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import nn
+
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError
+from polyenc_core.storage import Json, new_folder, write_json
+from pretrain.architecture import new_model_config
+from pretrain.config import PretrainConfig
+from pretrain.model.encoder import set_dropout
+from pretrain.model.encoders import pretraining_for
+from pretrain.model.loading import load_pretrained
+from pretrain.model.model_files import TEXT_LENGTH_FILE, usable_positions
+from pretrain.objectives import splits_pairs
+from shards.locating import locate_model
+from shards.shard_set import ShardSet
+
+
+def pretraining_class(model_config: Json) -> Any:
+    return getattr(transformers, pretraining_for(model_config).model_class)
+
+
+def _stored_config(folder: Path) -> Any:
+    # transformers would take a file that is out of reach for absent, and give BERT-base's defaults.
+    values = json.loads((folder / "config.json").read_bytes())
+    return pretraining_class(values).config_class.from_dict(values)
+
+
+def model_config_of(config: PretrainConfig, sets: list[ShardSet]) -> Any:
+    if config.init:
+        model_config = _stored_config(locate_model(config.init))
+    else:
+        values = new_model_config(config, sets)
+        model_config = pretraining_class(values).config_class.from_dict(values)
+    set_dropout(model_config, *config.dropouts)
+    return model_config
+
+
+def write_model_config(folder: Path, config: PretrainConfig, sets: list[ShardSet]) -> None:
+    model_config = model_config_of(config, sets)
+    with new_folder(folder) as aside:
+        model_config.save_pretrained(aside)
+        values = model_config.to_dict()
+        sets[0].tokenizer.save(aside, usable_positions(values), with_segments="type_vocab_size" in values)
+        if splits_pairs(config.objectives):
+            write_json(aside / TEXT_LENGTH_FILE, {"max_seq_length": max(shard_set.max_tokens for shard_set in sets)})
+
+
+def starting_model(
+    config_folder: Path, init: str | None = None, announce: bool = False, embedding_std: float | None = None
+) -> Any:
+    """Hugging Face's own pre-training model, with random weights or those of `init`."""
+    model_config = _stored_config(config_folder)
+    model_class = pretraining_class(model_config.to_dict())
+    if init is None:
+        model = model_class(model_config)
+        if embedding_std:
+            nn.init.normal_(model.get_input_embeddings().weight, std=embedding_std)
+        return model
+    model, missing = load_pretrained(model_class, locate_model(init), config=model_config)
+    encoder = f"{model.base_model_prefix}."
+    if lost := sorted(name for name in missing if name.startswith(encoder) and ".pooler." not in name):
+        raise UserError(f"--init {init} lacks weights of the encoder, such as {lost[0]}. Choose a whole encoder.")
+    if missing and announce:
+        heads = sorted({".".join(name.split(".")[:2]) for name in missing})
+        warn(f"{init} has no {', '.join(heads)}, which start from scratch.")
+    return model
