@@ -78,6 +78,8 @@ class _Handler(BaseHTTPRequestHandler):
         asked = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(\w+)/\w+/?(.*)", unquote(urlsplit(self.path).path))
         if not asked or (files := self.server.repositories.get(asked[1])) is None:
             return self._answer({"error": "Not found"}, 404)
+        if asked[3] not in files if asked[2] == "resolve" else not self.server.lists_files:
+            return self._answer({"error": "Not found"}, 404)
         hashes = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
         if asked[2] == "revision":
             return self._answer({"id": asked[1], "sha": _COMMIT})
@@ -93,6 +95,7 @@ def mock_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         hub.repositories, hub.visibility, hub.large_files, hub.commit_status = {}, {}, {}, 200
+        hub.lists_files = True
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub
