@@ -20,12 +20,13 @@ from finetune.starting_point import FROM_INIT, StartingPoint
 from finetune.tasks.shape import TaskShape
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, fingerprint, replacing, write_json
+from polyenc_core.fingerprints import content_fingerprint, fingerprint
+from polyenc_core.storage import Json, replacing, write_json
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import RULE, STORED, Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.model_files import check_vocabulary, usable_positions
-from shards.text.inputs import content_fingerprint, expand_inputs
+from shards.text.inputs import expand_inputs
 from shards.text.opening import read_head
 from shards.tokenizer import TextTokenizer
 

@@ -1,6 +1,5 @@
 """Folders that describe themselves in JSON, and appear whole or not at all."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -12,6 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from polyenc_core.errors import TransientError, UserError, reading, writing
+from polyenc_core.fingerprints import fingerprint as fingerprint
+from polyenc_core.fingerprints import sha256_of as sha256_of
 from polyenc_core.lease import Lease
 from polyenc_core.retries import retrying
 
@@ -19,16 +20,6 @@ Json = dict[str, Any]
 T = TypeVar("T")
 _PUBLISH_SECONDS = 10
 _JOURNAL = ".polyenc-replacing"
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def fingerprint(value: object) -> str:
-    """A short name for any JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def flush_to_disk(path: Path) -> None:

@@ -78,6 +78,9 @@ class ObjectStore:
     def read(self, name: str) -> bytes | None:
         return self._call("read", name, lambda system, path: bytes(system.cat_file(path)), None)
 
+    def modified(self, name: str) -> float:
+        return self._call("read", name, lambda system, path: float(system.modified(path).timestamp()))
+
     def write(self, name: str, content: bytes) -> None:
         self._call("write", name, lambda system, path: system.pipe_file(path, content))
 

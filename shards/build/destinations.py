@@ -35,6 +35,9 @@ class Folder:
     def is_finished(self) -> bool:
         return SHARDS.is_at(self.path)
 
+    def finished_at(self) -> float:
+        return (self.path / SHARDS.marker).stat().st_mtime
+
     def try_writing(self) -> None:
         """`check` has seen the permissions."""
 
@@ -60,6 +63,9 @@ class Remote:
 
     def is_finished(self) -> bool:
         return self._store.read(SHARDS.marker) is not None
+
+    def finished_at(self) -> float:
+        return self._store.modified(SHARDS.marker)
 
     def try_writing(self) -> None:
         """A key that may only read should not show after hours of work."""

@@ -4,19 +4,21 @@ import dataclasses
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, Self
 
 from polyenc_core.console import ProgressBar, log, warn
 from polyenc_core.errors import UserError
+from polyenc_core.fingerprints import change_stamp, content_fingerprint, fingerprint, sampled_fingerprint
 from polyenc_core.settings import differences
-from polyenc_core.storage import Json, fingerprint
+from polyenc_core.storage import Json
 from shards.config import CorpusOptions
 from shards.readers import READERS, detect_format
-from shards.text.inputs import InputFile, content_fingerprint, expand_inputs
+from shards.text.inputs import InputFile, expand_inputs
 from shards.text.opening import is_compressed
 from shards.text.splits import DOCUMENTS, TRAIN
 from shards.text.tally import Account, report_columns
@@ -30,6 +32,7 @@ ASSUMED_COMPRESSION = 5
 MAX_SOURCES_PER_FORMAT = 16
 # Of each source, so many files are checked when the build is planned, and the others when they are read.
 CHECKED_FILES = 20
+_HASHED_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,20 @@ class Input:
     path: str
     format: str
     bytes: int
-    fingerprint: str
     unpacked_bytes: int  # An estimate.
+    fingerprint: str = ""
+    # The file's `change_stamp` when it was hashed.
+    stamp: str | None = None
     source: str = ""
+
+    @property
+    def is_untouched(self) -> bool:
+        return self.stamp is not None and self.stamp == change_stamp(Path(self.path))
 
     def check_unchanged(self) -> None:
         """A download may still have been running when the plan was made."""
         path = Path(self.path)
-        if not path.is_file() or content_fingerprint(path) != self.fingerprint:
+        if not path.is_file() or not (self.is_untouched or content_fingerprint(path) == self.fingerprint):
             raise UserError(
                 f"{path} has changed or gone since the build was planned. "
                 "Run the command again; in a staged build, begin with --stage plan."
@@ -61,11 +70,11 @@ def _source_name(item: Input) -> str:
 
 
 def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
-    """Look at the beginning of every input, and sort the inputs into sources."""
+    """Look at the beginning of every input."""
     paths = expand_inputs(names, (*DOCUMENTS, *TRAIN), log)
     accounts: dict[Path, Account] = {}
     checked = Counter[str]()
-    found: dict[str, Input] = {}
+    inputs = []
     with ProgressBar("Looking at files", len(paths)) as bar:
         for path in paths:
             source = InputFile(path, options)
@@ -75,15 +84,51 @@ def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
                 continue
             name, size = detect_format(source), path.stat().st_size
             unpacked = size * (ASSUMED_COMPRESSION if is_compressed(path) or source.container == "parquet" else 1)
-            item = Input(str(path.absolute()), name, size, content_fingerprint(path), unpacked)
+            inputs.append(item := Input(str(path.absolute()), name, size, unpacked))
             checked[_source_name(item)] += 1
             if checked[_source_name(item)] <= CHECKED_FILES and (account := READERS[name].check(source)):
                 accounts[path] = account
-            if found.setdefault(item.fingerprint, item) is not item:
-                warn(f"{path} is a copy of {found[item.fingerprint].path}, and is left out.")
     report_columns(accounts)
-    if not (inputs := list(found.values())):
+    if not inputs:
         raise UserError(f"All files of {', '.join(names)} are empty. Check the path.")
+    return inputs
+
+
+def _without_copies(inputs: Sequence[Input], stored: Sequence[Json]) -> list[Input]:
+    planned = {item["path"]: Input(**item) for item in stored if "path" in item}
+
+    def hashed(item: Input) -> Input:
+        if (before := planned.get(item.path)) and before.is_untouched:
+            return dataclasses.replace(item, stamp=before.stamp, fingerprint=before.fingerprint)
+        path = Path(item.path)
+        return dataclasses.replace(item, stamp=change_stamp(path), fingerprint=str(content_fingerprint(path)))
+
+    found: dict[str, Input] = {}
+    with ThreadPool(_HASHED_AT_ONCE) as pool, ProgressBar("Hashing files", len(inputs)) as bar:
+        for item in pool.imap(hashed, inputs):
+            bar.advance()
+            if found.setdefault(item.fingerprint, item) is not item:
+                warn(f"{item.path} is a copy of {found[item.fingerprint].path}, and is left out.")
+    return list(found.values())
+
+
+def _with_sampled_fingerprints(inputs: Sequence[Input], stored: Sequence[Json], stored_at: float) -> Iterator[Input]:
+    """An earlier release's hash of samples stands only for a file that has not been touched since it was stored."""
+    unmatched = {item["fingerprint"] for item in stored} - {item.fingerprint for item in inputs}
+    for item in inputs:
+        path = Path(item.path)
+        if unmatched and (sampled := sampled_fingerprint(path)) and sampled in unmatched:
+            if max(path.stat().st_mtime, path.stat().st_ctime) < stored_at:
+                unmatched.remove(sampled)
+                yield dataclasses.replace(item, fingerprint=sampled, stamp=None)
+                continue
+            log(f"{path} counts as changed: an earlier polyenc hashed only samples, and it was written or moved since.")
+        yield item
+
+
+def identify(surveyed: Sequence[Input], stored: Sequence[Json] = (), stored_at: float = 0) -> list[Input]:
+    """Hash the inputs, and sort them into sources. `stored` are the inputs of an earlier plan or a finished folder."""
+    inputs = list(_with_sampled_fingerprints(_without_copies(surveyed, stored), stored, stored_at))
     inputs.sort(key=lambda item: (item.format, Path(item.path).name, item.fingerprint))
     sources: dict[str, dict[str, int]] = defaultdict(dict)
     for item in inputs:

@@ -10,16 +10,17 @@ from pathlib import Path
 
 from polyenc_core.console import log
 from polyenc_core.errors import RunFailed, UserError, WriteError, as_transient, writing
+from polyenc_core.fingerprints import fingerprint
 from polyenc_core.lease import Lease
 from polyenc_core.processes import usable_cores
 from polyenc_core.retries import retrying
 from polyenc_core.settings import differences, refuse_changes
-from polyenc_core.storage import fingerprint, new_folder, remove, work_folder, write_json
+from polyenc_core.storage import Json, new_folder, remove, work_folder, write_json
 from polyenc_core.urls import local_path, redact
 from shards.build.bucket import build_bucket
 from shards.build.destinations import destination
 from shards.build.merge import merge
-from shards.build.plan import Plan, changes_between, survey
+from shards.build.plan import Input, Plan, changes_between, identify, survey
 from shards.build.pool import limit_tokenizer_threads, on_all_cores
 from shards.build.scatter import megabytes, scatter_part
 from shards.build.vocabulary import sample_from_buckets
@@ -43,6 +44,7 @@ class Build:
         self._names, self._config, self._overwrite = names, config, overwrite
         self.location, self._out, path = self._destination.location, redact(str(out)), self._destination.path
         self._home = work_folder(path)
+        self._plan_file = self._home / "plan.json"
         self._lease = partial(Lease, self._home, guards=path)
         # A folder of its own, so that nothing else in --tmp-dir is ever removed.
         self._own_name = f"polyenc-shard-{fingerprint(str(path.resolve()))[:12]}"
@@ -52,7 +54,7 @@ class Build:
 
     def check(self) -> None:
         """Find the mistakes that show before any work is done. Nothing is written."""
-        self._plan()
+        self._is_finished(survey(self._names, self._config), self._settings())
 
     def run(self, stage: str | None = None, task: int = 0, tasks: int = 1) -> None:
         """All stages, or one. Task `task` of `tasks` takes every `tasks`-th piece of an array stage."""
@@ -115,26 +117,38 @@ class Build:
             raise UserError(f"{self._config.tokenizer} has no mask token, which MLM needs. Use a BERT-like tokenizer.")
         return tokenizer
 
-    def _plan(self) -> Workspace | None:
+    def _settings(self) -> Json:
         self._tokenizer = self._borrowed()
-        settings = {**self._config.defining(), "tokenizer": self._tokenizer and self._tokenizer.fingerprint}
-        plan = Plan(survey(self._names, self._config), settings)
-        if self._destination.is_finished() and not self._overwrite:
-            finished = ShardSet(self.location)
-            if finished.manifest["settings"].get("tokenizer"):  # A stored fingerprint may leave out added tokens.
-                finished.manifest["settings"]["tokenizer"] = finished.tokenizer.fingerprint
-            refuse_changes(self._out, changes_between(finished.manifest, plan.description))
-            finished.check_present()
+        return {**self._config.defining(), "tokenizer": self._tokenizer and self._tokenizer.fingerprint}
+
+    def _is_finished(self, surveyed: list[Input], settings: Json) -> bool:
+        """A finished set of other inputs or settings is refused."""
+        if self._overwrite or not self._destination.is_finished():
+            return False
+        finished = ShardSet(self.location)
+        if finished.manifest["settings"].get("tokenizer"):  # A stored fingerprint may leave out added tokens.
+            finished.manifest["settings"]["tokenizer"] = finished.tokenizer.fingerprint
+        plan = Plan(identify(surveyed, finished.manifest["inputs"], self._destination.finished_at()), settings)
+        refuse_changes(self._out, changes_between(finished.manifest, plan.description))
+        finished.check_present()
+        return True
+
+    def _plan(self) -> Workspace | None:
+        settings, surveyed = self._settings(), survey(self._names, self._config)
+        if self._is_finished(surveyed, settings):
             return None
-        return Workspace(self.scratch, plan, self._config)
+        stored, stored_at = [], 0.0
+        with suppress(FileNotFoundError, ValueError):
+            stored, stored_at = json.loads(self._plan_file.read_bytes())["inputs"], self._plan_file.stat().st_mtime
+        return Workspace(self.scratch, Plan(identify(surveyed, stored, stored_at), settings), self._config)
 
     def _planned(self) -> Workspace | None:
         """Later stages trust the stored plan, so that a thousand tasks do not each look at every input."""
-        if not (self._home / "plan.json").exists():
+        if not self._plan_file.exists():
             if self._destination.is_finished():
                 return None
             raise missing_part(f"{self._out} has no plan yet", "plan")
-        plan = Plan.from_json(json.loads((self._home / "plan.json").read_bytes()))
+        plan = Plan.from_json(json.loads(self._plan_file.read_bytes()))
         self.scratch = self._planned_scratch() or self._home
         if not self.scratch.is_dir():
             raise UserError(
@@ -148,7 +162,7 @@ class Build:
     def _planned_scratch(self) -> Path | None:
         """The folder in --tmp-dir that the stored plan uses, if it uses one."""
         with suppress(FileNotFoundError, ValueError):
-            folder = Path(json.loads((self._home / "plan.json").read_bytes())["scratch"])
+            folder = Path(json.loads(self._plan_file.read_bytes())["scratch"])
             return folder if folder.name == self._own_name else None
         return None
 
@@ -166,7 +180,7 @@ class Build:
             remove(path)
         if self._tokenizer is not None and not workspace.tokenizer.exists():
             self._save_tokenizer(self._tokenizer, workspace)
-        write_json(self._home / "plan.json", {**dataclasses.asdict(workspace.plan), "scratch": str(self.scratch)})
+        write_json(self._plan_file, {**dataclasses.asdict(workspace.plan), "scratch": str(self.scratch)})
 
     @staticmethod
     def _save_tokenizer(tokenizer: TextTokenizer, workspace: Workspace) -> None:

@@ -11,7 +11,7 @@ from polyenc_core.console import log
 from polyenc_core.errors import UserError
 from polyenc_core.settings import refuse_changes
 from polyenc_core.storage import Json, check_target, staged
-from shards.build.plan import Input, changes_between, describe_inputs, survey
+from shards.build.plan import Input, changes_between, describe_inputs, identify, survey
 from shards.build.scatter import gather_documents
 from shards.build.workspace import Workspace
 from shards.config import TokenizerConfig
@@ -61,7 +61,7 @@ def _first_records(item: Input, config: TokenizerConfig, budget: float) -> Itera
 
 
 def sample_from_files(inputs: Sequence[Input], config: TokenizerConfig) -> Iterator[str]:
-    """The beginning of each file, so that terabytes need not be read."""
+    """The beginning of each file, so that terabytes need not be parsed."""
     for files, budget in _sample_budgets(inputs, config):
         files = files[:: 1 + len(files) // MAX_SAMPLED_FILES]
         for item in files:
@@ -69,23 +69,27 @@ def sample_from_files(inputs: Sequence[Input], config: TokenizerConfig) -> Itera
             yield from _texts(assemble_in_memory(records, item.format, config, Tally()), budget / len(files))
 
 
-def plan_tokenizer(
-    names: Sequence[str], out: Path, config: TokenizerConfig, overwrite: bool
-) -> tuple[list[Input], Json]:
-    """The inputs, checked, and the description of the tokenizer to come. Nothing is written."""
+def _description(inputs: Sequence[Input], config: TokenizerConfig) -> Json:
+    return {"inputs": describe_inputs(inputs), "settings": config.defining()}
+
+
+def plan_tokenizer(names: Sequence[str], out: Path, config: TokenizerConfig, overwrite: bool) -> list[Input] | None:
+    """The inputs, checked; or None if the tokenizer is finished. Nothing is written."""
     check_target(out, TOKENIZER)
-    inputs = survey(names, config)
-    description = {"inputs": describe_inputs(inputs), "settings": config.defining()}
-    if TOKENIZER.is_at(out) and not overwrite:
-        refuse_changes(out, changes_between(TOKENIZER.read(out), description))
-    return inputs, description
+    surveyed = survey(names, config)
+    if overwrite or not TOKENIZER.is_at(out):
+        return surveyed
+    finished = TOKENIZER.read(out)
+    inputs = identify(surveyed, finished["inputs"], (out / TOKENIZER.marker).stat().st_mtime)
+    refuse_changes(out, changes_between(finished, _description(inputs, config)))
+    return None
 
 
 def train_tokenizer(names: Sequence[str], out: Path, config: TokenizerConfig, overwrite: bool) -> None:
-    inputs, description = plan_tokenizer(names, out, config, overwrite)
-    if TOKENIZER.is_at(out) and not overwrite:
+    if (surveyed := plan_tokenizer(names, out, config, overwrite)) is None:
         log(f"{out} is already finished.")
         return
+    inputs = identify(surveyed)
     texts = sample_from_files(inputs, config)
     if (first := next(texts, None)) is None:
         raise UserError(
@@ -95,5 +99,5 @@ def train_tokenizer(names: Sequence[str], out: Path, config: TokenizerConfig, ov
     tokenizer = TextTokenizer.train(itertools.chain([first], texts), config.vocab_size, config.cased)
     with staged(out, TOKENIZER) as folder:
         tokenizer.save(folder)
-        TOKENIZER.seal(folder, description)
+        TOKENIZER.seal(folder, _description(inputs, config))
     log(f"Wrote a tokenizer of {tokenizer.size:,} entries to {out}.")

@@ -2,7 +2,6 @@
 
 import codecs
 import glob
-import hashlib
 import io
 import itertools
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from polyenc_core.errors import UserError, suggestion
+from polyenc_core.fingerprints import content_fingerprint as content_fingerprint
 from shards.formats import SHARDS, TOKENIZER
 from shards.text.encodings import UTF8, guess_encoding
 from shards.text.json_values import Member, json_items, outline, parse_json
@@ -34,7 +34,6 @@ _BINARY = re.compile(
     rb"(?s)%PDF-|\{\\rtf|\x80[\x02-\x05]|\x93NUMPY|SQLite format 3|Obj\x01|ORC[\x00-\x08]|\x89HDF|.{3}\0{5}[^\0]"
 )
 _JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
-_FULL_HASH_BYTES = 64 * 2**20
 _HEAD_LINES = 2000
 
 
@@ -85,20 +84,6 @@ def expand_inputs(
         for file in found:
             files.setdefault(file.resolve(), file)
     return list(files.values())
-
-
-def content_fingerprint(path: Path) -> str:
-    """A hash of the content. Of a large file, its size and 16 MiB of evenly spread samples stand for the whole."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(b"%d" % size)
-    with path.open("rb") as file:
-        if size <= _FULL_HASH_BYTES:
-            digest = hashlib.file_digest(file, lambda: digest)
-        else:
-            for sample in range(256):
-                file.seek((size - 2**16) * sample // 255)
-                digest.update(file.read(2**16))
-    return digest.hexdigest()[:32]
 
 
 def _is_one_document(start: bytes) -> bool:

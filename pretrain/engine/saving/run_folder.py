@@ -248,6 +248,7 @@ class RunFolder:
         before, ending = self.description(), _ending(job)
         self.update(
             id=before.get("id") or uuid.uuid4().hex,
+            inputs=job.inputs,  # An earlier release may have hashed only samples of them.
             settings={**before["settings"], **ending},
             started_in=str(Path.cwd()),
             extended_at=extended_at(before, job),
