@@ -1,6 +1,7 @@
 """The settings of every command that reads text, and the cleaning that all text gets."""
 
 import codecs
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable
@@ -15,11 +16,26 @@ from shards.text.redaction import check_pattern, patterns_in, remover, stored_fo
 from shards.text.roles import COLUMN_NAMES
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Combining marks count neither as letters nor as spaces.
+_RUN_OF_MARKS = re.compile(r"[^\w\s\0-\x7f]{32,}")
+
+
+def _in_canonical_order(run: re.Match[str]) -> str:
+    decomposed = run[0].translate({ord(mark): unicodedata.normalize("NFD", mark) for mark in set(run[0])})
+    groups = itertools.groupby(decomposed, lambda mark: unicodedata.combining(mark) > 0)
+    return "".join("".join(sorted(marks, key=unicodedata.combining)) for _, marks in groups)
+
+
+def composed(text: str) -> str:
+    """NFC. Python orders combining marks by insertion, in quadratic time, so long runs of them are sorted first."""
+    if unicodedata.is_normalized("NFC", text):
+        return text
+    return unicodedata.normalize("NFC", _RUN_OF_MARKS.sub(_in_canonical_order, text))
 
 
 def column_key(name: object) -> str:
     """A column's name without the case, spaces and hyphens that people vary."""
-    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFC", str(name)).strip("\ufeff \t\n\xa0").casefold())
+    return re.sub(r"[\s-]+", "_", composed(str(name)).strip("\ufeff \t\n\xa0").casefold())
 
 
 def valid_unicode(text: str) -> str:
@@ -30,7 +46,7 @@ def valid_unicode(text: str) -> str:
 def clean_text(text: str) -> str:
     """Composed Unicode with single spaces. Line breaks go too, so that one can mark the end of a turn."""
     if not text.isascii():
-        text = unicodedata.normalize("NFC", valid_unicode(text))
+        text = composed(valid_unicode(text))
     if text.isprintable() and "  " not in text:  # No white space but the plain one counts as printable.
         return text.strip()
     return " ".join(text.split())
@@ -87,11 +103,11 @@ class ReadOptions(Settings):
 
     @cached_property
     def _removers(self) -> list[Callable[[str], str]]:
-        return [remover(unicodedata.normalize("NFC", pattern)) for pattern in self.redact]
+        return [remover(composed(pattern)) for pattern in self.redact]
 
     def redacted(self, text: str) -> str:
         for remove in self._removers:
-            text = remove(text if text.isascii() else unicodedata.normalize("NFC", text))
+            text = remove(composed(text))
         return text
 
     def clean(self, text: str) -> str:

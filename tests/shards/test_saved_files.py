@@ -141,6 +141,23 @@ def test_cleaning_is_composing_and_single_spacing(text):
     assert clean_text(text) == " ".join(unicodedata.normalize("NFC", text).split())
 
 
+MARKS = st.text("\u0301\u0316\u0323\u0344\u0f73\u0f71\u0b47\u0b3e\u0385😀", min_size=30, max_size=200)
+
+
+@seeded
+@given(st.sampled_from("aǖ한"), MARKS)
+def test_long_runs_of_marks_are_composed_as_python_does(letter, marks):
+    assert clean_text(letter + marks) == unicodedata.normalize("NFC", letter + marks)
+
+
+@pytest.mark.timeout(60)  # In quadratic time, each takes over five minutes.
+@pytest.mark.parametrize(
+    ("marks", "first", "second"), [("\u0301\u0316", "\u0316", "\u0301"), ("\u0f73", "\u0f71", "\u0f72")]
+)
+def test_very_long_runs_of_marks(marks, first, second):
+    assert clean_text("0" + marks * 300_000) == "0" + first * 300_000 + second * 300_000
+
+
 ANY_TURN = st.text(st.characters(exclude_categories=("Cc", "Cs")) | st.sampled_from('\n\t ",;|\\'), max_size=30)
 WORDS = st.lists(st.text("bcdéßж한字&<", min_size=2, max_size=8), min_size=2, max_size=6)
 SENTENCE = WORDS.map(lambda words: f"The {' '.join(words)} ends?")
