@@ -6,8 +6,8 @@ from polyenc_core.storage import FolderKind
 
 # Version 1 would rank without the prompts, modules and unit vectors that a `design` can now hold.
 RANKER = FolderKind("polyenc-ranker", "polyenc.json", "fine-tuned model", version=2)
-# Version 2 may have a vector for each token, or a sheet's questions.
-INDEX = FolderKind("polyenc-index", "index.json", "candidate index", version=2)
+# Version 2 may have a vector for each token, or a sheet's questions. Version 3 gives each text's answer and ids.
+INDEX = FolderKind("polyenc-index", "index.json", "candidate index", version=3)
 # It holds a `design` too, so its version rises whenever that of a fine-tuned model does.
 ONNX = FolderKind("polyenc-onnx", "polyenc.json", "model in ONNX")
 SENTENCE_TRANSFORMERS = FolderKind("polyenc-sentence-transformers", "polyenc.json", "model for sentence-transformers")

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from finetune.ranking.index import Index
     from finetune.ranking.ranker import Ranker
     from finetune.ranking.results import Result
-    from polyenc.api.functions import evaluate, finetune, pretrain, read_candidates, shard
+    from polyenc.api.functions import evaluate, finetune, pretrain, shard
+    from polyenc.candidates import read_candidates
     from polyenc_core.errors import UserError
 
 __version__ = "0.1.0"
@@ -26,7 +27,8 @@ _MODULES = {
     "Ranker": "finetune.ranking.ranker",
     "Result": "finetune.ranking.results",
     "UserError": "polyenc_core.errors",
-    **dict.fromkeys(("evaluate", "finetune", "pretrain", "read_candidates", "shard"), "polyenc.api.functions"),
+    "read_candidates": "polyenc.candidates",
+    **dict.fromkeys(("evaluate", "finetune", "pretrain", "shard"), "polyenc.api.functions"),
 }
 
 check_packages()

@@ -28,7 +28,7 @@ from finetune.tasks.evaluation_files import read_evaluation_set
 from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import TaskOptions
-from polyenc_core.console import ProgressBar, log, warn
+from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError, writing
 from polyenc_core.storage import Json, replacing
 from pretrain.engine.cluster.ranks import Ranks
@@ -63,7 +63,7 @@ def _own_validation(model: str, options: TaskOptions) -> EvaluationSet:
     elif run.held_out.exists() and "--candidates" not in run.description()["inputs"] and not has_seen:
         examples = ExampleSet.of(read_examples(str(run.held_out), TaskOptions()))
         if settings.get("all_answers") and not options.candidates:
-            warn(f"{run.cache} is gone, so only the held-out rows' answers are candidates. Give all with --candidates.")
+            raise UserError(f"{run.cache} is gone, and with it the answers to rank. Give them with --candidates.")
     else:
         raise UserError(f"{run.path} no longer holds its validation set. Give the task file with --data.")
     if options.candidates:

@@ -1,13 +1,13 @@
 """Candidates with their vectors, in memory or memory-mapped."""
 
 import contextlib
-from collections.abc import Mapping
-from functools import cached_property
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
-import orjson
 import torch
 from numpy.typing import NDArray
 
@@ -15,12 +15,12 @@ from finetune.formats import INDEX
 from finetune.ragged import Ragged, mapped
 from finetune.ranking.clusters import Clusters
 from finetune.ranking.heads.head import ContextVectors, Dual
+from finetune.ranking.records import Record, Records
 from finetune.ranking.search import Best, exact_search
-from finetune.ranking.sheet import IndexedSheet
 from finetune.ranking.texts import Id
 from finetune.ranking.token_clusters import TokenClusters
 from finetune.ranking.vectors import CandidateVectors, HostVectors, from_host, is_array_of
-from polyenc_core.errors import UserError, first_line
+from polyenc_core.errors import UserError, first_line, system_reason
 from polyenc_core.storage import Json, is_plain_name, read_whole, sha256_of, staged
 from polyenc_core.urls import local_path
 
@@ -29,27 +29,43 @@ VECTORS_FILE = "vectors.npy"
 BOUNDS_FILE = "vectors.bounds.npy"
 
 
-def _records_of(candidates: Mapping[Id, str]) -> Ragged:
-    records = [orjson.dumps([name, text]) for name, text in candidates.items()]
-    return Ragged.of(np.frombuffer(b"".join(records), np.uint8), list(map(len, records)))
-
-
 def _damaged(folder: object, cause: str) -> UserError:
     return UserError(f"The index {folder} is damaged: {cause}. Make it again with `polyenc index --overwrite`.")
 
 
-def check_files(folder: Path, thorough: bool) -> None:
-    """Sizes are checked whenever an index opens. Checksums would take as long as reading it all."""
+def _checked_files(folder: Path, description: Json, thorough: bool, index_name: object) -> list[str]:
     try:
-        for name, (size, checksum) in INDEX.read(folder)["checksums"].items():
+        for name, (size, checksum) in description["checksums"].items():
             if not is_plain_name(name) or (folder / name).stat().st_size != size:
-                raise _damaged(folder, f"{name} has the wrong size")
+                raise _damaged(index_name, f"{name} has the wrong size")
             if thorough and sha256_of(folder / name) != checksum:
-                raise _damaged(folder, f"{name} does not match its checksum")
+                raise _damaged(index_name, f"{name} does not match its checksum")
     except UserError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _damaged(folder, first_line(error)) from None
+        raise _damaged(index_name, first_line(error)) from None
+    return list(description["checksums"])
+
+
+def check_files(folder: Path, thorough: bool) -> None:
+    """Their sizes, and if `thorough` their checksums too."""
+    _checked_files(folder, INDEX.read(folder), thorough, folder)
+
+
+@contextlib.contextmanager
+def _private_copy(folder: Path, description: Json, names: list[str]) -> Iterator[Path]:
+    """A mapped file changes when another program writes into it. A deleted copy cannot, and stays mapped."""
+    with tempfile.TemporaryDirectory(prefix="polyenc-index-", ignore_cleanup_errors=True) as tmp_folder:
+        try:
+            for name in names:
+                shutil.copyfile(folder / name, Path(tmp_folder, name))
+        except OSError as error:
+            raise UserError(
+                f"Cannot copy the index {folder} to {tempfile.gettempdir()}: {system_reason(error)}. "
+                "Check that it can be read, or set TMPDIR to a folder with room for it."
+            ) from None
+        _checked_files(Path(tmp_folder), description, True, folder)  # A `cp` in progress mixes two indexes.
+        yield Path(tmp_folder)
 
 
 def clusters_of(vectors: HostVectors) -> Clusters | TokenClusters:
@@ -82,19 +98,19 @@ class Index:
 
     def __init__(
         self,
-        records: Ragged,
+        records: Records,
         vectors: HostVectors | None,
         model: str,
         clusters: Clusters | TokenClusters | None,
         name: object,
     ) -> None:
-        """A record is the JSON of an id and a text. `model` is a fingerprint. A cross-encoder has no `vectors`."""
+        """`model` is a fingerprint. A cross-encoder has no `vectors`."""
         self.vectors, self.model, self.name = vectors, model, name
-        self._records, self._clusters = records, clusters
+        self.records, self._clusters = records, clusters
         self._placed: dict[torch.device, CandidateVectors] = {}
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self.records)
 
     def __repr__(self) -> str:
         return f"<Index of {self.contents}, {self.name}>"
@@ -102,7 +118,7 @@ class Index:
     @property
     def candidate_count(self) -> int:
         """Unlike its length, this leaves out a sheet's stored questions."""
-        return self.sheet.answers if self.sheet else len(self)
+        return self.records.candidate_count
 
     @property
     def contents(self) -> str:
@@ -110,28 +126,31 @@ class Index:
         return f"{self.candidate_count:,} candidates" + (f" and {questions:,} stored questions" if questions else "")
 
     @classmethod
-    def of(cls, candidates: Mapping[Id, str], vectors: HostVectors | None, model: str, approximate: bool) -> Self:
+    def of(cls, texts: Records | Mapping[Id, str], vectors: HostVectors | None, model: str, approximate: bool) -> Self:
         clusters = clusters_of(vectors) if approximate and vectors is not None else None
-        return cls(_records_of(candidates), vectors, model, clusters, "in memory")
+        return cls(texts if isinstance(texts, Records) else Records.plain(texts), vectors, model, clusters, "in memory")
 
     @classmethod
-    def open(cls, folder: str | Path) -> Self:
-        """Map a stored index into memory. During an update, this gives the old one or the new."""
+    def open(cls, folder: str | Path, *, copy: bool = True) -> Self:
+        """Map a verified copy of a stored index into memory. During an update, this gives the old one or the new.
+
+        Without `copy` it opens at once, and its files must not be written into while it is in use.
+        """
         path = local_path(folder)
-        return read_whole(path, INDEX, lambda: cls._open(path))
+        return read_whole(path, INDEX, lambda: cls._open(path, copy))
 
     @classmethod
-    def _open(cls, folder: Path) -> Self:
-        check_files(folder, thorough=False)
+    def _open(cls, folder: Path, copy: bool) -> Self:
         description = INDEX.read(folder)
-        try:
-            if not len(records := Ragged.open(folder, "records")):
-                raise ValueError("it has no texts")
-            open_vectors = _open_token_vectors if "tokens" in description else _open_text_vectors
-            vectors, clusters = open_vectors(folder, len(records), description)
-            return cls(records, vectors, description["model"], clusters, folder)
-        except (OSError, ValueError, KeyError, EOFError) as error:
-            raise _damaged(folder, first_line(error)) from None
+        names = _checked_files(folder, description, False, folder)
+        open_vectors = _open_token_vectors if "tokens" in description else _open_text_vectors
+        with _private_copy(folder, description, names) if copy else contextlib.nullcontext(folder) as files:
+            try:
+                records = Records.open(files, description)
+                vectors, clusters = open_vectors(files, len(records), description)
+                return cls(records, vectors, description["model"], clusters, folder)
+            except (OSError, ValueError, LookupError, TypeError, EOFError) as error:
+                raise _damaged(folder, first_line(error)) from None
 
     @property
     def _rows(self) -> NDArray[Any]:
@@ -142,55 +161,35 @@ class Index:
 
     def save(self, folder: str | Path) -> None:
         """Store it, instead of any index that is there."""
-        with staged(local_path(folder), INDEX) as aside:
-            np.save(aside / VECTORS_FILE, self._rows)
-            self.seal(aside)
+        with staged(local_path(folder), INDEX) as tmp_folder:
+            np.save(tmp_folder / VECTORS_FILE, self._rows)
+            self.seal(tmp_folder)
 
     def seal(self, folder: Path) -> None:
         """Add the rest to a folder that holds the vectors."""
-        self._records.save(folder, "records")
-        kind = {} if self.sheet else {"format_version": 1}  # Only questions and token vectors need version 2.
+        self.records.save(folder)
+        description: Json = {"model": self.model, "fields": self.records.fields}
         if isinstance(self.vectors, Ragged):
             np.save(folder / BOUNDS_FILE, self.vectors.bounds)
-            kind = {"tokens": len(self._rows)}
+            description["tokens"] = len(self._rows)
         if self._clusters is not None:
             self._clusters.save(folder)
         checksums = {path.name: [path.stat().st_size, sha256_of(path)] for path in sorted(folder.iterdir())}
         shape = {"candidates": len(self), "width": self._rows.shape[1], "approximate": self._clusters is not None}
-        INDEX.seal(folder, {"model": self.model, **kind, **shape, "checksums": checksums})
+        INDEX.seal(folder, {**description, **shape, "checksums": checksums})
 
-    def holds(self, candidates: Mapping[Id, str], approximate: bool) -> bool:
+    def holds(self, records: Records, approximate: bool) -> bool:
         """Whether indexing these would give the same again."""
-        same = np.array_equal(self._records.values, _records_of(candidates).values)
-        return same and approximate == (self._clusters is not None)
+        return self.records.equals(records) and approximate == (self._clusters is not None)
 
     def texts(self) -> list[str]:
-        return [self.candidate(row)[1] for row in range(len(self))]
+        return [self.record(row).text for row in range(len(self))]
 
-    def candidate(self, row: int) -> tuple[Id, str]:
+    def record(self, row: int) -> Record:
         try:
-            name, text = orjson.loads(self._records[row].tobytes())
+            return Record.parse(self.records.rows[row].tobytes())
         except (ValueError, TypeError, IndexError):
-            raise _damaged(self.name, f"candidate {row} cannot be read") from None
-        return name, str(text)
-
-    @cached_property
-    def sheet(self) -> IndexedSheet | None:
-        """None unless it stores questions, which come last."""
-        if not isinstance(self.candidate(len(self) - 1)[0], list):
-            return None
-        try:
-            return IndexedSheet.of([self.candidate(row)[0] for row in range(len(self))])
-        except (ValueError, TypeError, IndexError) as error:
-            raise _damaged(self.name, first_line(error)) from None
-
-    def question(self, row: int) -> tuple[str, dict[str, str]]:
-        """A stored question, and the other columns of its row."""
-        name, text = cast(tuple[list[Any], str], self.candidate(row))
-        try:
-            return text, dict(orjson.loads(name[2]))
-        except (ValueError, TypeError, IndexError):
-            raise _damaged(self.name, f"question {row} cannot be read") from None
+            raise _damaged(self.name, f"text {row} cannot be read") from None
 
     def search(self, scoring: Dual, contexts: ContextVectors, top: int, fraction: float = 1) -> Best:
         """If the index is approximate, `fraction` says how much of it is searched."""

@@ -12,7 +12,7 @@ from finetune.ragged import Ragged, mapped, slices
 from finetune.ranking.cuts import warn_of_cut_candidates
 from finetune.ranking.index import VECTORS_FILE, Index, check_files
 from finetune.ranking.model import DualEncoder
-from finetune.ranking.sheet import index_entries
+from finetune.ranking.records import Records
 from finetune.ranking.stored import StoredModel
 from finetune.ranking.texts import Id
 from finetune.ranking.vectors import HostVectors, compact, select, to_host
@@ -43,7 +43,7 @@ def check_approximate(stored: StoredModel) -> None:
 def _earlier_index(stored: StoredModel, out: Path) -> Index | None:
     if not INDEX.is_at(out):
         return None
-    earlier = Index.open(out)
+    earlier = Index.open(out, copy=False)
     if earlier.model != stored.fingerprint:
         raise UserError(f"{out} was made by another model. Choose another --out, or add --overwrite.")
     check_files(out, thorough=True)  # Damage must not be copied under new checksums.
@@ -100,15 +100,15 @@ def _write_vectors(blocks: Iterable[Ragged], path: Path) -> Ragged:
 def write_index(
     stored: StoredModel, candidates: Mapping[Id, str], out: Path, approximate: bool, overwrite: bool
 ) -> None:
-    candidates = index_entries(candidates)
+    records = Records.of(candidates, stored.answers.matches_questions)
     earlier = None if overwrite else _earlier_index(stored, out)
     if approximate:
         check_approximate(stored)
-    if earlier and earlier.holds(candidates, approximate):
+    if earlier and earlier.holds(records, approximate):
         log(f"{out} is already up to date, with {earlier.contents}.")
         return
     known = {text: row for row, text in enumerate(earlier.texts())} if earlier else {}
-    texts, kept = list(candidates.values()), work_folder(out, "encoded")
+    texts, kept = records.texts(), work_folder(out, "encoded")
     sources = np.array([known.get(text, -1) for text in texts])
     new = (clean_text(texts[row]) for row in np.flatnonzero(sources < 0))
     warn_of_cut_candidates(
@@ -120,11 +120,11 @@ def write_index(
             known_vectors = earlier.vectors if earlier else None
             written = _write_vectors(_blocks(stored, texts, sources, known_vectors, kept), folder / VECTORS_FILE)
             vectors = written if stored.model.scoring.per_token else written.values
-            index = Index.of(candidates, vectors, stored.fingerprint, approximate)
+            index = Index.of(records, vectors, stored.fingerprint, approximate)
             index.seal(folder)
     else:
-        index = Index.of(candidates, None, stored.fingerprint, approximate)
+        index = Index.of(records, None, stored.fingerprint, approximate)
         index.save(out)
     shutil.rmtree(kept, ignore_errors=True)
     old = int((sources >= 0).sum())
-    log(f"{out}: {index.contents}; {len(texts) - old:,} encoded, {old:,} kept, {len(known) - old:,} removed.")
+    log(f"{out}: {index.contents}; {len(texts) - old:,} encoded, {old:,} kept, {len(known.keys() - texts):,} removed.")

@@ -1,8 +1,8 @@
 """`Ranker`: a fine-tuned model that scores and ranks candidates."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -21,9 +21,10 @@ from finetune.ranking.index import Index
 from finetune.ranking.indexing import BLOCK, check_approximate, encode_texts
 from finetune.ranking.model import CrossEncoder, DualEncoder
 from finetune.ranking.prompts import OWN_PROMPTS, GivenPrompts
-from finetune.ranking.results import Found, Result, search_sheet, with_confidences
+from finetune.ranking.records import Records
+from finetune.ranking.results import results_of, search_candidates
 from finetune.ranking.search import Best
-from finetune.ranking.sheet import Sheet, index_entries
+from finetune.ranking.sheet import field_names
 from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import Id
 from finetune.ranking.vectors import concatenate
@@ -76,6 +77,16 @@ def _checked_texts(candidates: Candidates) -> list[str]:
     return texts
 
 
+def _by_id(candidates: Candidates, texts: list[str]) -> dict[Id, str]:
+    if not isinstance(candidates, Mapping):
+        firsts = {clean_text(text): position for position, text in reversed(list(enumerate(texts)))}
+        return {position: texts[position] for position in sorted(firsts.values())}
+    for name in candidates:
+        if not isinstance(name, str) and not (isinstance(name, int | np.integer) and -(2**63) <= name < 2**63):
+            raise UserError(f"The id {name!r} is neither a string nor a 64-bit integer. Make it one.")
+    return {valid_unicode(name) if isinstance(name, str) else int(name): text for name, text in candidates.items()}
+
+
 def _of_own_lengths(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """An array of arrays, since padding them to one length would change their scores."""
     return np.fromiter(arrays, object, len(arrays))
@@ -118,6 +129,9 @@ class Ranker:
         for name, prompt in prompts._asdict().items():
             _check_type(name, prompt, str | None, "a string")
         stored = load_model(model, device, precision, prompts=prompts)
+        # transformers maps the weights' files, so they would change, or crash, when a `cp` writes into those.
+        for tensor in (*stored.model.parameters(), *stored.model.buffers()):
+            tensor.data = tensor.data.clone()
         return cls(stored, str(Path(model).resolve() if Path(model).exists() else model), prompts)
 
     def score(self, context: Context | Sequence[Context], candidates: Candidates) -> list[Any]:
@@ -162,27 +176,18 @@ class Ranker:
     def index(self, candidates: Candidates, *, approximate: bool = False) -> Index:
         """Encode candidates once.
 
-        With a dict, its keys are the ids. With a list, the id is the index. If a text appears twice, the first is kept.
+        With a dict, its keys are the ids. With a list, a text's id is the index at which it first appears.
         """
         texts = _checked_texts(candidates)
         if not texts:
             raise UserError("There are no candidates. Give at least one.")
         if approximate:
             check_approximate(self._stored)
-        distinct: dict[str, tuple[Id, str]] = {}
-        for name, text in zip(candidates if isinstance(candidates, Mapping) else range(len(texts)), texts, strict=True):
-            if not isinstance(name, str) and not (isinstance(name, int | np.integer) and -(2**63) <= name < 2**63):
-                raise UserError(f"The id {name!r} is neither a string nor a 64-bit integer. Make it one.")
-            distinct.setdefault(
-                clean_text(text), (valid_unicode(name) if isinstance(name, str) else int(name), valid_unicode(text))
-            )
-        entries: dict[Any, str] = dict(distinct.values())
-        if isinstance(candidates, Sheet) and self._stored.answers.matches_questions:
-            entries = index_entries(candidates)
-        texts, vectors = list(entries.values()), None
+        records = Records.of(_by_id(candidates, texts), self._stored.answers.matches_questions)
+        texts, vectors = records.texts(), None
         if not isinstance(self._model, CrossEncoder):
             vectors = concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
-        return Index.of(entries, vectors, self._stored.fingerprint, approximate)
+        return Index.of(records, vectors, self._stored.fingerprint, approximate)
 
     def rank(
         self,
@@ -195,11 +200,13 @@ class Ranker:
         rerank: "Ranker | None" = None,
         rerank_top: int = DEFAULT_RERANK_TOP,
         search_share: float = DEFAULT_SEARCH_SHARE,
+        fields: str | Iterable[str] | None = None,
     ) -> list[Any]:
         """Up to `top` `Result`s, best first; none, if all are below `min_score` or `min_confidence`.
 
         `rerank` scores the best `rerank_top` again, and then gives the scores. In an approximate index, each
-        context vector looks through `search_share` of the clusters; 1 makes the search exact.
+        context vector looks through `search_share` of the clusters; 1 makes the search exact. A result carries these
+        `fields`, or by default those that were named when the candidates were read.
         """
         _check_type("search_share", search_share, Real, "a number")
         _check_type("min_score", min_score, Real | None, "a number")
@@ -216,19 +223,16 @@ class Ranker:
         contexts, is_batch = _as_batch(context)
         index = candidates if isinstance(candidates, Index) else self.index(candidates)
         self.check_index(index)
+        returned = index.records.returned_fields(None if fields is None else field_names(fields))
         wanted = max(top, rerank_top) if rerank else max(top, LEADERS)
-        if index.sheet is None:
-            found = self._search(contexts, index, min(len(index), wanted), search_share)
-        else:
-            search = partial(self._best_rows, contexts, index)
-            found = search_sheet(search, index, wanted, search_share, self._stored.answers.logit_scale)
+        search = partial(self._best_rows, contexts, index)
+        found = search_candidates(search, index, wanted, search_share, self._stored.answers.logit_scale)
         if rerank is not None:
-            found = rerank._reordered(contexts, found)
+            scores = rerank._own_scores(contexts, [[index.record(row).text for row in best.rows] for best in found])
+            found = [best.rescored(np.array(new)) for best, new in zip(found, scores, strict=True)]
         calibration = (rerank or self)._stored.answers.calibration
-        kept = [
-            [result for result in with_confidences(own, calibration)[:top] if result.reaches(min_score, min_confidence)]
-            for own in found
-        ]
+        ranked = (itertools.islice(results_of(best, index, calibration, returned), top) for best in found)
+        kept = [[result for result in results if result.reaches(min_score, min_confidence)] for results in ranked]
         return kept if is_batch else kept[0]
 
     def is_same_model(self, other: "Ranker") -> bool:
@@ -252,7 +256,7 @@ class Ranker:
 
     def _tokenized(self, contexts: list[list[str]], candidates: Sequence[str] = ()) -> tuple[Ragged, Ragged]:
         """The candidates' tokens and then the turns', and each context's rows among them."""
-        contexts = [turns[-self._text_format.max_context_tokens - 1 :] for turns in contexts]
+        contexts = list(map(self._text_format.last_turns, contexts))
         texts = [*map(clean_text, candidates), *(turn for turns in contexts for turn in turns)]
         rows = Ragged.of(np.arange(len(candidates), len(texts)), list(map(len, contexts)))
         return self._stored.tokenize(texts), rows
@@ -278,13 +282,6 @@ class Ranker:
         vectors = self._model.encode_contexts(*self._tokenized(contexts))
         return index.search(self._model.scoring, vectors, top, fraction)
 
-    def _search(self, contexts: list[list[str]], index: Index, top: int, fraction: float) -> list[Found]:
-        scores, rows = self._best_rows(contexts, index, top, fraction)
-        return [
-            Found([Result(*index.candidate(row), score) for row, score in zip(*own, strict=True)], len(index))
-            for own in zip(rows.tolist(), scores.tolist(), strict=True)
-        ]
-
     def _own_scores(self, contexts: list[list[str]], texts: list[list[str]]) -> list[list[float]]:
         """Of each context's own candidates."""
         if not isinstance(self._model, CrossEncoder):
@@ -297,11 +294,3 @@ class Ranker:
         candidates = Ragged.from_rows(distinct)
         scores = Ragged(self._model.score_pairs(tokens, turns, candidates).cpu().numpy(), candidates.bounds)
         return [scores[row][own].tolist() for row, own in enumerate(indices)]
-
-    def _reordered(self, contexts: list[list[str]], found: list[Found]) -> list[Found]:
-        scores = self._own_scores(contexts, [[result.text for result in own.results] for own in found])
-        rescored = (
-            [replace(result, score=score) for result, score in zip(own.results, own_scores, strict=True)]
-            for own, own_scores in zip(found, scores, strict=True)
-        )
-        return [Found(sorted(results, key=lambda result: -result.score), len(results)) for results in rescored]

@@ -1,17 +1,18 @@
-"""From the rows that a search finds to results: each answer once, with its confidence."""
+"""From the rows that a search finds to results: each id once, with its confidence."""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from finetune.ranking.confidence import Calibration, Evidence
+from finetune.ranking.confidence import Calibration, Evidence, Floats
 from finetune.ranking.index import Index
 from finetune.ranking.search import Best
-from finetune.ranking.sheet import Match
+from finetune.ranking.sheet import Fields, pooled_scores
 from finetune.ranking.texts import Id
+from polyenc_core.arrays import Ints
 from polyenc_core.storage import Json
 
 # Of a sheet with more texts, only the best so many count towards their answers' scores.
@@ -23,50 +24,73 @@ class Result:
     id: Id
     text: str
     score: float
-    # The chance that it is the right answer.
+    # The chance that its text is the right answer.
     confidence: float = field(default=0.0, compare=False)
-    # From a sheet: the answer's nearest stored question, and the other columns of that row.
+    # From a sheet: its nearest stored question.
     question: str | None = field(default=None, compare=False)
+    # The named columns of its row.
     fields: dict[str, str] = field(default_factory=dict, compare=False)
 
     def reaches(self, min_score: float | None, min_confidence: float | None) -> bool:
         return (min_score is None or self.score >= min_score) and self.confidence >= (min_confidence or 0)
 
     def to_json(self) -> Json:
-        """What only a sheet has is left out of other results."""
+        """Without an empty `question` or `fields`."""
         return {key: value for key, value in asdict(self).items() if value not in (None, {})}
 
 
 class Found(NamedTuple):
-    """For one context, best first, out of so many candidates."""
+    """For one context: the best candidates' rows and scores, best first, out of so many candidates."""
 
-    results: list[Result]
+    rows: Ints
+    scores: Floats
     candidates: int
+    # The rows of the stored questions, nearest first.
+    questions: Ints = np.zeros(0, np.int64)
     out_of_scope: float = -math.inf
 
-
-def with_confidences(found: Found, calibration: Calibration) -> list[Result]:
-    if not found.results:
-        return []
-    scores = np.array([result.score for result in found.results])
-    confidences = calibration.confidences(Evidence(scores, found.candidates, found.out_of_scope)).tolist()
-    return [replace(result, confidence=own) for result, own in zip(found.results, confidences, strict=True)]
+    def rescored(self, scores: Floats) -> "Found":
+        order = (-scores).argsort(kind="stable")
+        return Found(self.rows[order], scores[order], len(order), self.questions)
 
 
-def _result(index: Index, match: Match) -> Result:
-    question, fields = (None, {}) if match.question is None else index.question(match.question)
-    return Result(*index.candidate(match.row), match.score, question=question, fields=fields)
-
-
-def search_sheet(
+def search_candidates(
     search: Callable[[int, float], Best], index: Index, top: int, fraction: float, logit_scale: float
 ) -> list[Found]:
-    """An answer's score is the log-sum-exp over its own text and its stored questions."""
-    assert index.sheet is not None
-    count = max(_SHEET_TEXTS, 10 * top)
-    scores, rows = search(count, fraction) if len(index) > count else search(len(index), 1)
+    """An answer's score is the log-sum-exp over its text and its stored questions."""
+    count = index.candidate_count
+    if not index.records.has_questions:
+        scores, rows = (part.cpu().numpy() for part in search(min(top, count), fraction))
+        return [Found(*best, count) for best in zip(rows, scores, strict=True)]
+    texts = max(_SHEET_TEXTS, 10 * top)
+    best_texts = search(texts, fraction) if len(index) > texts else search(len(index), 1)
     found = []
-    for own_rows, own_scores in zip(rows.cpu().numpy(), scores.cpu().numpy(), strict=True):
-        matches, out_of_scope = index.sheet.matches(own_rows, own_scores, top, logit_scale)
-        found.append(Found([_result(index, match) for match in matches], index.sheet.answers, out_of_scope))
+    for scores, rows in zip(*(part.cpu().numpy() for part in best_texts), strict=True):
+        pooled = pooled_scores(scores, index.records.answers[rows], count, logit_scale)
+        best = (-pooled[:-1]).argsort(kind="stable")[:top]
+        best = best[pooled[best] > -math.inf]
+        found.append(Found(best, pooled[best], count, rows[rows >= count], float(pooled[-1])))
     return found
+
+
+def _ids(index: Index, ids: dict[Id, Fields], questions: Ints) -> Iterator[tuple[Id, str | None, Fields]]:
+    """The `ids` of one text, nearest question first. An id, its question and its fields come from one row."""
+    for question, fields_by_id in map(index.record, questions):
+        for name, fields in fields_by_id.items():
+            if ids.pop(name, None) is not None:
+                yield name, question, fields
+        if not ids:
+            break
+    yield from ((name, None, fields) for name, fields in ids.items())
+
+
+def results_of(found: Found, index: Index, calibration: Calibration, returned: Sequence[str]) -> Iterator[Result]:
+    """Best first, with the `returned` fields."""
+    if not len(found.rows):
+        return
+    confidences = calibration.confidences(Evidence(found.scores.astype(float), found.candidates, found.out_of_scope))
+    answers = index.records.answers[found.questions]
+    for row, score, confidence in zip(found.rows.tolist(), found.scores.tolist(), confidences.tolist(), strict=True):
+        text, ids = index.record(row)
+        for name, question, fields in _ids(index, ids, found.questions[answers == row]):
+            yield Result(name, text, score, confidence, question, {key: fields.get(key, "") for key in returned})

@@ -79,6 +79,12 @@ class TextFormat:
         prompts = len(self.prompts.context_tokens) + len(self.prompts.candidate_tokens)
         return texts + prompts + self.special.pair_specials
 
+    def last_turns(self, turns: list[str]) -> list[str]:
+        """Those of a context that may lie inside its limit. Tokenizing the others would be wasted."""
+        turns, limit = turns[-self.max_context_tokens - 1 :], self.max_context_tokens * _CHARACTERS_PER_TOKEN
+        later = sum(length < limit for length in itertools.accumulate(map(len, reversed(turns))))
+        return turns[-later - 1 :]
+
     def tokenize(self, tokenizer: TextTokenizer, texts: Iterable[str]) -> Ragged:
         """Each text's tokens, less a middle that neither a context nor a candidate would keep."""
         head, tail = self.max_candidate_tokens, self.max_context_tokens

@@ -1,171 +1,163 @@
-"""Files of candidates: text lines, rows with a text and perhaps an id, or any task file."""
+"""Candidates by their ids, with their named columns and, in FAQ data, their questions."""
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
 
+import orjson
+
+from finetune.ranking.sheet import Candidate, CandidateDict, Fields, StoredQuestion
 from finetune.ranking.texts import Id
-from finetune.tasks import detect_task_format, examples_in, report_reading
+from finetune.tasks import check_answered, report_reading
+from finetune.tasks.candidate_files import Found, found_in, has_columns
 from finetune.tasks.examples import RowOptions, TaskOptions, TaskTally
 from polyenc_core.console import log
-from polyenc_core.errors import UserError
-from shards.readers.exchanges import texts_in
-from shards.readers.shapes import INTENT_NAMES
-from shards.text.columns import Columns, account_for, advice, choose_one, rows_with_columns
+from polyenc_core.errors import UserError, suggestion
 from shards.text.inputs import InputFile, expand_inputs
-from shards.text.missing import missing_columns
-from shards.text.options import valid_unicode
-from shards.text.roles import COLUMN_NAMES, Named, column_numbers, columns_for, find_roles, has_named_columns
+from shards.text.options import clean_text, valid_unicode
+from shards.text.redaction import redacted_ids
+from shards.text.roles import column_numbers, has_named_columns
 from shards.text.splits import DOCUMENTS
-from shards.text.tables import Table, cell_text, open_table
+from shards.text.tables import cell_text, open_table
 from shards.text.tally import BadRecord, Tally
 
-DUPLICATE, OUT_OF_SCOPE = "duplicate", "a question without an answer"
-_AS_LINES = " To take each whole line as a candidate, add --format lines."
+
+def _stored(text: str, options: RowOptions) -> str:
+    """Line breaks stay, since the text is shown to people."""
+    if options.redact:
+        return options.clean(text)
+    return unicodedata.normalize("NFC", valid_unicode(text).replace("\r\n", "\n").strip())
 
 
-class _Found(NamedTuple):
-    line: int
-    id: Id | None
-    text: str
-    # A task file's wrong candidates were not said there, so they do not count towards --min-count.
-    counts: bool = True
+def _redacted(options: RowOptions, name: str) -> str:
+    """An id keeps its spelling unless a pattern matches."""
+    return rest if options.redact and (rest := options.clean(name)) != clean_text(name) else name
 
 
-def _text_columns(named: Named, header: list[str], others: bool = True) -> tuple[str, list[str]]:
-    """The role that holds the candidates, and the columns that fit it."""
-    if not has_named_columns(header, named):
-        return "text", []
-    found = [(role, columns_for(role, header, named, others=False)) for role in ("response", "text")]
-    found = found[1:] if "text" in named else found
-    found.append(("text", [name for name in ("candidate", "candidates") if name in header]))
-    found.append(("response", columns_for("response", header, named) if others else []))
-    return next((fit for fit in found if fit[1]), ("text", []))
+def _field(cell: object, options: RowOptions) -> str:
+    text = orjson.dumps(cell, default=str).decode() if isinstance(cell, list | dict) else cell_text(cell, "a field")
+    return _stored(text, options)
 
 
-def _columns(source: InputFile, table: Table) -> Columns:
-    named, warnings = source.options.named_columns, list[str]()
-    role, fitting = _text_columns(named, table.header)
-    chosen = choose_one(source, table, role, fitting, warnings) if role == "response" else fitting[:1]
-    if role == "text" and "text" not in named:
-        for other in [*fitting[1:], *(name for name in INTENT_NAMES if name in table.header)][:1]:
-            warnings.append(f"the candidates are {chosen[0]}. If they are {other}, add {advice(source, text=other)}.")
-    used = {role: chosen, **find_roles(table.header, named, "id", others=False)}
-    if chosen != ["candidates"]:
-        used |= find_roles(table.header, named, "candidates")
-    return account_for(source, table, used, (lambda _: None) if role == "response" else None, warnings, asks=False)
+class _Collector:
+    """Texts are keyed by their cleaned form. Each of the user's ids is a candidate, even if another has its text."""
 
+    def __init__(self, options: RowOptions, fields: Sequence[str], with_questions: bool, tally: Tally) -> None:
+        self._options, self._fields, self._with_questions, self._tally = options, fields, with_questions, tally
+        # For each text, its ids. None stands for the rows without one.
+        self.texts: dict[str, dict[Id | None, str]] = {}
+        self.counts: Counter[str] = Counter()
+        self._text_of_id: dict[Id, str] = {}
+        self._questions: dict[tuple[str, Id | None], list[StoredQuestion]] = {}
+        self.out_of_scope: list[str] = []
+        self.contexts = self._conversations = 0
 
-def _from_table(source: InputFile, table: Table, tally: Tally) -> Iterator[_Found]:
-    for line, row, columns in rows_with_columns(source, table, partial(_columns, source), tally):
-        with tally.record_at(source.path, line):
-            role = "response" if "response" in columns.used else "text"
-            name = columns.cell(row, "id")
-            name = name if type(name) is int else cell_text(name, "the id").strip() or None
-            texts = [text for cell in columns.cells(row, role) for text in texts_in(cell, f"the {role}")]
-            questions = columns_for("context", columns.unused, source.options.named_columns)[:1]
-            if role == "response" and not "".join(texts).strip() and any(map(row.get, questions)):
-                tally.skip(OUT_OF_SCOPE)
+    @property
+    def keeps_questions(self) -> bool:
+        """Not the contexts of conversations. A stray one does not cost the others their questions."""
+        return self._with_questions and self.contexts > 2 * self._conversations
+
+    def add(self, found: Found) -> None:
+        self.contexts += bool(found.context)
+        self._conversations += len(found.context) > 1
+        if found.context and not found.text:
+            self.out_of_scope.append(_stored(found.context[0], self._options))
+        elif key := self._options.clean(found.text):
+            self._add_text(key, found)
+        elif found.text.strip():
+            self._tally.skip("nothing left by --redact")
+
+    def _add_text(self, key: str, found: Found) -> None:
+        fields: Fields = {name: _field(found.row.get(name), self._options) for name in self._fields}
+        if found.id is not None and self._text_of_id.setdefault(found.id, key) != key:
+            raise BadRecord(
+                f"the id {self._options.clean(str(found.id))} already belongs to another text "
+                "(if the column holds no ids of candidates, add id=none to --columns)"
+            )
+        if found.id not in (ids := self.texts.setdefault(key, {})):
+            ids[found.id] = text = key if found.text == key else _stored(found.text, self._options)
+            if fields:
+                ids[found.id] = candidate = Candidate(text)
+                candidate.fields = fields
+        elif found.counts and not (found.context and self._with_questions):
+            self._tally.skip("duplicate")
+        self.counts[key] += found.counts
+        if self._with_questions and (question := _stored("\n".join(found.context), self._options)):
+            self._questions.setdefault((key, found.id), []).append(StoredQuestion(question, fields))
+
+    def candidates(self, min_count: int) -> CandidateDict:
+        names, texts = list[Id | None](), list[str]()
+        out_of_scope = list(filter(None, self.out_of_scope))
+        for position, (key, ids) in enumerate(self.texts.items()):
+            if max(1, self.counts[key]) < min_count:
+                self._tally.skip(f"said fewer than {min_count} times")
                 continue
-            if not all(text.strip() for text in texts):
-                raise BadRecord(f"its {columns.used[role][0]} is empty")
-            counts = columns.cell(row, "label") in (None, "") or len(texts) > 1 or not columns.is_wrong(row)
-            yield from (_Found(line, name if len(texts) == 1 else None, text, counts) for text in texts)
-            listed = texts_in(columns.cell(row, "candidates") or [], "a candidate")
-            yield from (_Found(line, None, text, False) for text in listed)
+            for name in [name for name in ids if name is not None] or [None]:  # type: ignore[list-item]
+                text = ids[name]
+                if self.keeps_questions:
+                    text = text if isinstance(text, Candidate) else Candidate(text)
+                    # Rows without an id join the first that has their text.
+                    text.questions = self._questions.pop((key, name), []) + self._questions.pop((key, None), [])
+                    text.out_of_scope = out_of_scope
+                names.append(name if self._text_of_id else position)
+                texts.append(text)
+        unique = redacted_ids(names, partial(_redacted, self._options) if self._text_of_id else str)
+        return CandidateDict(zip(unique, texts, strict=True))
 
 
-def _has_ids(source: InputFile) -> bool:
-    head = [line.split("\t") for line in source.head_lines if line.strip()]
-    return all(len(fields) == 2 and len(fields[0].split()) == 1 and fields[0][-1] not in "?!" for fields in head)
+def _account_for_fields(name: str, fields: Sequence[str], tally: Tally) -> None:
+    known = [column for account in tally.accounts.values() for column in account.header if column]
+    if missing := [field for field in fields if field not in known]:
+        cure = suggestion(missing[0], known) if known else "Leave out --fields."
+        raise UserError(f"--fields names '{missing[0]}', and {name} has no such column. {cure}")
+    for account in tally.accounts.values():
+        if named := [field for field in fields if field in account.header]:
+            account.used["fields"] = named
 
 
-def _has_columns(source: InputFile) -> bool:
-    tabs = ["\t" in line.strip() for line in source.head_lines if line.strip()]
-    return sum(tabs) >= 0.8 * len(tabs) and not _has_ids(source)
-
-
-def _from_lines(source: InputFile, tally: Tally) -> Iterator[_Found]:
-    """A text on each line, or an id, a tab and a text, as in DSTC7's pool."""
-    has_ids = _has_ids(source)
-    for line, content in source.lines(tally):
-        name, tab, text = content.partition("\t")
-        yield _Found(line, name.strip(), text) if has_ids and tab else _Found(line, None, content.replace("\t", " "))
-
-
-def _found_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[_Found]:
-    if options.format == "lines":
-        yield from _from_lines(source, tally)
-        return
-    named = options.named_columns
-    task = None if "text" in named and not options.reply_role else detect_task_format(source)
-    is_plain = task == "pairs" and open_table(source, lambda table: _text_columns(named, table.header, False)[1])
-    if task not in (None, "starspace") and not is_plain:
-        for example in examples_in(source, options, tally):
-            yield from (_Found(example.line, None, text) for text in example.responses)
-            yield from (_Found(example.line, None, text, False) for text in example.negatives)
-        return
-    is_table = source.is_json_lines or source.is_json_array or source.container != "text" or bool(options.columns)
-    is_table = is_table or bool({".csv", ".jsonl"} & {suffix.lower() for suffix in source.path.suffixes})
-
-    def accepts(table: Table) -> bool:
-        # In plain lines, a reply such as "Answer" or "yes, text" must not pass for a header.
-        has_two_roles = len(find_roles(table.header, named, *COLUMN_NAMES, others=False)) > 1
-        is_likely = is_table or has_two_roles or source.path.suffix == ".tsv"
-        return is_likely and bool(_text_columns(named, table.header)[1])
-
-    if table := open_table(source, accepts):
-        yield from _from_table(source, table, tally)
-    elif is_table or (task is None and _has_columns(source)):
-        raise missing_columns(source, "a candidate's text", "text", otherwise=_AS_LINES * (source.container == "text"))
-    else:
-        yield from _from_lines(source, tally)
-
-
-def candidates_and_tally(name: str, options: TaskOptions, min_count: int) -> tuple[dict[Id, str], Tally]:
+def read_candidates(
+    name: str, given: RowOptions, min_count: int = 1, fields: Sequence[str] = (), with_questions: bool = False
+) -> dict[Id, str]:
+    """Each text by its id, which is the user's, or else its index among the distinct texts, from 0."""
+    options = TaskOptions.build(given.model_dump())
     tally = TaskTally(strict=not options.skip_bad_rows)
-    first: dict[str, tuple[Id | None, str]] = {}
-    counts: Counter[str] = Counter()
-    owners: dict[Id, str] = {}
+    collector, first_blank = _Collector(options, fields, with_questions, tally), ""
     for path in expand_inputs([name], DOCUMENTS, log):
-        for found in _found_in(InputFile(path, options), options, tally):
-            if not (key := options.clean(found.text)):
-                continue
-            if found.id is not None and owners.setdefault(found.id, key) != key:
-                tally.bad(path, found.line, f"the id {found.id} already belongs to another text")
-                continue
-            if key not in first or (found.id is not None and first[key][0] is None):
-                # Line breaks stay, since the text is shown as an answer.
-                first[key] = found.id, key if options.redact or found.text == key else as_shown(found.text)
-            elif found.counts:
-                tally.skip(DUPLICATE)
-            counts[key] += found.counts
-    candidates: dict[Id, str] = {}
-    for index, (key, (own_id, text)) in enumerate(first.items()):
-        if max(1, counts[key]) < min_count:
-            tally.skip(f"said fewer than {min_count} times")
-        else:
-            candidates[own_id if own_id is not None else f"#{index}" if owners else index] = text
-    if not candidates:
-        report_reading(name, tally)
-        raise UserError(f"{name} holds no candidates{'. Lower --min-count' if first else '. Check the file'}.")
-    return candidates, tally
-
-
-def read_candidates(name: str, given: RowOptions, min_count: int = 1) -> dict[Id, str]:
-    """Each distinct text by its id, which is the user's, or else its index among the distinct texts, from 0."""
-    candidates, tally = candidates_and_tally(name, TaskOptions.build(given.model_dump()), min_count)
+        for found in found_in(InputFile(path, options), options, tally):
+            try:
+                collector.add(found)
+            except BadRecord as error:
+                tally.bad(path, found.line, str(error))
+            if collector.out_of_scope and not first_blank:
+                first_blank = f"{path}, line {found.line}"
+    if unanswered := len(collector.out_of_scope):
+        check_answered(name, collector.contexts, unanswered, first_blank)
+    candidates = collector.candidates(min_count)
+    if not collector.keeps_questions:
+        tally.skip("a question without an answer", unanswered)
+        for account in tally.accounts.values():
+            account.used.pop("context", None)
+    _account_for_fields(name, fields, tally)
     report_reading(name, tally)
+    if not candidates:
+        raise UserError(
+            f"{name} holds no candidates{'. Lower --min-count' if collector.texts else '. Check the file'}."
+        )
+    if collector.keeps_questions:
+        count = unanswered + sum(len(text.questions) for text in candidates.values() if isinstance(text, Candidate))
+        out_of_scope = f", {unanswered:,} of them out of scope" if unanswered else ""
+        log(f"{name}: {len(candidates):,} answers, found by their text and by {count:,} questions{out_of_scope}.")
+    if repeated := len(candidates) - len(set(candidates.values())):
+        log(f"{name}: {repeated:,} ids repeat a text, and each is a result. To merge them, add id=none to --columns.")
     return candidates
 
 
 def _has_task_columns(name: str, options: TaskOptions) -> bool:
     named = options.named_columns
     source = InputFile(expand_inputs([name], DOCUMENTS)[0], options)
-    is_table = source.container != "text" or ".csv" in source.path.suffixes or _has_columns(source)
+    is_table = source.container != "text" or ".csv" in source.path.suffixes or has_columns(source)
     if "response" not in named or (column_numbers(named) and not is_table):
         return False
     return open_table(source, lambda table: has_named_columns(table.header, named)) is not None
@@ -192,7 +184,3 @@ def read_pool(options: TaskOptions) -> Iterable[str]:
         return ()
     with pool_options(options) as own:
         return map(options.clean, read_candidates(options.candidates, own).values())
-
-
-def as_shown(text: str) -> str:
-    return unicodedata.normalize("NFC", valid_unicode(text).replace("\r\n", "\n").strip())

@@ -8,10 +8,10 @@ from functools import partial
 from finetune.formats import INDEX as INDEX_FOLDER
 from finetune.ranking.answer_config import read_answer_config
 from finetune.ranking.prompts import GivenPrompts
+from finetune.ranking.sheet import field_names
 from finetune.ranking.texts import Id
 from finetune.tasks.candidates import read_candidates
 from finetune.tasks.examples import RowOptions
-from finetune.tasks.sheets import read_sheet
 from polyenc.cli import Command
 from polyenc.flags import (
     add_output,
@@ -30,6 +30,10 @@ from shards.locating import locate_model
 _CANDIDATES = "Text lines, JSON Lines, a table, or a task file."
 
 
+def add_fields(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("--fields", type=field_names, action="extend", metavar="NAME,...", help=text)
+
+
 def _define_index(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="A ranker or an encoder: a run, a folder or a Hub id.")
     parser.add_argument("candidates", metavar="CANDIDATES", help=_CANDIDATES)
@@ -40,22 +44,20 @@ def _define_index(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--approximate", action="store_true", help="Cluster and compress the candidates, for a quicker search."
     )
+    add_fields(parser, "The columns to store, and to return with each result. Default: none.")
     add_precision(parser)
     add_prompts(parser)
     add_settings(parser, RowOptions)
 
 
-def read_for(model: str, name: str, options: RowOptions, min_count: int = 1) -> dict[Id, str]:
-    """The candidates, with a sheet's questions if the model matches those."""
-    read = read_sheet if read_answer_config(locate_model(model)).matches_questions else read_candidates
-    return read(name, options, min_count)
+def _candidates(args: argparse.Namespace, options: RowOptions, min_count: int = 1) -> dict[Id, str]:
+    with_questions = read_answer_config(locate_model(args.model)).matches_questions
+    return read_candidates(args.candidates, options, min_count, args.fields or (), with_questions)
 
 
 def _run_index(args: argparse.Namespace) -> None:
     check_target(args.out, INDEX_FOLDER)
-    candidates = read_for(
-        args.model, args.candidates, RowOptions.build(given_settings(args, RowOptions)), args.min_count
-    )
+    candidates = _candidates(args, RowOptions.build(given_settings(args, RowOptions)), args.min_count)
 
     from finetune.ranking.indexing import write_index
     from finetune.ranking.stored import load_model
@@ -83,6 +85,7 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rerank-top", type=positive, metavar="N", help="How many it reorders. Default: 50.")
     add_search_share(parser, "How much of an approximate index is searched; 1 is exact. Default: 0.2.")
+    add_fields(parser, "The columns that each result carries. Default: those that `index --fields` named.")
 
 
 def check_search_flags(args: argparse.Namespace) -> None:
@@ -113,7 +116,7 @@ def _run_rank(args: argparse.Namespace) -> None:
     if args.min_confidence is not None and not 0 <= args.min_confidence <= 1:
         raise UserError("--min-confidence must be from 0 to 1, such as 0.9.")
     options = RowOptions.build(given_settings(args, RowOptions))
-    candidates = read_for(args.model, args.candidates, options) if args.candidates else None
+    candidates = _candidates(args, options) if args.candidates else None
 
     from finetune.ranking.index import Index
     from finetune.ranking.ranker import Ranker
@@ -124,15 +127,16 @@ def _run_rank(args: argparse.Namespace) -> None:
     second = Ranker.load(args.rerank, precision=args.precision) if args.rerank else None
     index = index or ranker.index(candidates or {})
     ranker.check_index(index)
+    index.records.returned_fields(args.fields)  # A misspelt name is refused before any input comes.
     (second or ranker).warn_if_uncalibrated()
     given = {
         name: value
-        for name in ("top", "min_score", "min_confidence", "rerank_top", "search_share")
+        for name in ("top", "min_score", "min_confidence", "rerank_top", "search_share", "fields")
         if (value := getattr(args, name)) is not None
     }
     rank = partial(ranker.rank, candidates=index, rerank=second, **given)
     if sys.stdin.isatty() and sys.stdout.isatty():
-        chat(rank, options.clean, remembers=index.sheet is None)
+        chat(rank, options.clean, remembers=not index.records.has_questions)
     else:  # With --candidates, --encoding is that file's.
         answer_lines(rank, options.clean, None if args.candidates else options.encoding)
 

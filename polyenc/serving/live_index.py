@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from finetune.ranking.index import Index, check_files
+from finetune.ranking.index import Index
 from polyenc_core.console import log, warn
 from polyenc_core.errors import first_line
 
@@ -13,12 +13,12 @@ _Version = list[tuple[str, int, int, int]]
 
 
 def _version(folder: Path) -> _Version:
-    """Differs once any file has been replaced. Hidden files are a writer's work in progress."""
+    """Differs once any file has been replaced or written into. Hidden files are a writer's work in progress."""
     try:
         files = {path.name: path.stat() for path in folder.iterdir() if not path.name.startswith(".")}
     except OSError:
         return []
-    return sorted((name, file.st_ino, file.st_size, file.st_mtime_ns) for name, file in files.items())
+    return sorted((name, file.st_ino, file.st_size, file.st_ctime_ns) for name, file in files.items())
 
 
 class LiveIndex:
@@ -26,14 +26,13 @@ class LiveIndex:
         """`try_out` raises if the model cannot rank with an index."""
         self._folder, self._try_out = folder, try_out
         self._seen = _version(folder)
-        # A batch keeps the index that it began with, whose mapped files stay readable after they are replaced.
+        # A batch keeps the index that it began with, which is a private copy of the folder.
         self.index = self._checked()
         # False while the folder holds something that was refused.
         self.is_current = True
 
     def _checked(self) -> Index:
         index = Index.open(self._folder)
-        check_files(self._folder, thorough=True)  # A copy in progress may have new texts beside old vectors.
         self._try_out(index)
         return index
 

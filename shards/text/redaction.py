@@ -1,7 +1,7 @@
 """The patterns of `--redact`. None may be misread, since text would then stay in without a word."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from polyenc_core.errors import UserError
@@ -54,11 +54,35 @@ def patterns_in(text: str) -> list[str]:
     return [pattern.strip() for pattern in patterns if pattern.strip()]
 
 
-def remover(pattern: str) -> Callable[[str], str]:
-    """A function that removes the pattern's matches from a text."""
+def redacted_ids(ids: Sequence[str | int | None], redact: Callable[[str], str]) -> list[str | int]:
+    """An id that is missing or loses a part gets its position, which unlike a hash says nothing about that part.
+
+    >>> redacted_ids(["ann@x.org", "faq 7", "faq bo@x.org", None, "#0", 9], remover(r"\\S+@\\S+"))
+    ['##0', 'faq 7', 'faq #2', '#3', '#0', 9]
+    """
+    taken, names = set(ids), list[str | int]()
+    for position, name in enumerate(ids):
+        rest = "" if name is None else redact(str(name))
+        if name is not None and rest == str(name):
+            names.append(name)
+            continue
+        while f"{rest}#{position}" in taken:
+            rest += "#"
+        names.append(f"{rest}#{position}")
+    return names
+
+
+def as_substitution(pattern: str) -> tuple[str, str]:
+    """A pattern and a replacement that remove this pattern's matches."""
     leading = _LEADING_RUN.match(pattern)
     if leading is None or "|" in pattern:
-        return partial(re.compile(pattern).sub, "")
+        return pattern, ""
     # \S+@\S+ would be tried again from each letter of a pasted image. If it fails at the start of a run, it fails in
     # all of it, so a second branch takes the run and puts it back.
-    return partial(re.compile(f"{pattern}|(?P<_run>{leading[1]}{{{_LONG_RUN},}})").sub, r"\g<_run>")
+    return f"{pattern}|(?P<_run>{leading[1]}{{{_LONG_RUN},}})", r"\g<_run>"
+
+
+def remover(pattern: str) -> Callable[[str], str]:
+    """A function that removes the pattern's matches from a text."""
+    search, replacement = as_substitution(pattern)
+    return partial(re.compile(search).sub, replacement)

@@ -98,7 +98,7 @@ def test_the_report_is_from_rows_that_the_model_had_not_seen(faq, sheet):
 
 
 def test_an_answer_comes_once_with_the_log_sum_exp_of_its_texts(tmp_path, faq, sheet):
-    polyenc("index", faq, sheet, "--out", tmp_path / "index")
+    polyenc("index", faq, sheet, "--out", tmp_path / "index", "--fields", "URL")
     ranker, rows, query = Ranker.load(faq), sheet_rows(10, 0), "we like cats"
     results = ranker.rank(query, Index.open(tmp_path / "index"), top=100)
     assert sorted(result.text for result in results) == sorted(map(answer_to, KNOWN))
@@ -109,7 +109,7 @@ def test_an_answer_comes_once_with_the_log_sum_exp_of_its_texts(tmp_path, faq, s
         assert result.question == questions[scores[:-1].argmax()]
         assert list(result.fields.values()) == [f"/help/{KNOWN[result.id]}"]
     assert results[0].text == answer_to("cats") and sum(result.confidence for result in results) <= 1
-    (line,) = polyenc("rank", faq, "--candidates", sheet, "--top", 1, stdin=query).out.splitlines()
+    (line,) = polyenc("rank", faq, "--candidates", sheet, "--top", 1, "--fields", "url", stdin=query).out.splitlines()
     (first,) = json.loads(line)["results"]
     assert first == {**results[0].to_json(), **{key: pytest.approx(first[key]) for key in ("score", "confidence")}}
     assert first["confidence"] == pytest.approx(results[0].confidence, abs=1e-4)
@@ -120,7 +120,7 @@ def test_an_answer_comes_once_with_the_log_sum_exp_of_its_texts(tmp_path, faq, s
     ):
         assert ranker.rank(query, candidates, top=1)[0].question == results[0].question
     edited = write_sheet(tmp_path / "edited.csv", [*rows, ("a new one on cats", answer_to("cats"), "/new")])
-    questions = len(read_candidates(edited).questions)
+    questions = len({row[:2] for row in rows}) + 1
     expected = f"{len(KNOWN)} candidates and {questions} stored questions; 1 encoded"
     assert expected in polyenc("index", faq, edited, "--out", tmp_path / "index").err
 

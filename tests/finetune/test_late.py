@@ -1,7 +1,5 @@
 """Token vectors in an index: storing, updating, and both kinds of search, against MaxSim written plainly."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -121,12 +119,6 @@ def test_the_vectors_for_other_programs_give_the_scores(trained):
     candidates = ranker.encode_candidates(REPLIES)
     scores = [[(own @ context.T).max(1).sum() for own in candidates] for context in ranker.encode_contexts(CONTEXTS)]
     assert np.allclose(scores, plain_scores(trained("late")), atol=0.01)
-
-
-def test_only_an_index_of_token_vectors_needs_version_2(trained, tmp_path):
-    for arch, version in (("poly", 1), ("late", 2)):
-        Ranker.load(trained(arch)).index(REPLIES).save(tmp_path / arch)
-        assert json.loads((tmp_path / arch / "index.json").read_text())["format_version"] == version
 
 
 def test_it_learns_with_one_tower_and_refuses_keys_that_it_would_ignore(trained, task_files, small_encoder, tmp_path):

@@ -119,8 +119,9 @@ def test_approximate_search_gives_exact_scores_from_a_share_of_the_candidates(tm
 def test_ids_duplicates_thresholds_and_reranking(ranker, trained):
     index = ranker.index({"a": "cats", "b": " cats ", 7: "dogs\nand more"})
     results = ranker.rank("cats", index, top=99)
-    assert {(result.id, result.text) for result in results} == {("a", "cats"), (7, "dogs\nand more")}
-    assert ranker.rank("cats", index, min_score=results[0].score) == results[:1]
+    assert {(result.id, result.text) for result in results} == {("a", "cats"), ("b", "cats"), (7, "dogs\nand more")}
+    assert len(ranker.rank("cats", ["cats", " cats "])) == 1
+    assert ranker.rank("cats", index, min_score=results[0].score) == [r for r in results if r.text == results[0].text]
     assert ranker.rank("cats", index, min_score=1e9) == []
     cross, best = Ranker.load(trained("cross")), [result.text for result in ranker.rank("cats", REPLIES, top=8)]
     reranked = ranker.rank("cats", REPLIES, top=3, rerank=cross, rerank_top=8)

@@ -1,0 +1,26 @@
+"""`polyenc.read_candidates`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from pydantic import Field
+
+from finetune.ranking.sheet import field_names
+from finetune.tasks.examples import RowOptions
+from finetune.tasks.sheets import read_sheet
+from polyenc.api.arguments import CandidateArguments
+from polyenc.api.command_line import read_here
+from polyenc.api.signatures import Given, with_keywords
+
+
+class _Arguments(CandidateArguments):
+    fields: str | Sequence[str] | None = Field(default=None, description="The columns that each result carries.")
+
+
+@with_keywords(_Arguments, RowOptions)
+def read_candidates(given: Given) -> dict[Any, str]:
+    """Candidates by their ids, as `polyenc index` reads them, for `Ranker.index`. A sheet keeps its questions."""
+    fields = given.pop("fields", None)
+    read = partial(read_sheet, fields=() if fields is None else field_names(fields))
+    return read_here(read, RowOptions, given, "candidates")
