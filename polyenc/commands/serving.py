@@ -15,7 +15,7 @@ from polyenc_core.errors import UserError
 from pretrain.engine.cluster import stopping
 from shards.text.options import ReadOptions
 
-_LIBRARIES = ("fastapi", "fastapi_offline", "uvicorn")
+_LIBRARIES = ("fastapi", "fastapi_offline", "regex", "uvicorn")
 
 
 def _define(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def _run(args: argparse.Namespace) -> None:
     stopping.interrupt_at_once()
     check_search_flags(args)
     config, token = ServeConfig.build(given_settings(args, ServeConfig)), _token()
-    clean = ReadOptions.build({"redact": args.redact}).clean
+    patterns = ReadOptions.build({"redact": args.redact}).redact
     if not all(map(importlib.util.find_spec, _LIBRARIES)):
         raise UserError("serve needs libraries that are not installed: pip install 'polyenc[serve]'")
     with listen(config.host, config.port) as listener:
@@ -65,12 +65,12 @@ def _run(args: argparse.Namespace) -> None:
         given = {name: value for name in ("rerank_top", "search_share") if (value := getattr(args, name))}
 
         def rank(index: Index, contexts: list[list[str]], top: int) -> list[list[Result]]:
-            return ranker.rank(contexts, index, top, rerank=second, **given)
+            return ranker.rank(contexts, index, top, rerank=second, fields=args.fields, **given)
 
         live = LiveIndex(args.index, lambda index: rank(index, [["hello"]], 1))
         batcher = Batcher(lambda contexts, top: rank(live.index, contexts, top), config.max_batch, config.max_waiting)
         log(f"Ranking {live.index.contents}. Open the URL in a browser, or POST to /rank. Ctrl-C stops it.")
-        app = build_app(batcher, live, clean, config, token, local)
+        app = build_app(batcher, live, patterns, config, token, local)
         run_until_stopped(app, listener, config.stop_seconds, args.verbose)
 
 

@@ -1,6 +1,7 @@
 """Where the server listens."""
 
 import ipaddress
+import re
 import socket
 
 from polyenc_core.errors import UserError, system_reason
@@ -15,6 +16,16 @@ def is_loopback(host: str, own_name: str = "localhost") -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() in ("localhost", own_name.lower())
+
+
+def host_in(header: str) -> str:
+    """Empty if the Host header is malformed.
+
+    >>> [host_in(header) for header in ("localhost:80", "[::1]", "[", "localhost:80@example.org")]
+    ['localhost', '::1', '', '']
+    """
+    match = re.fullmatch(r"(?:\[([^]]+)\]|([^:[]+))(?::\d*)?", header)
+    return match[1] or match[2] if match else ""
 
 
 def listen(host: str, port: int) -> socket.socket:

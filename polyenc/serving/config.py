@@ -11,6 +11,7 @@ class ServeConfig(Settings):
     max_batch: int = setting(64, "The most requests that the model answers at once.", ge=1)
     max_waiting: int = setting(512, "Refuse a request at once if this many are waiting already.", ge=1)
     max_body_bytes: int = setting(262_144, "Refuse a request whose body is larger.", ge=1)
+    body_seconds: float = setting(5, "Refuse a request whose body takes longer to arrive.", gt=0)
     max_top: int = setting(1000, "Refuse a request for more results.", ge=1)
     reload_seconds: float = setting(1, "How often to look for a new index.", gt=0, le=86_400)
     stop_seconds: int = setting(30, "How long a stop waits for the requests in progress.", ge=1)

@@ -4,18 +4,31 @@ import gc
 import logging
 import signal
 import socket
+from functools import partial
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.routing import Route
 
 from polyenc.serving.addresses import url_of
 from polyenc_core.console import log, say
 from pretrain.engine.cluster.stopping import SIGNALS
 
 
+def _without_client_text(paths: set[str], record: logging.LogRecord) -> bool:
+    """A client may put its token or its context anywhere in the URL, so only the server's routes are logged."""
+    assert isinstance(record.args, tuple)
+    client, method, target, *rest = record.args
+    path = str(target).partition("?")[0]
+    record.args = (client, method, path if path in paths else "(another path)", *rest)
+    return True
+
+
 def run_until_stopped(app: FastAPI, listener: socket.socket, stop_seconds: int, verbose: bool) -> None:
     if verbose:
         logging.basicConfig(level=logging.INFO, format="%(message)s")
+        paths = {route.path for route in app.routes if isinstance(route, Route)}
+        logging.getLogger("uvicorn.access").addFilter(partial(_without_client_text, paths))
     # h11 limits the size of the headers, whichever other parsers are installed.
     config = uvicorn.Config(
         app, http="h11", ws="none", log_config=None, access_log=verbose, timeout_graceful_shutdown=stop_seconds

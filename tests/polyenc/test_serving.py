@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import socket
@@ -86,6 +87,7 @@ class Server:
     def queue(self, body):
         connection = self.send(body)
         self.health()  # The event loop has then read the request.
+        assert self.ask(b"{")[0] == 400  # And its text has been prepared.
         return connection
 
 
@@ -199,8 +201,8 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
 
 
 def test_without_a_token_only_local_names_are_answered(server):
-    statuses = [server.ask({"context": "a"}, Host=host)[0] for host in ("localhost:1", "[::1]:1", "pages.example")]
-    assert statuses == [200, 200, 403]
+    hosts = {"localhost:1": 200, "[::1]:1": 200, "pages.example": 403, "[": 403, "a_b.example": 403, "a@localhost": 403}
+    assert {host: server.ask({"context": "a"}, Host=host)[0] for host in hosts} == hosts
 
 
 def test_the_pages_need_no_other_host(server):
@@ -231,6 +233,8 @@ def test_a_token_a_reranker_and_a_clean_stop(trained, ranker, index, tmp_path):
     with serving(tmp_path, trained("poly"), *flags, env={"POLYENC_TOKEN": "s3cret\n"}) as server:
         for header in ("", "Bearer", "Bearer s3cre", "Basic s3cret", "Bearer é"):
             assert server.ask({"context": "cats"}, Authorization=header)[0] == 401
+        for path in ("/rank?token=s3cret&context=private", "/health?token=s3cret", "/rank/s3cret", "/rank%3Fprivate"):
+            server.ask(None, path)
         assert server.health()["candidates"] == len(REPLIES) and not server.batches()
         server.gate.touch()
         headers = {"Authorization": "Bearer s3cret", "Host": "proxy.example"}
@@ -252,7 +256,7 @@ def test_a_token_a_reranker_and_a_clean_stop(trained, ranker, index, tmp_path):
             )
         ended = server.child.wait()
     assert ended.code == 0 and "POST /rank" in ended.err
-    assert "Traceback" not in ended.err and "s3cret" not in ended.err + ended.out
+    assert "Traceback" not in ended.err and "s3cret" not in ended.err + ended.out and "private" not in ended.err
 
 
 def test_the_index_reloads_under_load_and_a_bad_one_is_left_alone(trained, ranker, tmp_path):
@@ -298,8 +302,31 @@ def test_the_index_reloads_under_load_and_a_bad_one_is_left_alone(trained, ranke
         ranker.index(editions[3]).save(folder)
         eventually(lambda: server.health()["index_is_current"])
         assert edition() == 3
+        ranker.index(editions[0]).save(tmp_path / "other")
+        for path in (tmp_path / "other").iterdir():  # As `cp` does.
+            (folder / path.name).write_bytes(b"")
+            assert edition() == 3
+            shutil.copyfile(path, folder / path.name)
+            assert edition() in (3, 0)
+        eventually(lambda: edition() == 0)
         os.kill(server.child.pid, signal.SIGINT)
         assert server.child.wait().code == 0
+
+
+def test_a_slow_pattern_or_sender_stalls_neither_health_nor_a_stop(trained, index, tmp_path):
+    flags = ("--redact", r"\w*\w*\w*\d\d", "--set", "body_seconds=2", "--set", "stop_seconds=1")
+    with serving(tmp_path, trained("poly"), "--index", index, *flags) as server:
+        slow, stalled = server.send({"context": "a" * 200_000}), server.send(b"{", **{"Content-Length": "99"})
+        for _ in range(3):
+            server.health()
+        assert not select.select([slow.sock], [], [], 0)[0]
+        assert "too long to redact" in answer_on(slow)[1]["error"] and answer_on(stalled)[0] == 408
+        stalled = server.send(b"{", **{"Content-Length": "99"})
+        server.health()
+        server.child.process.terminate()
+        assert answer_on(stalled)[0] in (503, 408)
+        ended = server.child.wait()
+    assert ended.code == 0 and "Traceback" not in ended.err
 
 
 def without_the_extra(*argv):
