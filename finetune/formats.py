@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from polyenc_core.errors import UserError
 from polyenc_core.storage import FolderKind
 
 # Version 1 would rank without the prompts, modules and unit vectors that a `design` can now hold.
@@ -15,4 +16,6 @@ SENTENCE_TRANSFORMERS = FolderKind("polyenc-sentence-transformers", "polyenc.jso
 
 def ranker_kind(folder: Path) -> FolderKind:
     """Both kinds describe their model with the same keys."""
+    if SENTENCE_TRANSFORMERS.is_at(folder):
+        raise UserError(f"{folder} is an export for sentence-transformers. Give the model that it was made from.")
     return ONNX if ONNX.is_at(folder) else RANKER

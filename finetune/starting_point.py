@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from finetune.config import FinetuneConfig
-from finetune.formats import RANKER
+from finetune.formats import RANKER, ranker_kind
 from finetune.ranking.head_config import HeadConfig, read_head_config
 from finetune.ranking.prompts import Prompts
 from finetune.ranking.texts import TextFormat
@@ -13,7 +13,7 @@ from finetune.ranking.trained_parts import TrainedParts, own_tokenizer
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.recipes import Values
-from pretrain.model.model_files import model_fingerprint, read_encoder_config, usable_positions
+from pretrain.model.model_files import describe_weights, model_fingerprint, read_encoder_config, usable_positions
 from shards.locating import locate_model
 from shards.text.options import valid_unicode
 from shards.tokenizer import TextTokenizer
@@ -36,7 +36,7 @@ class StartingPoint:
     @classmethod
     def open(cls, name: str) -> Self:
         folder, flag = locate_model(name), f"--init {name}"
-        if RANKER.is_at(folder):
+        if ranker_kind(folder).is_at(folder):
             own = read_head_config(folder, flag)
             return cls(
                 name, folder, read_encoder_config(folder / "context", flag), TrainedParts.of_fine_tuned(own), own
@@ -152,7 +152,11 @@ class StartingPoint:
 
     def unused_parts(self, new: HeadConfig) -> list[str]:
         """In words, what the model was trained with and the run leaves out."""
-        own, parts, unused = self.fine_tuned, self.parts, list(self.parts.unsupported)
+        from finetune.ranking.hub_models import load_tower  # Planning imports no torch.
+
+        own, parts = self.fine_tuned, self.parts
+        weights = [] if own else load_tower(self.folder, f"--init {self.name}", self.encoder)[1]
+        unused = [*parts.unsupported, *describe_weights([*weights, *parts.unread_files])]
         if own and not self.keeps_trained_head(new):
             unused.append(f"its head (it is a {own})")
         elif parts.classifier and not new.classifier:

@@ -11,7 +11,7 @@ from typing import Self, TextIO
 
 from polyenc_core.urls import redact_text
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 PLAIN_PROGRESS_SECONDS = 15
 # A Python function that runs a command sets this, and draws the bars itself from lines that start with the mark.
 PROGRESS_VARIABLE, PROGRESS_MARK = "POLYENC_SEND_PROGRESS", "\x1e"
@@ -19,7 +19,7 @@ _SENT_PROGRESS_SECONDS = 0.5
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that would drive a terminal. The spelling is also valid inside a JSON string."""
+    """Spell out the characters that would drive a terminal, or that XML forbids. The spelling is valid in JSON."""
     return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

@@ -8,6 +8,7 @@ from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.formats import ENCODER
 from pretrain.model.model_files import TEXT_LENGTH_FILE
+from pretrain.model.start_files import restore_start_files
 from pretrain.model_card import provenance, save_with_tokenizer, write_card
 from pretrain.starting_model import starting_model
 
@@ -26,6 +27,7 @@ def export_encoder(run: RunFolder, checkpoint: Path, out: Path) -> None:
     )
     with staged(out, ENCODER) as folder:
         save_with_tokenizer(model, run, folder)
+        restore_start_files(run.model_config, folder)
         if (run.model_config / TEXT_LENGTH_FILE).exists():
             shutil.copyfile(run.model_config / TEXT_LENGTH_FILE, folder / TEXT_LENGTH_FILE)
         write_card(folder, "library_name: transformers\npipeline_tag: fill-mask", summary, _USE, origin)

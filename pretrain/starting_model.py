@@ -8,14 +8,14 @@ import transformers
 from torch import nn
 
 from polyenc_core.console import warn
-from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, new_folder, write_json
 from pretrain.architecture import new_model_config
 from pretrain.config import PretrainConfig
 from pretrain.model.encoder import set_dropout
 from pretrain.model.encoders import pretraining_for
-from pretrain.model.loading import load_pretrained
-from pretrain.model.model_files import TEXT_LENGTH_FILE, usable_positions
+from pretrain.model.loading import load_encoder
+from pretrain.model.model_files import TEXT_LENGTH_FILE, describe_weights, unread_weight_files, usable_positions
+from pretrain.model.start_files import keep_start_files
 from pretrain.objectives import splits_pairs
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
@@ -43,12 +43,16 @@ def model_config_of(config: PretrainConfig, sets: list[ShardSet]) -> Any:
 
 def write_model_config(folder: Path, config: PretrainConfig, sets: list[ShardSet]) -> None:
     model_config = model_config_of(config, sets)
-    with new_folder(folder) as aside:
-        model_config.save_pretrained(aside)
+    with new_folder(folder) as tmp_folder:
+        model_config.save_pretrained(tmp_folder)
         values = model_config.to_dict()
-        sets[0].tokenizer.save(aside, usable_positions(values), with_segments="type_vocab_size" in values)
+        sets[0].tokenizer.save(tmp_folder, usable_positions(values), with_segments="type_vocab_size" in values)
+        if config.init:
+            keep_start_files(locate_model(config.init), tmp_folder)
         if splits_pairs(config.objectives):
-            write_json(aside / TEXT_LENGTH_FILE, {"max_seq_length": max(shard_set.max_tokens for shard_set in sets)})
+            write_json(
+                tmp_folder / TEXT_LENGTH_FILE, {"max_seq_length": max(shard_set.max_tokens for shard_set in sets)}
+            )
 
 
 def starting_model(
@@ -62,10 +66,10 @@ def starting_model(
         if embedding_std:
             nn.init.normal_(model.get_input_embeddings().weight, std=embedding_std)
         return model
-    model, missing = load_pretrained(model_class, locate_model(init), config=model_config)
-    encoder = f"{model.base_model_prefix}."
-    if lost := sorted(name for name in missing if name.startswith(encoder) and ".pooler." not in name):
-        raise UserError(f"--init {init} lacks weights of the encoder, such as {lost[0]}. Choose a whole encoder.")
+    folder = locate_model(init)
+    model, missing, unused = load_encoder(model_class, folder, f"--init {init}", config=model_config)
+    if announce and (parts := describe_weights(unused + unread_weight_files(folder))):
+        warn(f"Of {init}, this run does not use {parts[0]}.")
     if missing and announce:
         heads = sorted({".".join(name.split(".")[:2]) for name in missing})
         warn(f"{init} has no {', '.join(heads)}, which start from scratch.")

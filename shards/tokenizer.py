@@ -139,13 +139,18 @@ class TextTokenizer:
     def save(self, folder: Path, max_length: int | None = None, with_segments: bool = True) -> None:
         """The last two describe the model that it is saved with."""
         folder.mkdir(exist_ok=True)
-        for name, content in self.files.items():
-            (folder / name).write_bytes(content)
+        (folder / FILES[0]).write_bytes(self.files[FILES[0]])
+        config = dict(self._config)
+        # transformers 4 fails on these two spellings of version 5, which still reads the older ones.
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = _GENERIC_CLASS
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
         if max_length is not None:
-            config = {**self._config, "model_max_length": max_length}
-            if not with_segments:
-                config["model_input_names"] = ["input_ids", "attention_mask"]
-            (folder / FILES[1]).write_text(json.dumps(config, indent=1, sort_keys=True))
+            config["model_max_length"] = max_length
+        if not with_segments:
+            config["model_input_names"] = ["input_ids", "attention_mask"]
+        (folder / FILES[1]).write_text(json.dumps(config, indent=1, sort_keys=True))
 
     @cached_property
     def fingerprint(self) -> str:

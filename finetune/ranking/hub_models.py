@@ -1,29 +1,47 @@
 """Ranking with a Hugging Face model as it is: a reranker with its head, or an encoder with its pooling and modules."""
 
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
-from transformers import AutoModel
+from transformers import AutoConfig, AutoModel, BertConfig
 
 from finetune.ranking.cosine_encoder import own_text_format, untrained_config
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.heads.vector_modules import is_module_weight
 from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
 from finetune.ranking.prompts import GivenPrompts, Prompts
-from finetune.ranking.rerankers import reranker_weights
+from finetune.ranking.rerankers import reranker_head, reranker_modules, reranker_weights
 from finetune.ranking.sentence_modules import read_modules
 from finetune.ranking.texts import TextFormat
 from finetune.ranking.trained_parts import TrainedParts, encoder_width, own_tokenizer, trained_length
-from polyenc_core.errors import UserError
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import Json, fingerprint, sha256_of
 from pretrain.formats import ENCODER
-from pretrain.model.loading import load_pretrained
-from pretrain.model.model_files import check_vocabulary, model_fingerprint, read_encoder_config, usable_positions
+from pretrain.model.loading import load_encoder
+from pretrain.model.model_files import (
+    check_vocabulary,
+    describe_weights,
+    model_fingerprint,
+    read_encoder_config,
+    usable_positions,
+)
 from shards.tokenizer import TextTokenizer
+
+_DPR_KEYS = ("model_type", "architectures", "projection_dim")
+
+
+def _refuse_to_leave_out(parts: list[str], name: str) -> None:
+    if parts:
+        raise UserError(
+            f"polyenc cannot rank with {name} as it is, since that would leave out {'; '.join(parts)}. Choose "
+            f"another model, or train a head on its encoder: polyenc finetune --init {name} --train FILE --out RUN"
+        )
 
 
 def checked_parts(folder: Path, name: str) -> tuple[Json, TrainedParts]:
-    """Its config.json and its parts. A model is refused if it cannot run whole."""
+    """Its config.json and its parts. A model is refused if these show that it cannot run whole."""
     if ENCODER.is_at(folder):
         ENCODER.read(folder)  # Refuses a newer format.
     encoder = read_encoder_config(folder, name)
@@ -34,12 +52,27 @@ def checked_parts(folder: Path, name: str) -> tuple[Json, TrainedParts]:
     # Between unit vectors, the Euclidean distance gives the same order as the cosine.
     if parts.similarity not in ("cosine", "dot", "dot_product", *(["euclidean"] if parts.normalizes else [])):
         lacking.append(f"its {parts.similarity} similarity")
-    if lacking:
-        raise UserError(
-            f"polyenc cannot rank with {name} as it is, since that would leave out {'; '.join(lacking)}. Choose "
-            f"another model, or train a head on its encoder: polyenc finetune --init {name} --train FILE --out RUN"
-        )
+    _refuse_to_leave_out(lacking, name)
     return encoder, parts
+
+
+def read_tower_config(folder: Path, name: str) -> Any:
+    try:
+        tower = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers has many kinds.
+        raise UserError(
+            f"{name} is no model that transformers knows ({first_line(error)[:150]}). Choose another."
+        ) from None
+    if tower.model_type == "dpr":  # A DPR encoder is a BERT under other names.
+        return BertConfig(**{key: value for key, value in tower.to_dict().items() if key not in _DPR_KEYS})
+    return tower
+
+
+def load_tower(folder: Path, name: str, encoder: Json) -> tuple[Any, list[str]]:
+    """The folder's encoder, and those of its weights that belong neither to that nor to a reranker's head."""
+    tower, _, unused = load_encoder(AutoModel, folder, name, config=read_tower_config(folder, name))
+    head = reranker_modules(encoder).values() if reranker_head(encoder) else ()
+    return tower, [key for key in unused if key.rpartition(".")[0] not in head]
 
 
 def own_head_weights(folder: Path, encoder: Json, config: HeadConfig) -> dict[str, Tensor]:
@@ -97,9 +130,11 @@ def load_hub_model(
         raise UserError(
             f"The prompts leave no room in the {usable_positions(encoder)} positions of {name}. Shorten them."
         )
-    tower, missing = load_pretrained(AutoModel, folder)
-    if lost := sorted(key for key in missing if not key.startswith("pooler.")):
-        raise UserError(f"{name} lacks weights of the encoder, such as {lost[0]}. Choose a whole encoder.")
+    tower, unused = load_tower(folder, name, encoder)
+    _refuse_to_leave_out(describe_weights(unused), name)
+    # Its own library ranks without them too: they may be a classifier on its vectors, or another kind of output.
+    for part in describe_weights(parts.unread_files):
+        warn(f"{name} ranks without {part}.")
     model = build_model(config, [tower])
     load_head_weights(model, own_head_weights(folder, encoder, config), folder)
     return model, tokenizer, _identity(folder, encoder, config, tokenizer)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from finetune.ranking.heads.head import Classifier, Reduction
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
+from pretrain.model.model_files import WRAPPER_PREFIX
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,18 +57,24 @@ def reranker_reduction(model: Json) -> Reduction:
     return "mean" if model.get("classifier_pooling") == "mean" else "first"
 
 
+def reranker_modules(model: Json) -> dict[str, str]:
+    """The head's modules, by the start of their weights' names in a cross-encoder."""
+    layers = _RERANKERS[model.get("model_type", "bert")]
+    return {"dense_": layers.dense, "": layers.output, **({"norm_": layers.norm} if layers.norm else {})}
+
+
 def reranker_weights(folder: Path, model: Json) -> dict[str, Tensor]:
     """The head's weights, by their names in a cross-encoder."""
     import torch
     from safetensors import safe_open
 
-    layers = _RERANKERS[model.get("model_type", "bert")]
-    modules = {"dense_": layers.dense, "": layers.output, **({"norm_": layers.norm} if layers.norm else {})}
+    modules = reranker_modules(model)
     names = {f"{theirs}.{kind}": ours + kind for ours, theirs in modules.items() for kind in ("weight", "bias")}
     weights: dict[str, Tensor] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
-            weights |= {names[name]: file.get_tensor(name).float() for name in names.keys() & file.keys()}
+            stored = {re.sub(WRAPPER_PREFIX, "", name): name for name in file.keys()}  # noqa: SIM118
+            weights |= {names[name]: file.get_tensor(stored[name]).float() for name in names.keys() & stored.keys()}
     for ours, theirs in modules.items():
         if f"{ours}weight" not in weights:
             raise UserError(f"The reranker in {folder} lacks {theirs}.weight of its head. Download or save it again.")

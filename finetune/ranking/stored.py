@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel
 
-from finetune.formats import ONNX, RANKER
+from finetune.formats import ONNX, RANKER, ranker_kind
 from finetune.ragged import Ragged
 from finetune.ranking.answer_config import AnswerConfig, answer_config_for
 from finetune.ranking.head_config import HeadConfig, InferencePrecision, damaged, read_head_config
@@ -63,7 +63,7 @@ def choose_device(device: str | torch.device | None) -> torch.device:
 def locate_ranker(model: str | Path) -> tuple[Path, HeadConfig | None]:
     """Its folder, checked, and its head. A Hugging Face model has none."""
     folder = locate_model(model)
-    if not RANKER.is_at(folder) and (folder / "config.json").exists():
+    if not ranker_kind(folder).is_at(folder) and (folder / "config.json").exists():
         checked_parts(folder, str(model))
         return folder, None
     return folder, read_head_config(folder, str(model))
@@ -82,8 +82,8 @@ def check_weights(folder: Path, head_config: HeadConfig) -> dict[str, str]:
 
 
 def _tower(folder: Path, head_config: HeadConfig) -> Any:
-    tower, missing = load_pretrained(AutoModel, folder)
-    if missing or head_config.longest_text > usable_positions(tower.config.to_dict()):
+    tower, missing, unused = load_pretrained(AutoModel, folder)
+    if missing or unused or head_config.longest_text > usable_positions(tower.config.to_dict()):
         raise damaged(folder.parent, f"{folder.name}/config.json does not fit its weights")
     return tower
 

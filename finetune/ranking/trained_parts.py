@@ -11,11 +11,12 @@ from tokenizers import Tokenizer, normalizers
 
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.heads.head import Classifier, VectorModule
-from finetune.ranking.rerankers import is_classifier, reranker_head, reranker_reduction
+from finetune.ranking.rerankers import reranker_head, reranker_reduction
 from finetune.ranking.sentence_modules import SETTINGS_FILE, read_json, read_modules
 from polyenc_core.storage import Json
 from pretrain.formats import ENCODER
-from pretrain.model.model_files import TEXT_LENGTH_FILE, usable_positions
+from pretrain.model.model_files import TEXT_LENGTH_FILE, unread_weight_files, usable_positions
+from pretrain.objectives import MIXTURES, splits_pairs
 from shards.tokenizer import FILES, TextTokenizer
 
 # The usual names of the prompts for contexts, and for candidates.
@@ -50,27 +51,26 @@ class TrainedParts:
     similarity: str = "cosine"
     # In words, the parts that polyenc cannot run.
     unsupported: tuple[str, ...] = ()
+    # Further files of weights, which neither transformers nor a module reads.
+    unread_files: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, folder: Path, model: Json) -> Self:
         """Of a Hugging Face folder, whose config.json is `model`."""
         settings = read_json(folder / SETTINGS_FILE)
         if classifier := reranker_head(model):
-            return cls(reranker_reduction(model), prompts=_prompts(settings, True), classifier=classifier)
-        own, is_dpr = read_modules(folder, encoder_width(model)), model.get("model_type") == "dpr"
-        unsupported = list(own.unsupported)
-        if is_classifier(model):
-            unsupported.append("its trained head")
-        if is_dpr and model.get("projection_dim"):
-            unsupported.append("its projection after the pooling")
+            prompts, unread = _prompts(settings, True), tuple(unread_weight_files(folder))
+            return cls(reranker_reduction(model), prompts=prompts, classifier=classifier, unread_files=unread)
+        own = read_modules(folder, encoder_width(model))
         return cls(
-            reduction=own.reduction or ("first" if is_dpr else None),
+            reduction=own.reduction or ("first" if model.get("model_type") == "dpr" else None),
             modules=tuple(own.modules),
             normalizes=own.normalizes,
             prompts=_prompts(settings, False),
             pools_prompt=own.pools_prompt,
             similarity=str(settings.get("similarity_fn_name") or "cosine"),
-            unsupported=tuple(unsupported),
+            unsupported=tuple(own.unsupported),
+            unread_files=tuple(unread_weight_files(folder, [path.parent for path in own.weight_files.values()])),
         )
 
     @classmethod
@@ -117,7 +117,11 @@ class ContrastivePretraining(NamedTuple):
 
 def contrastive_pretraining(folder: Path) -> ContrastivePretraining | None:
     """How `polyenc pretrain` trained this encoder, if it did so by matching the vectors of texts."""
-    if not ENCODER.is_at(folder) or not (folder / TEXT_LENGTH_FILE).exists():
+    origin = ENCODER.read(folder) if ENCODER.is_at(folder) else {}
+    objectives = origin.get("settings", {}).get("objectives")
+    # A branch has the files of its parent, which may have had other objectives.
+    if not origin or not (
+        (folder / TEXT_LENGTH_FILE).exists() or (objectives in MIXTURES and splits_pairs(objectives))
+    ):
         return None
-    origin = ENCODER.read(folder)
     return ContrastivePretraining(origin["tokens"], trained_length(folder), origin["settings"]["encoder"] is not None)

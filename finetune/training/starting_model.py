@@ -11,45 +11,36 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, BertConfig
+from transformers import AutoConfig, AutoModel
 
 from finetune.config import FinetuneConfig
 from finetune.ragged import Ragged
 from finetune.ranking.head_config import HeadConfig
 from finetune.ranking.heads import bi
 from finetune.ranking.heads.vector_modules import is_module_weight
-from finetune.ranking.hub_models import load_head_weights, own_head_weights
+from finetune.ranking.hub_models import load_head_weights, own_head_weights, read_tower_config
 from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
 from finetune.ranking.stored import HEAD_FILE, check_weights
 from finetune.starting_point import StartingPoint
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.draws import key_of, permutation
-from polyenc_core.errors import UserError, first_line
+from polyenc_core.errors import UserError
 from polyenc_core.storage import new_folder, write_json
 from pretrain.engine.job import ModelShape
 from pretrain.model.encoder import set_dropout
-from pretrain.model.loading import load_pretrained
+from pretrain.model.loading import load_encoder, load_pretrained
 from pretrain.model.model_files import usable_positions
+from pretrain.model.start_files import keep_start_files
 from shards.tokenizer import TextTokenizer
 
 HEAD_CONFIG_FILE = "design.json"
 # At the start, the score of a context with a candidate that points the same way.
 SCORE_RANGE = 20.0
 _CALIBRATION_EXAMPLES, _CALIBRATION_SEED = 32, 7
-_DPR_KEYS = ("model_type", "architectures", "projection_dim")
-_DPR_NAMES = {r"^.*encoder\.bert_model\.": ""}
 
 
 def tower_config(config: FinetuneConfig) -> Any:
-    folder = StartingPoint.open(str(config.init)).encoder_folder
-    try:
-        tower = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers has many kinds.
-        raise UserError(
-            f"--init {config.init} is no model that transformers knows ({first_line(error)[:150]}). Choose another."
-        ) from None
-    if tower.model_type == "dpr":  # A DPR encoder is a BERT under other names.
-        tower = BertConfig(**{key: value for key, value in tower.to_dict().items() if key not in _DPR_KEYS})
+    tower = read_tower_config(StartingPoint.open(str(config.init)).encoder_folder, f"--init {config.init}")
     set_dropout(tower, *config.dropouts)
     return tower
 
@@ -59,11 +50,7 @@ def starting_tower(init: str, tower: Any) -> Any:
     start = StartingPoint.open(init)
     if start.fine_tuned:
         check_weights(start.folder, start.fine_tuned)
-    names = _DPR_NAMES if start.encoder.get("model_type") == "dpr" else None
-    model, missing = load_pretrained(AutoModel, start.encoder_folder, config=tower, key_mapping=names)
-    if lost := sorted(name for name in missing if not name.startswith("pooler.")):
-        raise UserError(f"--init {init} lacks weights of the encoder, such as {lost[0]}. Choose a whole encoder.")
-    return model
+    return load_encoder(AutoModel, start.encoder_folder, f"--init {init}", config=tower).model
 
 
 def _freeze(tower: Any, top_layers: int | None, embeddings: bool) -> None:
@@ -111,7 +98,7 @@ def load_trained_parts(model: DualEncoder | CrossEncoder, init: str) -> None:
     load_head_weights(model, _head_weights(start, model.config), start.folder)
     if start.has_two_towers and "candidate" in model.towers:
         model.towers["candidate"].load_state_dict(
-            load_pretrained(AutoModel, start.folder / "candidate")[0].state_dict()
+            load_pretrained(AutoModel, start.folder / "candidate").model.state_dict()
         )
 
 
@@ -135,10 +122,11 @@ def calibrated_scale(head_config: HeadConfig, config: FinetuneConfig, examples: 
 
 
 def write_configs(folder: Path, head_config: HeadConfig, tower: Any, tokenizer: TextTokenizer) -> None:
-    with new_folder(folder) as aside:
-        tower.save_pretrained(aside)
-        tokenizer.save(aside, usable_positions(tower.to_dict()))
-        write_json(aside / HEAD_CONFIG_FILE, head_config.to_json())
+    with new_folder(folder) as tmp_folder:
+        tower.save_pretrained(tmp_folder)
+        tokenizer.save(tmp_folder, usable_positions(tower.to_dict()))
+        keep_start_files(Path(tower.name_or_path), tmp_folder)
+        write_json(tmp_folder / HEAD_CONFIG_FILE, head_config.to_json())
 
 
 def read_configs(folder: Path) -> tuple[HeadConfig, Any]:

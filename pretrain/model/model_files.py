@@ -1,6 +1,8 @@
 """What can be learnt from a Hugging Face model's folder without loading it."""
 
 import json
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 from polyenc_core.errors import UserError
@@ -10,6 +12,13 @@ from shards.text.inputs import content_fingerprint
 
 # Where an encoder whose pooled outputs were trained says on how many tokens, as in sentence-transformers.
 TEXT_LENGTH_FILE = "sentence_bert_config.json"
+# What torch.compile and DistributedDataParallel put into the names of weights.
+WRAPPER_PREFIX = r"^(?:module\.|_orig_mod\.)+"
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".pkl", ".pickle", ".joblib", ".skops")
+# A model's own weights, in any of their formats, and the state of its trainer.
+_USUAL_FILES = re.compile(
+    r"(model\b.*\.safetensors|(pytorch|tf)_model\b.*|(training_args|optimizer|scheduler|scaler|rng_state).*)"
+)
 
 
 def read_model_config(folder: Path, name: str) -> Json:
@@ -44,6 +53,31 @@ def read_encoder_config(folder: Path, name: str) -> Json:
     ):
         raise UserError(f"{name} is a {config.get('model_type')} that writes text. Choose an encoder, such as a BERT.")
     return config
+
+
+def unread_weight_files(folder: Path, modules: Collection[Path] = ()) -> list[str]:
+    """Besides those of the model, of its `modules`' folders, and of whole models in subfolders, such as checkpoints."""
+
+    def is_unread(path: Path) -> bool:
+        if path.parent == folder or path.parent in modules:
+            return not _USUAL_FILES.fullmatch(path.name)
+        config = path.with_name("config.json")
+        return not (path.parent.name == "openvino" or (config.is_file() and b'"model_type"' in config.read_bytes()))
+
+    paths = (path for pattern in ("[!.]*", "[!.]*/*") for path in folder.glob(pattern))
+    return sorted(
+        str(path.relative_to(folder)) for path in paths if path.suffix in _WEIGHT_SUFFIXES and is_unread(path)
+    )
+
+
+def describe_weights(names: Collection[str]) -> list[str]:
+    """One item for a list of a model's parts, or none.
+
+    >>> describe_weights(["a.bias", "a.weight", "b.weight", "head.pkl"])
+    ['its trained weights (a.bias, a.weight, b.weight and 1 more)']
+    """
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return [f"its trained weights ({', '.join(list(names)[:3])}{more})"] if names else []
 
 
 def model_fingerprint(folder: Path) -> str:

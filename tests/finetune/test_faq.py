@@ -161,11 +161,12 @@ def test_a_model_with_one_answer_for_all_is_shown_up(tmp_path, small_encoder):
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
 def test_mistakes_are_a_sheet_in_which_text_stays_text(tmp_path, faq, sheet, suffix):
     on_cats, other = (next(row[0] for row in sheet_rows(10, 0) if row[1] == answer_to(own)) for own in KNOWN[:3:2])
-    odd = [f"{formula} {on_cats} {on_cats}" for formula in ('=A1&"b"', "@SUM(A1)", "-2")]
+    odd = [f"{formula} {on_cats} {on_cats}" for formula in ('=A1&"b"', "@SUM(A1)", "-2\ufffe\uffff")]
     rows = [*((text, answer_to("dogs"), "") for text in odd), (other, answer_to("dogs"), "")]
     test, out = write_sheet(tmp_path / "test.csv", [*rows, sheet_rows(10, 0)[9]]), tmp_path / f"wrong{suffix}"
     command = ["evaluate", faq, "--data", test, "--candidates", sheet, "--mistakes", out]
     assert "lists 4 mistakes" in polyenc(*command).err
+    odd[2] = odd[2].replace("\ufffe\uffff", r"\ufffe\uffff")  # XML forbids them.
     if suffix == ".csv":
         header, *found = csv.reader(out.read_text(encoding="utf-8-sig").splitlines())
         assert sorted(row[2] for row in found[:3]) == sorted(f"'{text}" for text in odd)

@@ -1,9 +1,13 @@
 """Exports for sentence-transformers, loaded by that library as its manual shows."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from finetune.exporting.converting import convert
+from finetune.ranking.answer_config import read_answer_config
+from finetune.starting_point import StartingPoint
 from polyenc import Ranker, UserError
 from shards.tokenizer import TextTokenizer
 from tests.finetune.random_rankers import save_ranker
@@ -38,6 +42,12 @@ def similarities(folder, contexts, candidates):
     return model.similarity(model.encode_query(contexts), model.encode_document(candidates)).numpy()
 
 
+def assert_is_named_as_an_export(folder):
+    for read in (Ranker.load, StartingPoint.open, lambda name: read_answer_config(Path(name))):
+        with pytest.raises(UserError, match="is an export for sentence-transformers"):
+            read(folder)
+
+
 @pytest.mark.parametrize("encoder", ["bert", "modernbert"])
 def test_two_towers_keep_their_scale_and_their_ends_of_long_texts(export, capsys, encoder):
     ranker, folder = export("bi", encoder=encoder)
@@ -46,6 +56,7 @@ def test_two_towers_keep_their_scale_and_their_ends_of_long_texts(export, capsys
     assert found == pytest.approx(np.array(ranker.score(contexts, candidates)), abs=1e-4)
     said = capsys.readouterr().err
     assert r"with '\n'" in said and "differ" not in said
+    assert_is_named_as_an_export(folder)
 
 
 def test_prompts_and_modules_come_along(export, bert_tiny, capsys):
@@ -73,8 +84,7 @@ def test_a_cross_encoder_predicts_its_own_scores(export, tmp_path, design):
     ranker, folder = export("cross", **design)
     found = CrossEncoder(folder).predict([(TEXTS[0], text) for text in TEXTS])
     assert found == pytest.approx(ranker.score(TEXTS[0], TEXTS), abs=1e-4)
-    with pytest.raises(UserError, match="cannot rank with"):
-        Ranker.load(folder)
+    assert_is_named_as_an_export(folder)
     assert "scores differ for a context of over 30 tokens" in (tmp_path / "out/README.md").read_text()
 
 

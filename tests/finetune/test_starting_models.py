@@ -1,18 +1,32 @@
 """`--init` keeps what a model was trained with, or says that it does not."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForMaskedLM,
+    AutoModelForPreTraining,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from finetune.job import plan_finetuning
 from finetune.ranking.ranker import Ranker
 from finetune.ranking.stored import StoredModel
+from finetune.ranking.trained_parts import contrastive_pretraining
 from finetune.training.starting_model import assemble, load_trained_parts, read_configs, starting_tower
 from polyenc_core.errors import UserError
+from polyenc_core.storage import write_json
 from pretrain.engine.saving.run_folder import RunFolder
+from pretrain.formats import ENCODER
+from pretrain.starting_model import starting_model
 from shards.tokenizer import TextTokenizer
 from tests.corpora import topic_pairs, write_lines
 from tests.processes import polyenc
@@ -112,11 +126,102 @@ def test_a_rerankers_head_is_trained_and_exported(save, tmp_path):
     assert Ranker.load(tmp_path / "r").score(CONTEXT, REPLIES) == pytest.approx(logits(model, tmp_path), abs=1e-3)
 
 
-@pytest.mark.parametrize(("labels", "arch"), [(1, "bi"), (3, "cross")])
-def test_a_head_that_is_replaced_is_named(save, tmp_path, capsys, labels, arch):
+@pytest.mark.parametrize(("labels", "arch", "part"), [(1, "bi", "head"), (3, "cross", "weights (classifier.bias")])
+def test_a_head_that_is_replaced_is_named(save, tmp_path, capsys, labels, arch, part):
     save("bert", AutoModelForSequenceClassification.from_config, num_labels=labels)
     assert at_step_zero(tmp_path, arch=arch)[1].classifier is None
-    assert "does not use its trained head" in capsys.readouterr().err
+    assert f"does not use its trained {part}" in capsys.readouterr().err
+
+
+def change_weights(folder, prefix="", **more):
+    path = folder / "init/model.safetensors"
+    save_file({prefix + name: value for name, value in load_file(path).items()} | more, path)
+
+
+@pytest.mark.parametrize(
+    "name", ["linear.weight", "head.dense.weight", "bert.encoder.layer.0.attention.self.value.lora_A.weight"]
+)
+def test_weights_that_the_encoder_has_no_place_for_are_refused_or_named(save, tmp_path, capsys, name):
+    save("bert", AutoModelForPreTraining.from_config)
+    change_weights(tmp_path, **{name: torch.ones(4, 16)})
+    with pytest.raises(UserError, match=rf"leave out its trained weights \([\w.]*{name.removeprefix('bert.')}\)"):
+        Ranker.load(tmp_path / "init")
+    at_step_zero(tmp_path)
+    starting_model(tmp_path / "init", str(tmp_path / "init"), announce=True)
+    assert capsys.readouterr().err.count("does not use its trained weights") == 2
+
+
+@pytest.mark.parametrize("name", ["model_head.pkl", "projection.safetensors", "head/pytorch_model.bin"])
+def test_weights_in_another_file_are_named(save, saved, tmp_path, capsys, name):
+    save("bert")
+    saved(b"never opened", f"init/{name}")
+    Ranker.load(tmp_path / "init")
+    at_step_zero(tmp_path)
+    starting_model(tmp_path / "init", str(tmp_path / "init"), announce=True)
+    assert capsys.readouterr().err.count(f"its trained weights ({name})") == 3
+
+
+@pytest.mark.parametrize("build", [AutoModelForMaskedLM, AutoModelForPreTraining])
+@pytest.mark.parametrize("kind", ["bert", "electra", "distilbert"])
+def test_pretraining_heads_and_copies_of_the_weights_are_not_named(save, saved, tmp_path, capsys, kind, build):
+    save(kind, build.from_config)
+    change_weights(tmp_path, **{f"{kind}.embeddings.position_ids": torch.arange(64)[None]})
+    for name in ("pytorch_model.bin", "training_args.bin", "openvino/openvino_model.bin", "checkpoint-9/optimizer.pt"):
+        saved(b"never opened", f"init/{name}")
+    saved((tmp_path / "init/config.json").read_bytes(), "init/checkpoint-9/config.json")
+    Ranker.load(tmp_path / "init")
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module._orig_mod."])
+def test_a_compiled_models_weights_load(save, tmp_path, prefix):
+    model = save("bert", AutoModelForSequenceClassification.from_config, num_labels=1)
+    change_weights(tmp_path, prefix)
+    assert Ranker.load(tmp_path / "init").score(CONTEXT, REPLIES) == pytest.approx(logits(model, tmp_path), abs=1e-4)
+
+
+def test_another_prefix_is_named(save, tmp_path):
+    save("bert")
+    change_weights(tmp_path, "backbone.")
+    with pytest.raises(UserError, match=r"has backbone\.(embeddings\S+) in place of \1\. Save its weights without"):
+        Ranker.load(tmp_path / "init")
+
+
+def test_a_model_leaves_in_fp32_and_with_what_transformers_4_reads(save, saved, tmp_path, small_shards):
+    save("modernbert", lambda config: AutoModelForMaskedLM.from_config(config, dtype=torch.bfloat16))
+    init, legacy = tmp_path / "init", {"local_rope_theta": 700.0, "reference_compile": False}
+    config, tokenizer = (json.loads((init / f"{name}.json").read_text()) for name in ("config", "tokenizer_config"))
+    config["rope_parameters"] = {"full_attention": {"rope_type": "default", "rope_theta": 500.0}}
+    write_json(init / "config.json", config | legacy | {"torch_dtype": "bfloat16", "_name_or_path": "/home/ann"})
+    del tokenizer["saved_by"]
+    write_json(init / "tokenizer_config.json", tokenizer | {"additional_special_tokens": ["[S]"]})
+    Tokenizer.from_file(str(init / "tokenizer.json")).model.save(str(init))
+    (init / "vocab.txt").symlink_to(saved("private"))
+    flags = ("--steps", 1, "--lr", 1e-4, "--precision", "fp32")
+    polyenc("pretrain", "--data", small_shards, "--init", init, "--out", tmp_path / "a", *flags,
+            "--global-batch-tokens", 128)  # fmt: skip
+    polyenc("finetune", "--train", tmp_path / "pairs.jsonl", "--init", init, "--out", tmp_path / "b", *flags,
+            "--global-batch-size", 4)  # fmt: skip
+    for folder in (tmp_path / "a/model", tmp_path / "b/model/context", tmp_path / "b/model/candidate"):
+        weights = load_file(folder / "model.safetensors").values()
+        assert all(value.dtype == torch.float32 for value in weights)
+        assert any((value != value.bfloat16()).any() for value in weights)
+        config, tokenizer = (
+            json.loads((folder / f"{name}.json").read_text()) for name in ("config", "tokenizer_config")
+        )
+        assert config.items() >= (legacy | {"dtype": "float32", "global_rope_theta": 500.0}).items()
+        assert not config.keys() & {"torch_dtype", "_name_or_path"}
+        assert tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in tokenizer
+        assert (folder / "merges.txt").read_bytes() == (init / "merges.txt").read_bytes()
+        assert not (folder / "vocab.txt").exists()
+
+
+def test_a_branch_that_became_contrastive_is_recognised(small_encoder, tmp_path):
+    folder = shutil.copytree(small_encoder, tmp_path / "model")
+    assert contrastive_pretraining(folder) is None
+    origin = ENCODER.read(folder)
+    ENCODER.write(folder, origin | {"settings": origin["settings"] | {"objectives": "contrastive"}})
+    assert contrastive_pretraining(folder).from_scratch
 
 
 def pool(folder, **modes):

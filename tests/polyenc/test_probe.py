@@ -98,7 +98,6 @@ def test_an_encoder_keeps_its_own_pooling_prompts_and_length(config, pool, encod
         ("1_LSTM/config.json", {}, "its LSTM module"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "its pooling by median"),
         ("config_sentence_transformers.json", {"similarity_fn_name": "manhattan"}, "its manhattan similarity"),
-        ("config.json", {"architectures": ["BertForSequenceClassification"]}, "its trained head"),
         ("config.json", {"architectures": ["GPT2LMHeadModel"]}, "writes text"),
     ],
 )
