@@ -59,13 +59,16 @@ class Outcome:
     confidence: float | None = None
 
     @classmethod
-    def of(cls, scores: Floats, answers: int, confidence: float | None = None) -> "Outcome":
-        best = scores.max()
+    def of(cls, scores: Floats, answers: int, confidence: float | None = None, missed: int = 0) -> "Outcome":
+        """`missed` of the right answers are no candidates, and have no scores."""
+        best, share, answers = scores.max(), 1 - missed / max(1, answers), answers - missed
         hit = float((scores[:answers] == best).sum() / (scores == best).sum())
         if not answers:
-            return cls(len(scores), float(best), hit, None, None, confidence)
+            return cls(len(scores), float(best), hit, (0.0,) * len(METRICS) if missed else None, None, confidence)
         loss = math.log(np.exp(scores - best).sum()) - float((scores[:answers] - best).mean())
-        return cls(len(scores), float(best), hit, example_metrics(scores, answers), loss, confidence)
+        found = zip(METRICS, example_metrics(scores, answers), strict=True)
+        metrics = tuple(value if name == "mrr" else share * value for name, value in found)
+        return cls(len(scores), float(best), hit, metrics, loss, confidence)
 
 
 def _interval(values: Floats, dialogues: Floats) -> list[float]:

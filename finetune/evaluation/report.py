@@ -29,10 +29,11 @@ BASELINE_NAMES = {
 def collect(scored: Iterable[Scores], task: EvaluationSet, calibration: Calibration | None = None) -> list[Outcome]:
     """Every rank's outcomes, in the file's order."""
     answers, own = task.examples.responses.lengths, {}
-    for row, _, scores, out_of_scope in (Scores(*example) for example in scored):
+    for row, candidates, scores, out_of_scope in (Scores(*example) for example in scored):
         if np.isfinite(scores).all():
+            scores = scores[~task.is_lacking[candidates]]
             confidence = float(calibration.confidences(Evidence.of(scores, out_of_scope))[0]) if calibration else None
-            own[row] = Outcome.of(scores, int(answers[row]), confidence)
+            own[row] = Outcome.of(scores, int(answers[row]), confidence, len(candidates) - len(scores))
     outcomes = {row: outcome for part in task.gather(own) for row, outcome in part.items()}
     if len(outcomes) < len(task.rows):
         raise NotFinite(

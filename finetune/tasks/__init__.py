@@ -10,7 +10,8 @@ from finetune.tasks.examples import Example, TaskOptions, TaskReader, TaskTally,
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile, expand_inputs
-from shards.text.splits import TEST, TRAIN, VALID, Split, matching, parts_of
+from shards.text.splits import TEST, TRAIN, VALID, Split, matching
+from shards.text.tables import open_table
 from shards.text.tally import Tally, report_columns
 
 # The first that recognises a file reads it, so the particular come before the general.
@@ -42,10 +43,15 @@ def has_random_negatives(name: str, options: TaskOptions) -> bool:
 
 
 def has_validation_split(name: str, options: TaskOptions) -> bool:
-    """Whether this one folder or JSON file holds both a training and a validation set."""
-    path = Path(name)
-    parts = (InputFile(path, options).json_members or {}) if path.is_file() else parts_of(path)
-    return bool(matching(parts, TRAIN) and matching(parts, VALID))
+    """Whether this one folder, workbook or JSON file holds both a training and a validation set."""
+
+    def parts(split: Split) -> set[object]:
+        if not Path(name).is_file():
+            return set(expand_inputs([name], split))
+        table = open_table(InputFile(Path(name), options, split), lambda table: table.name and table.head)
+        return {part.name for part in table.parts or [table]} if table else set()
+
+    return bool(valid := parts(VALID)) and valid.isdisjoint(parts(TRAIN))
 
 
 def examples_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
@@ -96,4 +102,4 @@ def read_examples(name: str, options: TaskOptions, split: Split = TRAIN) -> Iter
         raise UserError(f"{name} holds no examples. Check the file, --format and --reply-role.")
     if unanswered:
         check_answered(name, tally.kept, unanswered, first, for_training=split == TRAIN)
-        warn(f"{unanswered:,} question(s) have no answer, and count as out of scope. The first is at {first}.")
+        log(f"{unanswered:,} question(s) have no answer, and count as out of scope. The first is at {first}.")

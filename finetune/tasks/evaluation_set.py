@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.arrays import Ints
-from polyenc_core.console import warn
+from polyenc_core.console import log
 from polyenc_core.draws import below, derive, key_of, permutation
 from polyenc_core.errors import UserError
 
@@ -60,6 +61,18 @@ class EvaluationSet:
         return np.concatenate([right, wrong]).astype(np.int64)
 
     @cached_property
+    def is_lacking(self) -> NDArray[np.bool_]:
+        """For each text, whether it is a right answer that `rank` could not find, since the pool lacks it.
+
+        A pool that is only drawn from, or that lacks most right answers, is no index but a list of wrong answers.
+        """
+        examples, is_lacking = self.examples, np.zeros(len(self.examples.texts), bool)
+        is_absent = ~np.isin(examples.responses.values, examples.pool)
+        if not self.candidate_count and 2 * is_absent.sum() <= len(is_absent):
+            is_lacking[examples.responses.values[is_absent]] = True
+        return is_lacking
+
+    @cached_property
     def all_candidates(self) -> Ints:
         used = np.zeros(len(self.examples.texts), bool)
         for row in self.rows:
@@ -78,9 +91,10 @@ class EvaluationSet:
                 "or give --candidates."
             )
         right = examples.responses.take(self.rows).values
-        if len(examples.pool) and len(absent := right[~np.isin(right, examples.pool)]):
-            warn(
-                f"{len(absent):,} of the {len(right):,} right answers of {name} are not among --candidates, such as "
-                f"'{examples.text(absent[0])[:60]}'. Each is added for its own example, so the figures are better "
-                "than `rank` could reach with these candidates."
+        if len(lacking := right[self.is_lacking[right]]):
+            log(
+                f"{len(lacking):,} of the {len(right):,} right answers of {name} are not among --candidates, and count "
+                f"as missed, such as '{examples.text(lacking[0])[:60]}'."
             )
+        elif len(examples.pool) and not np.isin(right, examples.pool).all():
+            log(f"--candidates gives the wrong answers, and each example of {name} is ranked with its right ones.")

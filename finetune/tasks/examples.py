@@ -60,7 +60,7 @@ class TaskReader:
 class TaskTally(Tally):
     def bad(self, path: Path, line: int, reason: str) -> None:
         if self.strict:
-            raise UserError(f"{path}, line {line}: {reason}. Fix or remove it, or add --set skip_bad_rows=true.")
+            raise UserError(f"{self.where(path, line)}: {reason}. Fix or remove it, or add --set skip_bad_rows=true.")
         super().bad(path, line, reason)
 
 

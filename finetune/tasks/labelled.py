@@ -56,12 +56,12 @@ def _read_ubuntu(source: InputFile, _: TaskOptions, tally: Tally) -> Iterator[Ex
     if _TRUTH not in table.header:
         response = "utterance" if "utterance" in table.header else "response"
         used = {"context": ["context"], "response": [response], "label": ["label"]}
-        tally.accounts[source.path] = Account(table.header, used, [*table.warnings])
+        tally.accounts[source.path] = Account(table.header, used, note=table.note)
         yield from _groups(_ubuntu_rows(table, response, source, tally))
         return
     columns = [_TRUTH, *(name for name in table.header if name.startswith("distractor"))]
     used = {"context": ["context"], "response": columns[:1], "negatives": columns[1:]}
-    tally.accounts[source.path] = Account(table.header, used, [*table.warnings])
+    tally.accounts[source.path] = Account(table.header, used, note=table.note)
     for line, row in table.rows(tally):
         with tally.record_at(source.path, line):
             context, (right, *wrong) = _turns(row, "context"), (" ".join(_turns(row, name)) for name in columns)

@@ -12,6 +12,7 @@ from shards.build.stages import ARRAY_STAGES, STAGES, Build
 from shards.build.vocabulary import train_tokenizer
 from shards.config import ShardConfig, TokenizerConfig
 from shards.object_stores import uses_fsspec
+from shards.readers import check_filters
 from shards.report import show_counts
 from shards.shard_set import ShardSet
 
@@ -27,7 +28,9 @@ def _define_tokenizer(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_tokenizer(args: argparse.Namespace) -> None:
-    train_tokenizer(args.inputs, args.out, TokenizerConfig.build(given_settings(args, TokenizerConfig)), args.overwrite)
+    config = TokenizerConfig.build(given_settings(args, TokenizerConfig))
+    check_filters(args.inputs, config)
+    train_tokenizer(args.inputs, args.out, config, args.overwrite)
 
 
 def _task(text: str) -> tuple[int, int]:
@@ -64,7 +67,9 @@ def shard_config(args: argparse.Namespace) -> ShardConfig:
 
 def _run_shard(args: argparse.Namespace) -> None:
     stopping.interrupt_at_once()  # Slurm's warning then ends it with 75, as it ends a training.
-    Build(args.inputs, args.out, shard_config(args), args.overwrite).run(args.stage, *args.task)
+    config = shard_config(args)
+    check_filters(args.inputs, config)
+    Build(args.inputs, args.out, config, args.overwrite).run(args.stage, *args.task)
     if args.stage in (None, "merge"):
         show_counts(ShardSet(str(args.out)))
 

@@ -17,7 +17,7 @@ from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from shards.config import CorpusOptions
 from shards.readers import READERS, assemble_in_memory, detect_format, read_records
-from shards.readers.records import Record
+from shards.readers.records import Document, Record
 from shards.text.inputs import InputFile, expand_inputs
 from shards.text.splits import DOCUMENTS, TRAIN
 from shards.text.tally import Limit, Tally
@@ -29,7 +29,7 @@ _SHOWN = 3
 
 def _as_task(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
     options = TaskOptions.build(given)
-    sources = [InputFile(file, options, limit=limit) for file in expand_inputs([str(path)], TRAIN)]
+    sources = [InputFile(file, options, limit=limit) for file in expand_inputs([str(path)], TRAIN, log)]
     examples = itertools.chain.from_iterable(examples_in(source, options, tally) for source in sources)
     counts, distinct, first = dict.fromkeys(("examples", "responses", "negatives"), 0), set[bytes](), list[Json]()
     unanswered: list[int] = []
@@ -50,8 +50,8 @@ def _as_task(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
         raise UserError(f"{path} holds no examples. Check the file, --format and --reply-role.")
     if unanswered:
         check_answered(path, counts["examples"], len(unanswered), f"line {unanswered[0]}")
-    name = detect_task_format(sources[0])
-    return {"format": name, **counts, "distinct_responses": len(distinct), "first_examples": first}
+    names = dict.fromkeys(str(detect_task_format(source)) for source in sources)
+    return {"format": ", ".join(names), **counts, "distinct_responses": len(distinct), "first_examples": first}
 
 
 def _without_copies(records: Iterable[Record], options: CorpusOptions, tally: Tally) -> Iterator[Record]:
@@ -65,19 +65,32 @@ def _without_copies(records: Iterable[Record], options: CorpusOptions, tally: Ta
             yield key, record
 
 
+def _documents(files: list[Path], name: str, options: CorpusOptions, tally: Tally, limit: Limit) -> Iterator[Document]:
+    """As in a build, only some formats join the records of several files."""
+    records = (
+        (key if key is None or READERS[name].spans_files else f"{number}/{key}", record)
+        for number, file in enumerate(files)
+        for key, record in read_records(InputFile(file, options, limit=limit), name, options, tally)
+    )
+    counted = limit.take(records, lambda record: len(orjson.dumps(record[1])))
+    return assemble_in_memory(_without_copies(counted, options, tally), name, options, tally)
+
+
 def _as_corpus(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
     options = CorpusOptions.build(given)
-    sources = [InputFile(file, options, limit=limit) for file in expand_inputs([str(path)], (*DOCUMENTS, *TRAIN))]
-    name = detect_format(sources[0])
-    records = itertools.chain.from_iterable(read_records(source, name, options, tally) for source in sources)
-    counted = limit.take(records, lambda record: len(orjson.dumps(record[1])))
+    files, by_format = expand_inputs([str(path)], (*DOCUMENTS, *TRAIN), log), dict[str, list[Path]]()
+    for source in (InputFile(file, options) for file in files):
+        if len(files) == 1 or not source.is_empty:
+            by_format.setdefault(detect_format(source), []).append(source.path)
+    documents = (item for name in by_format for item in _documents(by_format[name], name, options, tally, limit))
     count, first = 0, list[Json]()
-    for document in assemble_in_memory(_without_copies(counted, options, tally), name, options, tally):
+    for document in documents:
         count += sum(document.is_response)
         responses = itertools.compress(zip(document.texts, document.parents, strict=True), document.is_response)
         shown = itertools.islice(responses, _SHOWN - len(first))
         first += [{"input": document.texts[parent], "label": text} for text, parent in shown]
-    return {"format": name, "unit": READERS[name].unit, "pairs": count, "first_pairs": first}
+    units = dict.fromkeys(READERS[name].unit for name in by_format)
+    return {"format": ", ".join(by_format), "unit": ", ".join(units), "pairs": count, "first_pairs": first}
 
 
 def _strict_refusal(tally: Tally) -> str:
@@ -144,8 +157,9 @@ def describe_input(path: Path, given: Json) -> Json:
 
 def _is_no_task(path: Path, given: Json) -> bool:
     """Whether `shard` knows better why the file is refused."""
-    if path.is_dir() or given.get("format"):
+    if given.get("format"):
         return False
+    path = expand_inputs([str(path)], TRAIN)[0]
     source = InputFile(path, TaskOptions.build(given))
     is_table = (
         source.container not in ("text", "tar") or source.is_json_lines or source.is_json_array or given.get("columns")

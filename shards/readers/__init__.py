@@ -1,7 +1,7 @@
 """Corpus readers. A new format is one module and one row of `READERS`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from shards.readers import (
     chat,
     dialogue_lines,
     episodes,
+    markdown,
     mediawiki,
     plain,
     reddit,
@@ -21,12 +22,14 @@ from shards.readers import (
     wikitext_corpus,
 )
 from shards.readers.records import Document, Reader, Record
-from shards.text.inputs import InputFile
+from shards.text.inputs import InputFile, expand_inputs
+from shards.text.splits import DOCUMENTS, TRAIN
 from shards.text.tally import BAD_LINE, Tally
 
 # The first that recognises a file reads it, so the particular come before the general.
 READERS: dict[str, Reader] = {
     "webdataset": tars.READER,
+    "markdown": markdown.READER,
     "reddit": reddit.READER,
     "convokit": replies.CONVOKIT_READER,
     "mediawiki": mediawiki.READER,
@@ -57,6 +60,23 @@ def detect_format(source: InputFile) -> str:
     ):
         return "jsonl"  # Its lines are then reported as bad, instead of being trained on as prose.
     return named or next(name for name, reader in READERS.items() if reader.recognises(source))
+
+
+def check_filters(names: Sequence[str], options: CorpusOptions) -> None:
+    """Refuse a filter that none of the inputs' formats has."""
+    filters = {key for reader in READERS.values() for key in reader.filters}
+    unused = {key for key in filters if getattr(options, key) != CorpusOptions.model_fields[key].default}
+    for path in expand_inputs(names, (*DOCUMENTS, *TRAIN)) if unused else ():
+        if not (source := InputFile(path, options)).is_empty:
+            unused.difference_update(READERS[detect_format(source)].filters)
+        if not unused:
+            return
+    if unused:
+        formats = ", ".join(name for name, reader in READERS.items() if min(unused) in reader.filters)
+        raise UserError(
+            f"{options.spelling(min(unused))} applies only to the formats {formats}, and no input has one. "
+            "Leave it out, or filter the inputs beforehand."
+        )
 
 
 class FileTally(Tally):

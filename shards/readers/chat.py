@@ -14,7 +14,7 @@ from shards.readers.turns import Turn, with_response_flags
 from shards.text.columns import Columns, account_for, holds_lists, rows_with_columns
 from shards.text.inputs import InputFile
 from shards.text.missing import missing_columns
-from shards.text.roles import Named, columns_for, find_roles, has_named_columns
+from shards.text.roles import WHOLE_FILE, Named, columns_for, find_roles, has_named_columns
 from shards.text.tables import Row, Table, cell_text, name_text, open_table
 from shards.text.tally import BadRecord, Tally
 from shards.text.times import Readings, direction, read_time, time_order
@@ -25,7 +25,8 @@ _ROWS_FOR_DIRECTION = 5000
 
 def _is_export(named: Named, table: Table) -> bool:
     roles = find_roles(table.header, named, "conversation", "text", others=False)
-    if len(roles) < 2 or not has_named_columns(table.header, named) or named.keys() & {"context", "response", "turns"}:
+    has_roles = "text" in roles and ("conversation" in roles or named.get("conversation") == WHOLE_FILE)
+    if not has_roles or not has_named_columns(table.header, named) or named.keys() & {"context", "response", "turns"}:
         return False
     return not any(holds_lists(table, names[0]) for names in roles.values())
 
@@ -65,7 +66,7 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
         newest_first = _is_newest_first(table, columns) if newest_first is None else newest_first
         with tally.record_at(source.path, number):
             name, speaker, text, time = (cell_text(columns.cell(row, role), role) for role in _ROLES)
-            if not name.strip():
+            if not name.strip() and "conversation" in columns.used:
                 raise BadRecord("it has no conversation id")
             is_right = is_right_turn(row, columns)
             tally.read += 1
@@ -77,7 +78,7 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
                     f"{source.path}, line {number}: {cause}, so the turns of such a conversation keep the file's order"
                     f"{', newest first' if newest_first else ''}. If that is wrong, write times as 2024-01-31 14:30."
                 )
-            yield name.strip(), [readings, text, is_right, speaker.strip().casefold(), newest_first]
+            yield tally.part + name.strip(), [readings, text, is_right, speaker.strip().casefold(), newest_first]
 
 
 def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
@@ -96,5 +97,11 @@ def _recognises(source: InputFile) -> bool:
 
 
 READER = Reader(
-    _recognises, _read, _assemble, "turns", general=True, check=lambda source: _columns(source, _table(source))
+    _recognises,
+    _read,
+    _assemble,
+    "turns",
+    general=True,
+    filters=("reply_role",),
+    check=lambda source: _columns(source, _table(source)),
 )

@@ -64,4 +64,4 @@ def _read_marked(source: InputFile, options: CorpusOptions, tally: Tally) -> Ite
 
 
 LABELLED_READER = Reader(is_labelled_tsv, _read_labelled, assemble_row, "lines", general=True)
-MARKED_READER = Reader(_is_marked, _read_marked, assemble_row, "lines", general=True)
+MARKED_READER = Reader(_is_marked, _read_marked, assemble_row, "lines", general=True, filters=("reply_role",))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from polyenc_core.console import warn
+from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
 from shards.readers.rows import assemble_row, counted
@@ -90,9 +90,9 @@ def parlai_entries(source: InputFile, tally: Tally) -> Iterator[Entry]:
             yield Entry(line, episode, texts, labels, _items(fields.get("label_candidates", "")), SILENCE in content)
         episode += fields.get("episode_done", "").strip().lower() in ("true", "1")
     if labelled > 1 and not episode:
-        warn(
-            f"No line of {source.path} has episode_done:True, so the whole file is one dialogue, and each context "
-            "holds the lines before it. Add that field to the last line of each dialogue."
+        raise UserError(
+            f"No line of {source.path} has episode_done:True, so it is not known where a dialogue ends. "
+            "Add that field to the last line of each dialogue."
         )
 
 

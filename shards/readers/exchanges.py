@@ -2,11 +2,12 @@
 
 from typing import NamedTuple, TypeGuard
 
-from shards.readers.turns import ASSISTANTS, Turn, as_objects, marked_turns, turn_of, turns_in, utterance_turns
+from shards.readers.turns import Turn, as_objects, marked_turns, turn_of, turns_in, utterance_turns
 from shards.text.columns import Columns
 from shards.text.labels import judge
 from shards.text.lists import as_list
 from shards.text.roles import COLUMN_NAMES
+from shards.text.speakers import ASSISTANTS
 from shards.text.tables import Row, cell_text
 from shards.text.tally import BadRecord
 

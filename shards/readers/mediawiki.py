@@ -1,6 +1,7 @@
 """MediaWiki's XML dumps."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
@@ -12,7 +13,7 @@ from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.articles import article
 from shards.readers.records import Document, Reader, Record
-from shards.readers.wikitext import paragraphs_of
+from shards.readers.wikitext import is_too_broken, paragraphs_of
 from shards.text.inputs import InputFile
 from shards.text.opening import HEAD_BYTES, Bounded
 from shards.text.tally import Tally
@@ -88,11 +89,11 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
 
 def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
     title, markup, hidden = records[0]
-    try:
-        return article(paragraphs_of(markup, {*_HIDDEN_PREFIXES, *hidden}), options, tally, title)
-    except (ParserError, RecursionError):
-        tally.skip("markup that cannot be parsed")
-        return None
+    with suppress(ParserError, RecursionError):
+        if not is_too_broken(markup):
+            return article(paragraphs_of(markup, {*_HIDDEN_PREFIXES, *hidden}), options, tally, title)
+    tally.skip("markup that cannot be parsed")
+    return None
 
 
 def _recognises(source: InputFile) -> bool:

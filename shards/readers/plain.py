@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shards.config import CorpusOptions
-from shards.readers.not_prose import check_prose
+from shards.readers.prose_evidence import check_prose
 from shards.readers.records import Document, Reader, Record, prose
 from shards.text.inputs import InputFile
-from shards.text.sentences import is_hard_wrapped
+from shards.text.sentences import is_hard_wrapped, split_sentences
 from shards.text.tally import Tally
 
 # BookCorpus comes as one file of gigabytes with no mark between books.
 MAX_DOCUMENT_CHARACTERS = 4_000_000
+_LINES_WITHOUT_A_BREAK = 20
 _BOOK_START = re.compile(r"(?i)\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG|\*END\*.{0,8}SMALL PRINT")
 _BOOK_END = re.compile(r"(?i)\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG|End of (the |this )?Project Gutenberg")
 
@@ -30,10 +31,23 @@ def _is_book(source: InputFile) -> bool:
     return source.container == "text" and (_header_end(source) > 0 or paragraph_per_line or is_hard_wrapped(lines))
 
 
+def _check(source: InputFile) -> None:
+    if not source.options.format and not _header_end(source):
+        check_prose(source)
+
+
+def _has_a_document_on_each_line(source: InputFile, options: CorpusOptions) -> bool:
+    """A story's paragraphs are often a single sentence."""
+    lines = source.head_lines
+    if options.format or len(lines) < _LINES_WITHOUT_A_BREAK or not all(map(str.strip, lines)):
+        return False
+    several = [len(split_sentences(line[:2000], options.language)) > 1 for line in lines[:200]]
+    return sum(several) >= 0.9 * len(several)
+
+
 def _books(source: InputFile, tally: Tally) -> Iterator[Iterator[str]]:
     """The lines of each book without Project Gutenberg's own. A file may be several books joined."""
-
-    check_prose(source)
+    _check(source)
 
     def numbered() -> Iterator[tuple[int, str]]:
         has_header = _header_end(source) > 0
@@ -83,12 +97,15 @@ def _read_book(source: InputFile, options: CorpusOptions, tally: Tally) -> Itera
 
 
 def _read_text(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    return _counted((chunk for book in _books(source, tally) for run in _runs(book) for chunk in _chunks(run)), tally)
+    runs = (run for book in _books(source, tally) for run in _runs(book))
+    if _has_a_document_on_each_line(source, options):
+        return _counted(([line] for run in runs for line in run), tally)
+    return _counted((chunk for run in runs for chunk in _chunks(run)), tally)
 
 
 def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
     return prose(records[0], options, tally)
 
 
-BOOK_READER = Reader(_is_book, _read_book, _assemble, "documents", check=check_prose)
-TEXT_READER = Reader(lambda source: source.container == "text", _read_text, _assemble, "documents", check=check_prose)
+BOOK_READER = Reader(_is_book, _read_book, _assemble, "documents", check=_check)
+TEXT_READER = Reader(lambda source: source.container == "text", _read_text, _assemble, "documents", check=_check)

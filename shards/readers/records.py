@@ -44,6 +44,8 @@ class Reader:
     spans_files: bool = False
     # Whether, in JSON Lines, it gives each line's records before it takes the next, and needs no other line for them.
     by_lines: bool = False
+    # Of the settings that only some formats have, those that it applies.
+    filters: tuple[str, ...] = ()
     # Refuses a file that would be misread, before any work is done, and says what becomes of a table's columns.
     check: Callable[[InputFile], Account | None] = lambda _: None
 

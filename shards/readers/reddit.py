@@ -10,12 +10,30 @@ from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
 from shards.readers.threads import assemble_thread, is_deleted
 from shards.text.inputs import InputFile
-from shards.text.tables import cell_text, name_text
+from shards.text.tables import Table, cell_text, name_text, open_table
 from shards.text.tally import BadRecord, Tally
+
+_KEYS = ({"id", "parent_id", "link_id", "body"}, {"id", "title", "selftext"})
+_FILTERS = (
+    "subreddits",
+    "exclude_subreddits",
+    "drop_deleted",
+    "drop_link_only",
+    "bot_authors",
+    "bot_text",
+    "min_score",
+)
+
+
+def _columnar(source: InputFile) -> Table | None:
+    """The Hub has the dumps as Parquet."""
+    if source.container not in ("parquet", "arrow") or source.options.columns:
+        return None
+    return open_table(source, lambda table: any(keys.issubset(table.header) for keys in _KEYS))
 
 
 def _recognises(source: InputFile) -> bool:
-    return source.has_keys("id", "parent_id", "link_id", "body") or source.has_keys("id", "title", "selftext")
+    return any(source.has_keys(*keys) for keys in _KEYS) or _columnar(source) is not None
 
 
 def _full_name(value: object, prefix: str, key: str) -> str:
@@ -48,8 +66,10 @@ def _parse(item: dict[str, Any], ids_are_base36: bool) -> tuple[str, str, str | 
 
 def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
     bot_author, bot_text = (re.compile(pattern or "(?!)").search for pattern in (options.bot_authors, options.bot_text))
-    ids_are_base36 = not all(name_text(item.get("id")).isdecimal() for item in source.head_items or source.head_objects)
-    for number, item in source.objects(tally):
+    table = _columnar(source)
+    first = table.head if table else source.head_items or source.head_objects
+    ids_are_base36 = not all(name_text(item.get("id")).isdecimal() for item in first)
+    for number, item in table.rows(tally) if table else source.objects(tally):
         try:
             thread, name, parent, text = _parse(item, ids_are_base36)
         except BadRecord as error:
@@ -69,4 +89,4 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
             yield thread, [name, parent, text, True]
 
 
-READER = Reader(_recognises, _read, assemble_thread, "items", spans_files=True, by_lines=True)
+READER = Reader(_recognises, _read, assemble_thread, "items", spans_files=True, by_lines=True, filters=_FILTERS)

@@ -20,6 +20,7 @@ from shards.text.tables import Table, cell_text, name_text, open_table
 from shards.text.tally import BadRecord, Tally
 
 _ROLES = ("id", "parent", "text", "speaker", "conversation")
+_FILTERS = ("reply_role", "drop_deleted")
 _SAMPLE_ROWS, _MOST_COLUMNS = 10_000, 50
 # pandas writes 7.0 in a column of numbers with gaps, and Reddit puts a kind before the parent's id.
 _DECORATION = re.compile(r"^t[13]_|(?<=\d)\.0$")
@@ -118,6 +119,7 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
                 tally.drop("deleted")
                 continue
             tally.read += 1
+            name, parent, thread = (key and tally.part + key for key in (name, parent, thread))  # Tabs may reuse ids.
             record = [name, parent or None, text, responds]
             if thread:
                 yield thread, record
@@ -132,5 +134,15 @@ def _check(source: InputFile) -> Columns:
     return _columns(source, _table(source))
 
 
-CONVOKIT_READER = Reader(_is_convokit, _read, assemble_thread, "utterances", check=_check)
-READER = Reader(_recognises, _read, partial(assemble_thread, is_markdown=False), "rows", general=True, check=_check)
+CONVOKIT_READER = Reader(
+    _is_convokit, _read, assemble_thread, "utterances", filters=(*_FILTERS, "drop_link_only"), check=_check
+)
+READER = Reader(
+    _recognises,
+    _read,
+    partial(assemble_thread, is_markdown=False),
+    "rows",
+    general=True,
+    filters=_FILTERS,
+    check=_check,
+)

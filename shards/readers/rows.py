@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.exchanges import exchange_of
-from shards.readers.not_prose import check_rows
 from shards.readers.records import LABELLED_WRONG, Document, Reader, Record, conversation, prose
 from shards.readers.shapes import choose_columns, shape_of
 from shards.readers.turns import marked_turns, turns_in, with_response_flags, with_system_as_assistant
 from shards.text.columns import Columns, rows_with_columns
 from shards.text.inputs import InputFile
-from shards.text.missing import missing_columns
+from shards.text.missing import likeliest_table, missing_columns
 from shards.text.roles import COLUMN_NAMES, find_roles
 from shards.text.sentences import split_paragraphs
 from shards.text.tables import Row, Table, cell_text, is_regular, open_table
@@ -80,10 +80,15 @@ def counted(records: list[dict[str, Any]], tally: Tally) -> Iterator[Record]:
 
 
 def _table(source: InputFile) -> Table:
-    check_rows(source)
+    if source.has_keys("messages-so-far") or source.has_keys("query-id", "corpus-id"):
+        raise UserError(
+            f"{source.path} is a task file with candidates. `polyenc finetune` reads it, and `shard` does not."
+        )
     table = open_table(source, lambda table: shape_of(table, source.options.named_columns, for_task=False))
     if table is None:
-        prose_advice = " For prose, use --columns text=COLUMN."
+        head = found.head if (found := likeliest_table(source)) else []
+        texts = [*{name for row in head for name, cell in row.items() if isinstance(cell, str) and len(cell) > 30}]
+        prose_advice = f" For prose, add --columns text={texts[0] if len(texts) == 1 else 'NAME'}." if texts else ""
         needed = "a text, turns, or a context and its response"
         raise missing_columns(source, needed, "context", "response", otherwise=prose_advice)
     return table
@@ -125,7 +130,9 @@ def _is_table(source: InputFile) -> bool:
     return bool({".csv", ".tsv"} & {suffix.lower() for suffix in source.path.suffixes}) or has_header(source)
 
 
-_reader = partial(Reader, read=_read, assemble=assemble_row, unit="rows", general=True, check=_check)
+_reader = partial(
+    Reader, read=_read, assemble=assemble_row, unit="rows", general=True, filters=("reply_role",), check=_check
+)
 JSONL_READER = _reader(
     lambda source: source.is_json_lines and not source.is_json_array,
     read=lambda source, options, tally: _read(_json_only(source), options, tally),

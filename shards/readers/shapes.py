@@ -6,12 +6,16 @@ from contextlib import suppress
 from typing import Literal
 
 from polyenc_core.errors import UserError
-from shards.readers.turns import ASSISTANTS, Turn, marked_turns, turns_in
-from shards.text.columns import Columns, account_for, advice, choose_one, holds_lists, holds_text, sample
+from shards.readers.turns import Turn, marked_turns, turns_in
+from shards.text.columns import Columns, account_for, choose_one, holds_lists, holds_text, sample
 from shards.text.inputs import InputFile
-from shards.text.lists import spelled_list
+from shards.text.labels import is_number_or_boolean, label_text
+from shards.text.lists import as_list, spelled_list
+from shards.text.missing import conversation_advice
 from shards.text.roles import (
     COLUMN_NAMES,
+    NONE,
+    NOT_ONLY_TURNS,
     NUMBERED_NEGATIVE,
     PATTERNS,
     Named,
@@ -19,12 +23,15 @@ from shards.text.roles import (
     find_roles,
     has_named_columns,
 )
+from shards.text.speakers import ASSISTANTS
 from shards.text.tables import Row, Table
 from shards.text.tally import BadRecord
 
 Shape = Literal["pair", "turns", "text"]
 # Beside a text, one of these is the answer to it in a file for fine-tuning.
 INTENT_NAMES = ("intent", "category", "label_text", "intent_name", "label_name")
+# These too, if they hold names.
+_CLASS_NAMES = ("label", "labels", "class", "tag", "라벨", "레이블")
 # Such a column holds sentences in some tables, and names or ids in others.
 _OFTEN_NAMES = ("user", "human", "customer", "agent", "assistant", "bot", "document")
 _HISTORY_NAMES = ("history", "chat_history")
@@ -59,15 +66,25 @@ def _first_turns(table: Table, name: str) -> list[list[Turn]]:
     return [turns for turns in found if turns]
 
 
+def _objects_in(cell: object) -> list[Row]:
+    return [item for item in cell if isinstance(item, dict)] if isinstance(cell, list) else []
+
+
+def _has_objects_without_speakers(cell: object) -> bool:
+    return any(item.keys().isdisjoint(COLUMN_NAMES["speaker"]) for item in _objects_in(cell))
+
+
 def _turns_column(table: Table, named: Named) -> list[str]:
     if "turns" in named:
         return columns_for("turns", table.header, named)
     if plain := columns_for("turns", table.header, named, others=False):
-        return plain[:1]
+        return plain[:1] if not table.name or _first_turns(table, plain[0]) else []  # A list in a file may be anything.
     texts = columns_for("text", table.header, named)[:1]
     others = texts if "text" in named else columns_for("turns", table.header, named) + texts
     # Beside prose, a list must name its speakers to be a conversation.
     is_alone = not texts or holds_lists(table, texts[0])
+    if any(_has_objects_without_speakers(row.get(NOT_ONLY_TURNS)) for row in table.head):
+        others = [name for name in others if name != NOT_ONLY_TURNS]
     return [
         name
         for name in others
@@ -109,6 +126,17 @@ def _responses(table: Table, named: Named) -> list[str]:
     return []
 
 
+def _intent_columns(table: Table, named: Named) -> list[str]:
+    """The column that names each text's intent, if there is one. Beside a question or in a chat, a label is none."""
+    found = [name for name in INTENT_NAMES if name in table.header]
+    others = find_roles(table.header, named, "context", "speaker", "parent", others=False)
+    for name in _CLASS_NAMES if not others and "label" not in named else ():
+        cells = [cell for row in table.head for cell in as_list(row.get(name))]
+        if any(isinstance(cell, str) and cell.strip() and not is_number_or_boolean(label_text(cell)) for cell in cells):
+            found.append(name)
+    return found[:1]
+
+
 def shape_of(table: Table, named: Named, for_task: bool) -> Shape | None:
     """Rows may fit several shapes. A task prefers pairs to turns, and has no use for prose."""
     header = table.header
@@ -129,6 +157,8 @@ def shape_of(table: Table, named: Named, for_task: bool) -> Shape | None:
         return "pair"
     if {"context", "response"} <= plain and (for_task or "turns" not in plain):
         return "pair"
+    if contexts and turns and turns == responses[:1]:
+        return "pair"  # Ubuntu's utterance has the marks of a conversation, and is only its last turn.
     if turns:
         return "pair" if is_pair and not contexts and "response" in plain else "turns"
     if {"conversation", "text"} <= plain and for_task:
@@ -140,7 +170,7 @@ def shape_of(table: Table, named: Named, for_task: bool) -> Shape | None:
     is_reply = is_reply and 2 * sum(bool(row.get(responses[0])) for row in table.head) > len(table.head)
     if is_pair and (for_task or is_reply) and holds_text(table, responses[0]):
         return "pair"
-    return "pair" if for_task and set(INTENT_NAMES).intersection(header) else "text"
+    return "pair" if for_task and _intent_columns(table, named) else "text"
 
 
 def _context_columns(source: InputFile, table: Table, response: str, warnings: list[str]) -> list[str]:
@@ -156,8 +186,6 @@ def _context_columns(source: InputFile, table: Table, response: str, warnings: l
         return history + choose_one(source, table, "context", fitting, warnings)
     values, _ = sample(table, ["instruction", others[0]], watched=["instruction"])
     if len(set(values["instruction"])) == 1 < len(values["instruction"]) and all(values[others[0]]):
-        both = advice(source, context=f"instruction+{others[0]}")
-        warnings.append(f"the instruction is the same in every row, and is not used. To use it, add {both}.")
         return history + choose_one(source, table, "context", others, warnings)
     # A long context loses its beginning, so Dolly's passage goes before the instruction.
     passage = [name for name in others if name == "context"]
@@ -167,21 +195,36 @@ def _context_columns(source: InputFile, table: Table, response: str, warnings: l
 
 def _check_not_a_choice(source: InputFile, table: Table, response: str) -> None:
     """A multiple-choice question's answer is a letter or a number, which only points to the response."""
-    listed: list[str] = [name for name in ("choices", "options") if name in table.header]
+    listed: list[str] = [name for name in ("choices", "options", "endings") if name in table.header]
     choices = listed or [name for name in table.header if re.fullmatch(r"op[a-e]|(option|choice)_?\w|[a-e]", name)]
-    if "response" in source.options.named_columns or not (listed or len(choices) > 2) or not table.head:
+    if not (listed or len(choices) > 2) or not table.head:
         return
-    if all(re.fullmatch(r"\(?[A-Ea-e\d]\)?", str(row.get(response))) for row in table.head):
+    answers = [(str(answer), row) for row in table.head for answer in as_list(row.get(response))]
+    are_pointers = all(re.fullmatch(r"\(?[A-Ja-j\d]\)?", answer) for answer, _ in answers)
+    are_spelled_out = all(
+        any(answer in map(str, as_list(row.get(name))) for name in choices) for answer, row in answers
+    )
+    if are_pointers and not are_spelled_out:
         raise UserError(
-            f"{source.path}: the column {response} only points to the right choice in {', '.join(choices)}. "
-            "Save that choice's text under response and all the choices under candidates, or train on the letters or "
-            f"numbers themselves with {advice(source, response=response)}."
+            f"{source.path}: the column {response} only points to the right choice in {', '.join(choices)}. Convert "
+            'it to JSON Lines, with {"context": "...", "response": "...", "candidates": ["...", "..."]} on each line.'
         )
+
+
+def _check_not_a_tree(source: InputFile, table: Table) -> None:
+    """Replies that hold their replies would be read one level deep."""
+    named = source.options.named_columns
+    for name in table.header if named.keys().isdisjoint({"text", "turns"}) else ():
+        if any(isinstance(item.get(name), list) for row in table.head for item in _objects_in(row.get(name))):
+            raise UserError(
+                f"{source.path} is not a known format: its {name} hold {name} in turn. Convert it to JSON Lines, with "
+                '{"id": "...", "parent": "...", "text": "..."} for each message.'
+            )
 
 
 def _pair_columns(source: InputFile, table: Table, for_task: bool) -> Columns:
     named, warnings = source.options.named_columns, list[str]()
-    fitting = _responses(table, named) or [name for name in INTENT_NAMES if name in table.header][:1]
+    fitting = _responses(table, named) or _intent_columns(table, named)
     _check_not_a_choice(source, table, fitting[0])
     response = choose_one(source, table, "response", fitting, warnings)
     used = {"context": _context_columns(source, table, response[0], warnings), "response": response}
@@ -194,9 +237,13 @@ def _pair_columns(source: InputFile, table: Table, for_task: bool) -> Columns:
         name for name in columns_for("conversation", table.header, named) if name not in used["context"]
     ][:1]
     used = {role: names for role, names in used.items() if names}
-    columns = account_for(
-        source, table, used, lambda row: str([row.get(name) for name in used.get("context", ())]), warnings
-    )
+
+    def context_of(row: Row) -> Hashable:
+        return str([row.get(name) for name in used.get("context", ())])
+
+    # Beside label_text, a label is the same class as a number.
+    is_class_name = response[0] in ("label_text", "label_name")
+    columns = account_for(source, table, used, None if is_class_name else context_of, warnings)
     if not for_task:
         for role in ("negatives", "candidates", "id", "conversation"):
             columns.listed.difference_update(columns.used.pop(role, ()))
@@ -212,22 +259,15 @@ def _seems_a_chat(table: Table, text: str) -> bool:
 
 def choose_columns(source: InputFile, table: Table, shape: Shape, for_task: bool) -> Columns:
     named = source.options.named_columns
+    _check_not_a_tree(source, table)
     if shape == "pair":
         return _pair_columns(source, table, for_task)
     if shape == "text":
-        fitting = columns_for("text", table.header, named)
-        if "text" in named:
-            return account_for(source, table, {"text": fitting})
-        warnings = [
-            f"the column {name} could also be the text. To use it, add {advice(source, text=name)}."
-            for name in fitting[1:2]
-        ]
-        if _seems_a_chat(table, fitting[0]):
-            warnings.append(
-                "each row is read as prose, on its own. If the rows are turns of chats, name the column that says "
-                f"which belong together, as in {advice(source, conversation='NAME')}; add one if there is none."
-            )
-        return account_for(source, table, {"text": fitting[:1]}, warnings=warnings)
+        text = choose_one(source, table, "text", columns_for("text", table.header, named), [])
+        if named.get("speaker", NONE) != NONE or ("text" not in named and _seems_a_chat(table, text[0])):
+            as_prose = f"To read each row as prose, give only --columns text={text[0]}."
+            raise UserError(f"{source.path} {conversation_advice(source)} {as_prose}")
+        return account_for(source, table, {"text": text})
     name = _turns_column(table, named)[0]
 
     def context_of(row: Row) -> Hashable:

@@ -24,6 +24,7 @@ from shards.text.tally import BadRecord, Tally
 # A member's key, extension and content.
 Member = tuple[str, str, bytes]
 _EXTENSIONS = ("txt", "json")
+_LONGEST_KEY = 1024
 _TEXT = Columns(["text"], {"text": ["text"]})
 
 
@@ -43,6 +44,7 @@ def _members(source: InputFile, file: IO[bytes]) -> Iterator[Member]:
     """webdataset's own reader would load a member before its size can be checked."""
     stream: Any = Bounded(file, f"A header of {source.path}")
     tar: Any
+    key, sample_size = "", 0
     try:
         with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Header) as tar:
             while member := tar.next():
@@ -52,10 +54,15 @@ def _members(source: InputFile, file: IO[bytes]) -> Iterator[Member]:
                 if not member.isfile() or name.startswith("."):
                     continue
                 extension = name.rpartition(".")[2].lower()
-                if extension in _EXTENSIONS and member.size > MAX_RECORD_SIZE:
-                    raise too_large(f"{member.name} in {source.path}")
+                previous, key = key, f"{folder}/{name.partition('.')[0]}"[-_LONGEST_KEY:]
+                # A sample's members are held together, and so share the limit.
+                sample_size = sample_size * (key == previous) + (member.size + tarfile.BLOCKSIZE) * (
+                    extension in _EXTENSIONS
+                )
+                if sample_size > MAX_RECORD_SIZE + tarfile.BLOCKSIZE:
+                    raise too_large(f"The sample {key.removeprefix('/')} in {source.path}")
                 content = tar.extractfile(member).read() if extension in _EXTENSIONS else b""
-                yield f"{folder}/{name.partition('.')[0]}", extension, content
+                yield key, extension, content
             # Reading on also makes the decompressor compare its checksum.
             while padding := tar.fileobj.read(2**16):
                 if any(padding):
@@ -145,4 +152,12 @@ def _check(source: InputFile) -> Columns | None:
     return corpus_columns(source, table) if table.header not in ([], ["text"]) else None
 
 
-READER = Reader(lambda source: source.container == "tar", _read, assemble_row, "samples", general=True, check=_check)
+READER = Reader(
+    lambda source: source.container == "tar",
+    _read,
+    assemble_row,
+    "samples",
+    general=True,
+    filters=("reply_role",),
+    check=_check,
+)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from shards.text.options import ReadOptions
 from shards.text.roles import COLUMN_NAMES
+from shards.text.speakers import ASSISTANTS, is_role
 from shards.text.tables import cell_text, name_text
 from shards.text.tally import BadRecord
 
-ASSISTANTS = frozenset({"assistant", "gpt", "bot", "model", "ai", "chatgpt", "response", "/inst"})
 # Prompts and the traffic with tools are context, and no part of the talk.
 ASIDES = frozenset(
     {"system", "developer", "tool", "function", "ipython", "observation"}
@@ -76,6 +76,8 @@ def turn_of(message: object) -> Turn:
 
 def _messages(value: Sequence[Any]) -> Iterator[Any]:
     """ParlAI and LLaMA-Factory keep turns in lists of two, and others in objects with a key for each speaker."""
+    if len(value) > 1 and all(isinstance(item, list) and any(map(is_role, item)) for item in value):
+        raise BadRecord('its turns are lists that hold speakers; write each as [speaker, text], or as "text" alone')
     for item in value:
         if isinstance(item, dict) and item.keys().isdisjoint(_TEXT_KEYS) and item.keys() & {"human", "user"}:
             speakers = [key for key in ("human", "user", *sorted(ASSISTANTS)) if key in item]

@@ -29,6 +29,12 @@ _CLOSING = {
     tokens.TemplateClose, tokens.ArgumentClose, tokens.WikilinkClose, tokens.ExternalLinkClose, tokens.HTMLEntityEnd,
     tokens.HeadingEnd, tokens.CommentEnd, tokens.TagCloseClose, tokens.TagCloseSelfclose,
 }  # fmt: skip
+# How each kind of node opens, in the group, and how it closes. Some tags need no end.
+_BRACKETS = (
+    r"(\{\{)|\}\}", r"(\[\[)|\]\]", r"(\{\|)|\|\}", r"(<!--)|-->", r"(<)[A-Za-z]|>",
+    r"(?i)(<)(?!br|hr|li|t[dhr]|d[td])[a-z]|</|/>",
+)  # fmt: skip
+_MOST_UNCLOSED = 300
 _LIST_OR_TABLE_LINE = re.compile(r"[*#;:|!{}]")
 _LEFTOVERS = re.compile(r"'{2,}|__[A-Z]+__")
 # Templates that are no part of a sentence: a box before a paragraph, or a note after a punctuation mark.
@@ -105,6 +111,15 @@ class _Page:
         if colon and (prefix.strip().casefold() in self._hidden or (bar == end and LANGUAGE_LINK.match(target))):
             return ""
         return self.visible(bar + 1, end) if bar + 1 < end else target.lstrip(":")
+
+
+def is_too_broken(markup: str) -> bool:
+    """The tokenizer reads to the page's end from each bracket that is never closed, which takes quadratic time."""
+    for pattern in _BRACKETS:
+        depths = [0, *itertools.accumulate(1 if opens else -1 for opens in re.findall(pattern, markup))]
+        if depths[-1] - min(depths) > _MOST_UNCLOSED:
+            return True
+    return False
 
 
 def visible_text(markup: str, hidden_prefixes: Collection[str]) -> str:

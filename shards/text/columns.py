@@ -1,7 +1,9 @@
 """Accounting for a table's columns: each is used for a role, or is reported as unused."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from polyenc_core.errors import UserError
@@ -19,6 +21,7 @@ from shards.text.labels import (
 )
 from shards.text.lists import spelled_list
 from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NUMBERED_NEGATIVE, PATTERNS, columns_for
+from shards.text.speakers import are_speakers
 from shards.text.tables import Row, Table
 from shards.text.tally import Account, BadRecord, Tally
 
@@ -35,6 +38,8 @@ class Columns(Account):
     is_right: IsRight | None = None
     # Columns whose cells spell out lists.
     listed: set[str] = field(default_factory=set)
+    # Columns whose turns are [speaker, text].
+    with_speakers: set[str] = field(default_factory=set)
 
     def cells(self, row: Row, role: str) -> list[Any]:
         return [row.get(name) for name in self.used.get(role, ())]
@@ -88,6 +93,20 @@ def holds_lists(table: Table, name: str) -> bool:
         return True
 
 
+def _is_pair(item: object) -> bool:
+    return isinstance(item, list) and len(item) == 2
+
+
+def _names_speakers(table: Table, name: str) -> bool:
+    """A single row cannot tell [speaker, text] from [question, answer]."""
+    conversations = []
+    for row in table.head:
+        with suppress(BadRecord):
+            conversations.append(spelled_list(row.get(name)) or [])
+    are_pairs = all(_is_pair(turn) for turns in conversations for turn in turns)
+    return are_pairs and are_speakers([[speaker for speaker, _ in turns] for turns in conversations])
+
+
 def advice(source: InputFile, **roles: str) -> str:
     """The user's own --columns with more roles, so that following it undoes nothing."""
     return "--columns " + ",".join(f"{role}={name}" for role, name in {**source.options.named_columns, **roles}.items())
@@ -106,13 +125,11 @@ def choose_one(source: InputFile, table: Table, role: str, fitting: list[str], w
         varied = [name for name in texts if len(set(values[name])) > 1] or texts
         rivals = [name for name in varied if name == varied[0] or values[name] != values[varied[0]]]
     if len(rivals) > 1:
-        both = f", or join them with {advice(source, context='+'.join(rivals))}" if role == "context" else ""
+        both = f", or join them with {advice(source, **{role: '+'.join(rivals)})}" if role != "response" else ""
         raise UserError(
             f"{source.path}: the columns {' and '.join(rivals)} could each be the {role}. "
             f"Choose one, as in {advice(source, **{role: rivals[-1]})}{both}."
         )
-    other = next(name for name in fitting if name != rivals[0])
-    warnings.append(f"the column {other} could also be the {role}. To use it, add {advice(source, **{role: other})}.")
     return rivals
 
 
@@ -170,20 +187,14 @@ def _weigh_unused(source: InputFile, table: Table, columns: Columns, context_of:
     for name in names:
         verdict, shown = weigh(name, values[name], contexts, table.header), _shown(values[name])
         is_settled = columns.is_right is not None or "negatives" in columns.used or not asks
-        if verdict == "use" and "text" in columns.used and _MOODS.intersection(values[name]):
-            verdict = "warn"
-        if verdict == "use" and columns.is_right is None:
+        is_mood = "text" in columns.used and _MOODS.intersection(values[name])
+        if verdict == "use" and columns.is_right is None and not is_mood:
             columns.used["label"], columns.is_right = [name], judge(name)
         elif verdict == "ask" and not is_settled:
             raise UserError(
                 f"{source.path}: the column {name} ({shown}) may say which rows are right, and is not used. "
                 f"If it does, add {_label_advice(source, name, values[name])}. "
                 f"If every row is right, add {advice(source, label='none')}."
-            )
-        elif verdict != "list" and shown and columns.is_right is None and (asks or looks_like_a_label(name)):
-            columns.warnings.append(
-                f"the column {name} ({shown}) is not used, so every row counts as right. "
-                f"If it says which are, add {_label_advice(source, name, values[name])}."
             )
 
 
@@ -211,23 +222,18 @@ def account_for(
 ) -> Columns:
     """`used`, and the label if there is one. `context_of` is None for rows that hold no response, such as prose."""
     named = source.options.named_columns
-    columns = Columns(table.header, used, [*table.warnings, *warnings], table.note)
+    columns = Columns(table.header, used, [*warnings], table.note)
     if label := columns_for("label", table.header, named) if "label" in named else None:
         _use_named_label(source, table, columns, label[0])
     elif "label" not in named and context_of and columns.unused:
         _weigh_unused(source, table, columns, context_of, asks)
-    if "parent" not in {*named, *used} and (links := columns_for("parent", columns.unused, {})):
-        columns.warnings.append(
-            f"the column {links[0]} is not used. If it names the row that each row replies to, "
-            f"add {advice(source, id='NAME', parent=links[0], text='NAME')}."
-        )
-    if empty := empty_columns(source, table, used):
-        columns.warnings.append(empty)
     if table.is_flat:
         names = (name for role in ("context", "response", "label") for name in used.get(role, ()))
         columns.listed = {name for name in names if holds_lists(table, name)}
     # Nobody writes a plain text in these roles to look like a list.
     columns.listed.update(name for role in ("negatives", "candidates", "turns") for name in used.get(role, ()))
+    names = (name for role in ("context", "turns") for name in used.get(role, ()))
+    columns.with_speakers = {name for name in names if _names_speakers(table, name)}
     return columns
 
 
@@ -244,11 +250,18 @@ def _each_question(row: Row, columns: Columns, tally: Tally) -> list[Row]:
     return [row | {PATTERNS: pattern} for pattern in patterns if pattern]
 
 
-def rows_with_columns(
-    source: InputFile, table: Table, choose: Callable[[Table], Columns], tally: Tally
+def _with_lists_read(row: Row, columns: Columns) -> Row:
+    lists = {name: found for name in columns.listed if (found := spelled_list(row.get(name))) is not None}
+    for name in columns.with_speakers:
+        if isinstance(turns := lists.get(name, row.get(name)), list):
+            lists[name] = [{"speaker": turn[0], "text": turn[1]} if _is_pair(turn) else turn for turn in turns]
+    return row | lists if lists else row
+
+
+def _rows_of_part(
+    source: InputFile, table: Table, choose: Callable[[Table], Columns], tally: Tally, where: Path
 ) -> Iterator[tuple[int, Row, Columns]]:
-    """Each row, with its lists read. The columns are chosen again when a row of JSON brings a new key."""
-    columns = tally.accounts[source.path] = choose(table)
+    columns = tally.accounts[where] = choose(table)
     known = set(table.header)
     for line, row in source.limit.take(
         table.rows(tally), lambda item: sum(len(str(cell)) for cell in item[1].values())
@@ -258,11 +271,22 @@ def rows_with_columns(
             known.update(new)
             table = replace(table, header=[*table.header, *new])
             columns = choose(table) if any(map(_may_matter, new)) else replace(columns, header=table.header)
-            tally.accounts[source.path] = columns
+            tally.accounts[where] = columns
         try:
-            lists = {name: found for name in columns.listed if (found := spelled_list(row.get(name))) is not None}
+            row = _with_lists_read(row, columns)
         except BadRecord as error:
             tally.bad(source.path, line, str(error))
         else:
-            for own in _each_question(row | lists if lists else row, columns, tally):
-                yield line, own, columns
+            yield from ((line, question, columns) for question in _each_question(row, columns, tally))
+
+
+def rows_with_columns(
+    source: InputFile, table: Table, choose: Callable[[Table], Columns], tally: Tally
+) -> Iterator[tuple[int, Row, Columns]]:
+    """Each row, with its lists read. The columns are chosen again for each tab, and when JSON brings a new key."""
+    for part in table.parts or [table]:
+        tally.part = f"{part.name}, " if table.parts else ""
+        is_like_the_first = part.header == table.header
+        where = source.path if is_like_the_first else Path(f"{source.path}, {part.name}")
+        yield from _rows_of_part(source, part, choose, tally, where)
+    tally.part = ""

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile
 from shards.text.opening import MAX_RECORD_SIZE, too_large
@@ -92,14 +91,14 @@ def _cells(
         else:
             if len(row) > _MOST_CELLS:
                 tally.bad(source.path, numbers[0], f"it has {len(row):,} cells, over the limit of {_MOST_CELLS:,}")
-                continue
-            # A table with an account is being read, and not only looked at.
-            if len(numbers) > 2 and source.path in tally.accounts and _holds_rows(row, delimiter):
-                warn(
-                    f"{source.path}, lines {numbers[0]} to {numbers[-1]} are read as one row, since quotation marks "
-                    "enclose them. If they are rows of their own, remove the marks or save the file from a spreadsheet."
+            elif len(numbers) > 2 and _holds_rows(row, delimiter):
+                reason = (
+                    f"quotation marks enclose lines {numbers[0]} to {numbers[-1]}, which look like rows; remove the "
+                    "marks, or if the lines are one cell, save the file as .xlsx or JSON Lines"
                 )
-            yield numbers[0], row
+                tally.bad(source.path, numbers[0], reason)
+            else:
+                yield numbers[0], row
 
 
 def _tab_grid(source: InputFile) -> Grid:

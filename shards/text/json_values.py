@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from shards.text.opening import Bounded
 from shards.text.tally import BadRecord
 
 _OUTLINED_KEYS = 1000
+# Each list of rows costs a pass over the file.
+MOST_LISTS = 50
 MAX_NESTING = 1024  # orjson's own limit.
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
@@ -84,31 +86,39 @@ class Member:
     event: str
     first_item: str = ""
     length: int = 0
+    # The paths of the lists of objects that it is or holds, outside any other list.
+    lists: list[str] = field(default_factory=list)
 
 
 def outline(utf8: IO[bytes], where: object) -> dict[str, Member] | None:
     """The first members of the object that a file holds, without loading them. None if other objects follow it."""
     import ijson
 
-    stream, depth, key, is_closed = _Shallow(utf8, f"A text in {where}"), 0, "", False
+    stream, is_closed, previous = _Shallow(utf8, f"A text in {where}"), False, ""
+    keys: list[str | None] = []  # The current key of each open object, and None for each open list.
     members: dict[str, Member] = {}
+    member = Member("")
     with _explained(where, []):
         for event, value in ijson.basic_parse(stream, use_float=True, multiple_values=True):
             stream.renew()
             if is_closed:
                 return None
             if event in ("end_map", "end_array"):
-                depth -= 1
-                is_closed = not depth
-                continue
-            if depth == 1 and event == "map_key":
-                key = value
-                if len(members) == _OUTLINED_KEYS:
-                    break
-            elif depth == 1:
-                members[key] = Member(event)
-            elif depth == 2:
-                members[key].first_item = members[key].first_item or (value if event == "map_key" else event)
-                members[key].length += 1
-            depth += event in ("start_map", "start_array")
+                keys.pop()
+                is_closed = not keys
+            elif len(keys) == 1 and event != "map_key":
+                members[str(keys[0])] = member = Member(event)
+            elif len(keys) == 1 and len(members) == _OUTLINED_KEYS:
+                break
+            elif len(keys) == 2:
+                member.first_item = member.first_item or (value if event == "map_key" else event)
+                member.length += 1
+            if event == "map_key":
+                keys[-1] = value
+            elif event in ("start_map", "start_array"):
+                opens_rows = (previous, event) == ("start_array", "start_map") and keys.count(None) == 1
+                if opens_rows and len(member.lists) <= MOST_LISTS:
+                    member.lists.append(".".join(map(str, keys[:-1])))
+                keys.append("" if event == "start_map" else None)
+            previous = event
     return members

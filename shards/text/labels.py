@@ -10,14 +10,15 @@ from shards.text.options import column_key
 from shards.text.roles import COLUMN_NAMES
 from shards.text.tally import BadRecord
 
-# Use the column as the label, stop and ask, warn that it is not used, or only list it as unused.
-Verdict = Literal["use", "ask", "warn", "list"]
+# Use the column as the label, stop and ask, or list it as unused.
+Verdict = Literal["use", "ask", "list"]
 IsRight = Callable[[object], bool]
 
 _SPELLINGS = (
     "1/0 1/-1 true/false t/f yes/no y/n correct/incorrect right/wrong positive/negative pos/neg relevant/irrelevant "
     "relevant/not_relevant good/bad match/no_match duplicate/not_duplicate accepted/rejected approved/rejected "
-    "chosen/rejected helpful/unhelpful helpful/not_helpful thumbs_up/thumbs_down like/dislike pass/fail"
+    "chosen/rejected helpful/unhelpful helpful/not_helpful thumbs_up/thumbs_down like/dislike pass/fail "
+    "ja/nein oui/non richtig/falsch 예/아니오 是/否"
 )
 _RIGHT, _WRONG = (set(side) for side in zip(*(pair.split("/") for pair in _SPELLINGS.split()), strict=True))
 _INFERENCE = {"entailment", "not_entailment", "contradiction"}
@@ -32,6 +33,8 @@ _ABOUT_SOMETHING_ELSE = re.compile("sentiment|emotion|topic|toxic|categor|intent
 # Beside these columns, a label is never a topic.
 _JUDGED_COLUMNS = {"context", "hypothesis", "sentence2", "sentence_b", "question2"}
 _HIGHEST_GRADE = 5
+# Unlike is_correct, these may as well hold a topic.
+_VAGUE_LABELS = ("label", "labels", "gold_label", "flag", "라벨", "레이블")
 
 
 def _number(value: str) -> float | None:
@@ -58,6 +61,10 @@ def is_plain_value(value: str) -> bool:
     return truth(value) is not None or _number(value) is not None
 
 
+def is_number_or_boolean(value: str) -> bool:
+    return value in ("true", "false") or _number(value) is not None
+
+
 def looks_like_a_label(name: str) -> bool:
     is_known = name in COLUMN_NAMES["label"] or _SCORES.fullmatch(name) or _MARKS_WRONG_ROWS.fullmatch(name)
     return bool(is_known or _LOOKS_LIKE_ONE.search(name))
@@ -79,6 +86,12 @@ def _tells_responses_apart(values: Sequence[str], contexts: Sequence[Hashable], 
     return sum(len(seen[context]) > 1 for context in contexts) >= 0.2 * len(contexts)
 
 
+def _has_many_lone_zeros(values: Sequence[str], contexts: Sequence[Hashable]) -> bool:
+    """Wrong responses mostly share their context with a right one. Topic 0 has contexts of its own."""
+    zeros, ones = ({context for context, value in zip(contexts, values, strict=True) if value == bit} for bit in "01")
+    return zeros.isdisjoint(ones) and values.count("0") > max(1, len(values) / 5)
+
+
 def weigh(name: str, cells: Sequence[str], contexts: Sequence[Hashable], header: Sequence[str]) -> Verdict:
     """What to do with a column that has no role yet, given its `label_text`s and each row's context."""
     values = [value for value in cells if value]
@@ -88,18 +101,24 @@ def weigh(name: str, cells: Sequence[str], contexts: Sequence[Hashable], header:
     is_judged = is_label and bool(_JUDGED_COLUMNS.intersection(header))
     if not values:
         return "list"
+    has_contexts = any(contexts)
     # Ubuntu's label is called flag, and a flag in other tables may mean anything.
-    if name == "flag" and not is_judged and not (any(contexts) and _tells_responses_apart(cells, contexts)):
-        return "warn"
+    if name == "flag" and not is_judged and not (has_contexts and _tells_responses_apart(cells, contexts)):
+        return "list"
     if is_label and None not in truths and not {"0", "-1"} <= distinct:
-        return "use" if is_judged or set(cells) != {"0"} else "warn"
+        may_be_topics = name in _VAGUE_LABELS and not is_judged and distinct <= {"0", "1"}
+        return "ask" if may_be_topics and _has_many_lone_zeros(cells, contexts) else "use"
+    says_right_or_wrong = (is_label and name not in _VAGUE_LABELS) or _MARKS_WRONG_ROWS.fullmatch(name)
+    is_likely = is_score or (looks_like_a_label(name) and not _ABOUT_SOMETHING_ELSE.search(name))
     if truths == {True, False} and len(distinct) == 2:
-        is_likely = is_score or (looks_like_a_label(name) and not _ABOUT_SOMETHING_ELSE.search(name))
         return "ask" if is_likely or _tells_responses_apart(cells, contexts) else "list"
+    is_mark_or_gap = len(distinct) == 1 and "" in cells and len(values[0]) < 5 and not name.isdecimal()
+    if (says_right_or_wrong and truths != {False}) or (is_likely and (is_mark_or_gap or distinct == {"o", "x"})):
+        return "ask"
     if not (is_score or looks_like_a_label(name)):
         # Two values, or a mark and a gap, for the responses to one context.
-        is_split = len(set(cells)) == 2 and any(contexts) and _tells_responses_apart(cells, contexts, counts_gaps=True)
-        return "warn" if is_split else "list"
+        is_split = len(set(cells)) == 2 and has_contexts and _tells_responses_apart(cells, contexts, counts_gaps=True)
+        return "ask" if is_split else "list"
 
     numbers = [number for value in distinct if (number := _number(value)) is not None]
     is_numeric = len(numbers) == len(distinct)
@@ -118,7 +137,7 @@ def weigh(name: str, cells: Sequence[str], contexts: Sequence[Hashable], header:
         or ((is_label or has_grades or has_low_fractions) and _tells_responses_apart(cells, contexts))
     ):
         return "ask"
-    return "list" if name.isdecimal() else "warn"
+    return "list"
 
 
 def is_binary_or_fraction(values: Sequence[str]) -> bool:

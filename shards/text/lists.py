@@ -9,7 +9,8 @@ import orjson
 
 from shards.text.tally import BadRecord
 
-_STRING = re.compile(r"""('(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")""")
+# One that is never closed matches too, or the search would start again at each escaped quote in it.
+_STRING = re.compile(r"""('(?:[^'\\\n]|\\.)*+'?|"(?:[^"\\\n]|\\.)*+"?)""")
 # Python's parser takes a few hundred bytes for each character.
 _LONGEST = 2**20
 

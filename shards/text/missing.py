@@ -1,13 +1,16 @@
 """The message for a file that lacks the columns that a command needs. It names the cause, which may be another."""
 
 import itertools
+import json
 from collections.abc import Iterable
 
 from polyenc_core.errors import UserError
+from shards.text.columns import advice
 from shards.text.headers import filled
 from shards.text.inputs import InputFile
 from shards.text.labels import is_plain_value, label_text, truth
-from shards.text.roles import NONE
+from shards.text.roles import NONE, WHOLE_FILE, find_roles
+from shards.text.speakers import are_speakers
 from shards.text.tables import NO_HEADER, Table, plain_readings
 from shards.text.tally import Tally
 
@@ -34,36 +37,61 @@ def likely_columns(table: Table, roles: tuple[str, ...]) -> str:
     return f"--columns {given}"
 
 
-def _one_object(source: InputFile, tables: list[Table], needed: str) -> str:
-    inner = f" The rows in it have: {_listed(tables[-1].header)}." if len(tables) > bool(source.head_objects) else ""
+def conversation_advice(source: InputFile) -> str:
     return (
-        f"is one JSON object, with the keys {_listed(source.json_members or ())}, and has no rows with {needed}."
-        f"{inner} Save it as JSON Lines with an object for each row, or name the keys with --columns."
+        "has a speaker and a text in each row, and no column that says which rows are one conversation. "
+        f"If they all are, add {advice(source, conversation=WHOLE_FILE)}. "
+        f"Or else name it with {advice(source, conversation='NAME')}."
     )
 
 
-def _cause_and_cure(source: InputFile, needed: str, roles: tuple[str, ...]) -> str:
+def likeliest_table(source: InputFile) -> Table | None:
     tables = plain_readings(source)
-    if source.is_json_lines and source.json_members is not None and not source.is_one_row:
-        return _one_object(source, tables, needed)
-    table = next((table for table in tables if len(table.header) > 1), tables[0] if tables else None)
+    tables = [
+        table for table in tables if table.name
+    ] or tables  # The rows under a key, and not the object around them.
+    return next((table for table in tables if len(table.header) > 1), tables[0] if tables else None)
+
+
+def _is_nested(table: Table, texts_needed: int) -> bool:
+    """Whether its texts lie inside objects, where --columns cannot reach them."""
+    cells = [(name, cell) for row in table.head for name, cell in row.items()]
+    items = [(name, item) for name, cell in cells for item in (cell[:1] if isinstance(cell, list) else [cell])]
+    texts = {name for name, item in items if isinstance(item, str) and not is_plain_value(label_text(item))}
+    return len(texts) < texts_needed and any(isinstance(item, dict | list) for _, item in items)
+
+
+def _cause_and_cure(source: InputFile, needed: str, roles: tuple[str, ...]) -> str:
+    table, named = likeliest_table(source), source.options.named_columns
+    native = f"to JSON Lines, with {json.dumps(dict.fromkeys(roles, '...'))} on each line."
     is_numbered = table is not None and table.note == NO_HEADER
     if table is None or (is_numbered and len(table.header) < len(roles)):
-        what = "a tar" if source.container == "tar" else "plain text, or a single column"
-        return f"has no columns for {needed}: it is {what}. Save it as a table with those, or check --format."
-    if is_numbered and table.head and not source.options.columns:
+        is_object = source.json_members is not None
+        what = "a tar" if source.container == "tar" else "one JSON object" if is_object else "plain text, or one column"
+        return f"is not a known format for {needed}: it is {what}. Convert it {native}"
+    if is_numbered and table.head and not named:
         first = " | ".join(text[:30] for text in filled([table.head[0].get(name) for name in table.header]))[:200]
+        is_json = source.is_json_lines or source.is_json_array
+        if is_json and are_speakers([[row.get("1") for row in table.head]]):
+            named_columns = advice(source, conversation=WHOLE_FILE, speaker="1", text=table.header[-1])
+            return f"seems to have a speaker first in each row. If all rows are one conversation, add {named_columns}."
         return (
             f"seems to have no header, since it starts with '{first}'. "
-            f"Give the columns by number, as in {likely_columns(table, roles)}."
-        )
-    found = "it seems to have no header, so its columns are the numbers" if is_numbered else "its columns are:"
-    named = "".join(f" --columns asks for '{name}'." for name in source.options.named_columns.values() if name != NONE)
+            f"To give the columns by number, add {likely_columns(table, roles)}."
+        ) + " If each row is a conversation, add --columns turns=turns." * is_json
+    found = f"the rows under {table.name} have:" if table.name else "its columns are:"
+    found = "it seems to have no header, so its columns are the numbers" if is_numbered else found
+    if not named and _is_nested(table, len(roles)):
+        return f"is not a known format for {needed}; {found} {_listed(table.header)}. Convert it {native}"
+    has_turns = len(find_roles(table.header, named, "speaker", "text")) == 2
+    if has_turns and named.keys() <= {"speaker", "text", "time"} and "response" in roles:
+        return conversation_advice(source)
+    asked = "".join(f" --columns asks for '{name}'." for name in named.values() if name != NONE)
     spare = sum(map(bool, table.header)) > len(roles) and roles[-1] == "response"
     return (
-        f"has no columns for {needed}; {found} {_listed(table.header)}.{named} "
+        f"has no columns for {needed}; {found} {_listed(table.header)}.{asked} "
         f"Name the right ones, as in --columns {','.join(f'{role}=NAME' for role in roles)}"
-        f"{', with negatives=NAME or label=NAME if it has those' if spare else ''}."
+        f"{', with negatives=NAME or label=NAME if it has those' if spare else ''}. If none fit, convert it {native}"
     )
 
 

@@ -7,6 +7,10 @@ from collections.abc import Mapping, Sequence
 Named = Mapping[str, str]
 # As in --columns label=none: no column has this role.
 NONE = "none"
+# As in --columns conversation=file: all rows of a file, or of a tab, are one conversation.
+WHOLE_FILE = "file"
+# A key that holds turns in some files, and rows in most.
+NOT_ONLY_TURNS = "data"
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -84,7 +88,10 @@ def _named_columns(role: str, header: Sequence[str], named: Named) -> list[str]:
 
 
 def has_named_columns(header: Sequence[str], named: Named) -> bool:
-    return all(written == NONE or _named_columns(role, header, named) for role, written in named.items())
+    return all(
+        written == NONE or (role, written) == ("conversation", WHOLE_FILE) or _named_columns(role, header, named)
+        for role, written in named.items()
+    )
 
 
 def columns_for(role: str, header: Sequence[str], named: Named, others: bool = True) -> list[str]:

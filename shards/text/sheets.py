@@ -4,24 +4,21 @@ import datetime
 import functools
 import io
 import re
+import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from polyenc_core.console import warn
 from polyenc_core.errors import UserError, first_line
 from shards.text.capped import read_capped
 from shards.text.opening import open_bytes
 
 Grid = list[list[Any]]
-_NAMED_CELLS = 5
 
 
-class _Sheet(NamedTuple):
-    name: str
-    rows: Grid
-    # Numbers among texts, whose format could not be read.
-    unformatted: list[str]
+class Unformatted(float):
+    """A number whose format could not be read. It may serve as a label, but its text is unknown: 0.15 or 15%."""
 
 
 def _is_typed(cell: object) -> bool:
@@ -39,39 +36,46 @@ def _shown(value: Any, number_format: str) -> Any:
     return str(format_value(value, number_format)).strip()
 
 
-def _apply_formats(rows: Grid, content: bytes, name: str) -> None:
-    """calamine reads every kind of workbook, and quickly, but gives no formats."""
-    import openpyxl
-
-    sheet = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)[name]
+def _apply_formats(rows: Grid, sheet: Any) -> None:
     for row, cells in zip(rows, sheet.iter_rows(max_row=len(rows), max_col=len(rows[0])), strict=False):
         for column, (value, cell) in enumerate(zip(row, cells, strict=True)):
             if _is_typed(value):
                 row[column] = _shown(value, cell.number_format or "General")
 
 
-def _numbers_among_texts(rows: Grid) -> list[str]:
-    from openpyxl.utils import get_column_letter
-
-    names = []
-    for column, cells in enumerate(zip(*rows, strict=True), 1):
-        typed = [number for number, cell in enumerate(cells, 1) if _is_typed(cell)]
-        if sum(bool(cell) and not _is_typed(cell) for cell in cells) > 1:  # One is the header.
-            names += [f"{get_column_letter(column)}{number}" for number in typed]
-    return names
+def _mark_unformatted(rows: Grid) -> None:
+    """A column of whole numbers holds ids or counts, which read well without a format."""
+    for column, cells in enumerate(zip(*rows, strict=True)):
+        numbers = {index: cell for index, cell in enumerate(cells) if isinstance(cell, int | float)}
+        is_among_texts = sum(bool(cell) and not _is_typed(cell) for cell in cells) > len(numbers)
+        for index, number in numbers.items():
+            if is_among_texts or number % 1:
+                rows[index][column] = Unformatted(number)
 
 
 def _fill_merged(rows: Grid, ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
     """A merged cell belongs to each row that it spans. Not to each column: a heading is no question and answer."""
-    has_own = [row.count("") < len(row) for row in rows]
-    for (top, left), (bottom, _) in ranges:
-        for number in range(top + 1, min(bottom + 1, len(rows))):
-            if has_own[number] and left < len(rows[top]):
+    has_content = [row.count("") < len(row) for row in rows]
+    filled_to: dict[int, int] = {}  # Ranges that overlap would take quadratic time.
+    for (top, left), (bottom, _) in sorted(ranges):
+        for number in range(max(top, filled_to.get(left, 0)) + 1, min(bottom + 1, len(rows))):
+            if has_content[number] and left < len(rows[top]):
                 rows[number][left] = rows[top][left]
+            filled_to[left] = number
 
 
-def _sheets_in(path: Path) -> Iterator[_Sheet]:
-    from python_calamine import CalamineError, CalamineWorkbook
+def _check_merged_in_ods(path: Path, content: bytes) -> None:
+    """calamine gives no merged cells of OpenDocument, so a shared answer would read as one answer and blanks."""
+    if b"opendocument.spreadsheet" in content[:200]:
+        xml = zipfile.ZipFile(io.BytesIO(content)).read("content.xml")
+        if re.search(rb'number-rows-spanned="(?!1")', xml):
+            raise UserError(f"{path} has cells merged over rows, which cannot be read from .ods. Save it as .xlsx.")
+
+
+def _sheets_in(path: Path) -> Iterator[tuple[str, Grid]]:
+    """All tabs are in memory before the first is sent, so that the cap holds for them together."""
+    import openpyxl
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     with open_bytes(path) as file:
         content = file.read()
@@ -81,40 +85,40 @@ def _sheets_in(path: Path) -> Iterator[_Sheet]:
         raise UserError(
             f"{path} is no spreadsheet that can be read ({first_line(error)}). If it is a zip archive, unpack it first."
         ) from None
-    for name in workbook.sheet_names:
-        sheet = workbook.get_sheet_by_name(name)
-        rows: Grid = [
+    _check_merged_in_ods(path, content)
+
+    @functools.cache
+    def with_formats() -> Any:
+        """calamine reads every kind of workbook, and quickly, but gives no formats."""
+        with suppress(Exception):
+            return openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)
+
+    is_visible = {tab.name: tab.visible == SheetVisibleEnum.Visible for tab in workbook.sheets_metadata}
+    grids: dict[str, Grid] = {f"{name} (hidden)": [] for name in is_visible if not is_visible[name]}
+    for sheet in [workbook.get_sheet_by_name(name) for name in is_visible if is_visible[name]]:
+        grids[sheet.name] = rows = [
             [str(cell).upper() if isinstance(cell, bool) else cell for cell in row]
             for row in sheet.to_python(skip_empty_area=False)
         ]
-        unformatted = []
         if any(_is_typed(cell) for row in rows for cell in row):
             try:
-                _apply_formats(rows, content, name)
+                _apply_formats(rows, with_formats()[sheet.name])
             except Exception:  # It is no .xlsx, or one that only calamine accepts.
-                unformatted = _numbers_among_texts(rows)
+                _mark_unformatted(rows)
         _fill_merged(rows, sheet.merged_cell_ranges or [])
-        yield _Sheet(name, rows, unformatted)
+    yield from grids.items()
 
 
 @functools.lru_cache(maxsize=1)
-def _read(path: Path, *version: int) -> list[_Sheet]:
+def _read(path: Path, *version: int) -> dict[str, Grid]:
     """Each reader looks at a file before one reads it."""
     import openpyxl  # noqa: F401  (Before the fork, so that it is loaded only once.)
 
-    cure = "Delete any stray cells far from the table, or save the sheet again as CSV."
-    sheets = list(read_capped(_sheets_in, path, cure, cure))
-    for sheet in sheets:
-        if cells := sheet.unformatted:
-            more = f" and {len(cells) - _NAMED_CELLS:,} more" if len(cells) > _NAMED_CELLS else ""
-            warn(
-                f"In the sheet '{sheet.name}' of {path}, numbers lose their format, so that 15% reads as 0.15: "
-                f"{', '.join(cells[:_NAMED_CELLS])}{more}. Save the workbook as .xlsx, or the sheet as CSV."
-            )
-    return sheets
+    cure = "Delete any stray cells far from the tables, or save each tab as CSV."
+    return dict(read_capped(_sheets_in, path, cure, cure))
 
 
-def read_sheets(path: Path) -> Iterator[tuple[str, Grid]]:
-    """Each sheet's name and rows."""
+def read_sheets(path: Path) -> dict[str, Grid]:
+    """Each tab's rows, by its name. A hidden tab has none."""
     found = path.stat()
-    return ((sheet.name, sheet.rows) for sheet in _read(path, found.st_ino, found.st_size, found.st_mtime_ns))
+    return _read(path, found.st_ino, found.st_size, found.st_mtime_ns)

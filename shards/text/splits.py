@@ -8,15 +8,52 @@ from pathlib import Path
 Split = Sequence[str]
 TRAIN: Split = ("train", "training")
 VALID: Split = ("valid", "validation", "dev", "val")
-TEST: Split = ("test", *VALID)
-VALID_OR_TEST: Split = (*VALID, "test")
+_TEST = ("test", "testing", "eval", "evaluation", "holdout", "heldout")
+TEST: Split = (*_TEST, *VALID)
+VALID_OR_TEST: Split = (*VALID, *_TEST)
 DOCUMENTS: Split = ("corpus",)
+# As in `test set` and `test-00000-of-00004.csv.gz`.
+_FILLER = re.compile(r"set|data|split|of|[ct]sv|jsonl?|txt|xlsx?|ods|parquet|arrow|tar|gz|bz|xz|zst")
+
+
+def is_markdown(name: str) -> bool:
+    return bool(re.search(r"(?i)\.(md|markdown)(\.(gz|bz2|xz|zst))?$", name))
 
 
 def matching(names: Collection[str], split: Split) -> list[str]:
     """Such as `train_sft` for `train`."""
     found = ([name for name in names if re.split(r"[\W_]", name.lower())[0] == wanted] for wanted in split)
     return next(filter(None, found), [])
+
+
+def _split_and_rest(name: str) -> tuple[str, str]:
+    """The word of a name that may be a split's, and its other words. A page of a manual belongs to no split."""
+    words = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if not _FILLER.fullmatch(word)]
+    found = "" if is_markdown(name) else next((word for word in words if word in (*TRAIN, *TEST)), "")
+    return found, " ".join(word for word in words if word != found)
+
+
+def of_split(names: Collection[str], split: Split) -> list[str]:
+    """Of a folder's files, a workbook's tabs or an object's keys, those of `split`; all, if they are not named so.
+
+    >>> of_split(["shop-train.csv", "shop-test.csv", "labels.txt"], TRAIN)
+    ['shop-train.csv']
+    >>> of_split(["Payroll", "Training", "Test drives"], TRAIN)
+    ['Payroll', 'Training', 'Test drives']
+    """
+    parsed = {name: _split_and_rest(name) for name in names}
+    training = {name: rest for name, (word, rest) in parsed.items() if word in TRAIN}
+    held_out = {name: rest for name, (word, rest) in parsed.items() if word in TEST}
+    has_twins = not set(training.values()).isdisjoint(held_out.values())
+    has_plain_name = "train" in names or any(not rest and parsed[name][0] != "dev" for name, rest in held_out.items())
+    are_all_named = bool(training and held_out) and len(training) + len(held_out) == len(names)
+    if has_twins or has_plain_name or are_all_named:
+        for wanted in split:
+            if found := [name for name, (word, _) in parsed.items() if word == wanted]:
+                return found
+        if "train" in split and len(held_out) < len(names):
+            return [name for name in names if name not in held_out]
+    return list(names)
 
 
 def beir_file(folder: Path, name: str) -> Path | None:
@@ -38,5 +75,8 @@ def choose_parts(names: Collection[str], split: Split) -> list[str]:
 
 
 def describe_choice(chosen: Collection[str], names: Collection[str]) -> str:
-    others = [name[:40] for name in sorted(names) if name not in chosen][:10]
-    return f"read {', '.join(chosen)}, and not {', '.join(others)}" if others else ""
+    def listed(names: Collection[str]) -> str:
+        return ", ".join(name[:40] for name in list(names)[:10]) + ", ..." * (len(names) > 10)
+
+    others = sorted(set(names).difference(chosen))
+    return f"read {listed(chosen)}, and not {listed(others)}" if others else ""

@@ -9,29 +9,38 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from polyenc_core.errors import UserError
 from shards.text.arrow import arrow_columns, arrow_rows
+from shards.text.capped import read_capped
 from shards.text.delimited import Grid, UnclosedQuote, delimited_grids
 from shards.text.headers import Cells, could_be_header, first_full_row, is_header, width_of
 from shards.text.inputs import InputFile
+from shards.text.json_values import MOST_LISTS
 from shards.text.lists import as_list
 from shards.text.opening import MAX_RECORD_SIZE
 from shards.text.options import column_key
 from shards.text.parquet import parquet_columns, parquet_rows
-from shards.text.roles import column_numbers
-from shards.text.sheets import read_sheets
-from shards.text.splits import describe_choice, matching
-from shards.text.tally import BadRecord, Tally
+from shards.text.roles import COLUMN_NAMES, NOT_ONLY_TURNS, column_numbers, columns_for, find_roles
+from shards.text.sheets import Unformatted, read_sheets
+from shards.text.speakers import are_speakers
+from shards.text.splits import describe_choice, is_markdown, of_split
+from shards.text.tally import BadRecord, Limit, Tally
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row]]
+Item = TypeVar("Item")
 HEADER_SEARCH_ROWS = 20
 HEAD_ROWS = 50
 NO_HEADER = "no header"
 _COLUMNAR = {"parquet": (parquet_columns, parquet_rows), "arrow": (arrow_columns, arrow_rows)}
 _key = lru_cache(maxsize=4096)(column_key)
+
+
+def _first(items: Iterable[Item], count: int) -> Iterator[Item]:
+    """Fewer, if they are together as long as a record may be."""
+    return Limit(MAX_RECORD_SIZE).take(itertools.islice(items, count), lambda item: len(str(item)))
 
 
 @dataclass(frozen=True)
@@ -42,16 +51,18 @@ class Table:
     rows: Callable[[Tally], Rows]
     # Its cells have no types, so a list can only be spelled out.
     is_flat: bool = False
-    sheet: str | None = None
     note: str = ""
-    warnings: tuple[str, ...] = ()
+    # The tab of a workbook, or the key of a JSON object, under which it lies.
+    name: str = ""
+    # The tables whose rows it joins. Their headers may differ.
+    parts: tuple["Table", ...] = ()
 
     @cached_property
     def head(self) -> list[Row]:
         """The first rows. What is wrong with them is reported when the table is read."""
         rows: list[Row] = []
         with suppress(UserError):
-            rows.extend(row for _, row in itertools.islice(self.rows(Tally()), HEAD_ROWS))
+            rows.extend(row for _, row in _first(self.rows(Tally()), HEAD_ROWS))
         return rows
 
 
@@ -66,6 +77,10 @@ def cell_text(value: object, what: str) -> str:
             return cell_text(value.decode(), what)
         except UnicodeDecodeError:
             raise BadRecord(f"{what} is not valid UTF-8") from None
+    if isinstance(value, Unformatted):
+        raise BadRecord(
+            f"{what} is the number {value:g}, whose format (such as % or $) is lost; save the file as .xlsx"
+        )
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -77,7 +92,9 @@ def cell_text(value: object, what: str) -> str:
 
 def name_text(value: object) -> str:
     """A speaker or another name, which nothing depends on enough to make its record bad."""
-    return cell_text(value, "a name") if isinstance(value, int | float) else value if isinstance(value, str) else ""
+    if isinstance(value, int | float):
+        return cell_text(float(value) if isinstance(value, Unformatted) else value, "a name")
+    return value if isinstance(value, str) else ""
 
 
 def _is_blank(cells: Iterable[object]) -> bool:
@@ -92,53 +109,74 @@ def _header_of(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(_key(name) for row in rows for name in row))
 
 
-def _of_objects(objects: Callable[[Tally], Iterator[tuple[int, Any]]], first: Iterable[Row], note: str = "") -> Table:
-    return Table(_header_of(first), lambda tally: ((line, _keyed(row)) for line, row in objects(tally)), note=note)
+def _of_objects(objects: Callable[[Tally], Iterator[tuple[int, Any]]], first: Iterable[Row], name: str = "") -> Table:
+    return Table(_header_of(first), lambda tally: ((line, _keyed(row)) for line, row in objects(tally)), name=name)
 
 
-def _inside_object(source: InputFile) -> Iterator[Table]:
-    """The tables that one JSON object may be: its columns, rows by id, or a list of rows for each split."""
-    members = source.json_members or {}
+def _of_items(source: InputFile, items: Callable[[], Iterable[tuple[int, Any]]], name: str = "") -> Table:
+    def objects(tally: Tally) -> Rows:
+        for number, item in items():
+            if isinstance(item, dict):
+                yield number, item
+            else:
+                tally.bad(source.path, number, "not a JSON object")
 
-    def table(items: Callable[[], Iterable[Any]], note: str = "") -> Table:
-        def objects(tally: Tally) -> Iterator[tuple[int, Row]]:
-            for number, item in enumerate(items(), 1):
-                if isinstance(item, dict):
-                    yield number, item
-                else:
-                    tally.bad(source.path, number, "not a JSON object")
+    return _of_objects(objects, (row for _, row in itertools.islice(objects(Tally()), 5)), name)
 
-        return _of_objects(objects, (row for _, row in itertools.islice(objects(Tally()), 5)), note)
 
-    def by_columns(_: Tally) -> Rows:
-        columns = {_key(key): cells for _, (key, cells) in source.json_items(None) if key in members}
+def _under_key(source: InputFile, path: str) -> Iterator[Table]:
+    """A list of objects has a row in each. Under a name such as `messages`, it may also be one conversation."""
+    rows, key = _of_items(source, lambda: source.json_items(f"{path}.item"), path), _key(path.rpartition(".")[2])
+    named = source.options.named_columns
+    is_turns = columns_for("turns", [key], named) and (key != NOT_ONLY_TURNS or "turns" in named)
+    if (
+        is_turns
+        and "speaker" in find_roles(rows.header, {}, "speaker")
+        and {*COLUMN_NAMES["text"], "value"} & {*rows.header}
+    ):
+        yield Table([key], lambda _: ((line, {key: turns}) for line, turns in source.json_items(path)), name=path)
+    yield rows
+
+
+def _by_columns(source: InputFile) -> Rows:
+    """All columns must be in memory at once, so the cap on it holds for them together."""
+
+    def batches(_: object) -> Iterator[list[Row]]:
+        columns = {
+            _key(key): cells for _, (key, cells) in source.json_items(None) if key in (source.json_members or ())
+        }
         cells = (column.values() if isinstance(column, dict) else column for column in columns.values())
-        return enumerate((dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=False)), 1)
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=False))
+        return iter(lambda: list(itertools.islice(rows, HEAD_ROWS)), [])
+
+    cure = "Save it as JSON Lines."
+    return enumerate(itertools.chain.from_iterable(read_capped(batches, source.path, cure, cure)), 1)
+
+
+@lru_cache(maxsize=1)  # Every reader looks at them.
+def _inside_object(source: InputFile) -> list[Table]:
+    """The tables that one JSON object may be: its columns, one row, rows by id, or lists of rows at any depth."""
+    members, tables = source.json_members or {}, []
 
     def as_split(_: Tally) -> Rows:
         lists = (cells for _, cells in source.json_items("data.item"))
         return enumerate((dict(zip(names, cells, strict=False)) for cells in lists), 1)
 
-    def lists_of(keys: list[str]) -> Callable[[], Iterable[Any]]:
-        return lambda: (item for key in keys for _, item in source.json_items(f"{key}.item"))
-
     if "columns" in members and "data" in members and members["data"].first_item == "start_array":
         names = [_key(str(name)) for _, name in source.json_items("columns.item")]  # pandas' orient="split"
-        yield Table(names, as_split)
-        return
+        return [Table(names, as_split)]
     kinds = {(member.event, member.length) for member in members.values()}
-    lists = [
-        key for key, member in members.items() if (member.event, member.first_item) == ("start_array", "start_map")
-    ]
+    lists = [path for member in members.values() for path in member.lists]
     is_numbered = all(member.event == "start_array" or member.first_item.isdecimal() for member in members.values())
-    if len(members) > 1 and len(kinds) == 1 and min(kinds)[1] > 1 and is_numbered and not lists:
-        yield Table(list(map(_key, members)), by_columns)
-    if source.head_objects:
-        yield _of_objects(source.objects, source.head_objects)
+    if len(members) > 1 and len(kinds) == 1 and min(kinds)[1] > 1 and is_numbered and not members.keys() & {*lists}:
+        tables.append(Table(list(map(_key, members)), lambda _: _by_columns(source)))
+    if source.head_objects and NOT_ONLY_TURNS not in lists:
+        tables.append(_of_objects(source.objects, source.head_objects))
     if members and all(member.event == "start_map" for member in members.values()):
-        yield table(lambda: (value for _, (_, value) in source.json_items(None)))
-    for keys in [chosen] if (chosen := matching(lists, source.split)) else ([key] for key in lists[:10]):
-        yield table(lists_of(keys), describe_choice(keys, lists))
+        tables.append(_of_items(source, lambda: ((number, value) for number, (_, value) in source.json_items(None))))
+    elif not lists and not source.head_objects:
+        tables.append(_of_objects(lambda _: source.json_items(""), [dict(members)]))
+    return tables + [table for path in lists if len(lists) <= MOST_LISTS for table in _under_key(source, path)]
 
 
 def _repeats(cells: Cells, header: Sequence[str]) -> bool:
@@ -186,7 +224,7 @@ def _top(source: InputFile, index: int, grid: Grid) -> list[tuple[int, Cells]]:
         return source.first_rows[index]
     top: list[tuple[int, Cells]] = []
     with suppress(UnclosedQuote):  # Which may only mean that the file has another separator, or is no table.
-        top.extend(itertools.islice((row for row in grid(Tally()) if not _is_blank(row[1])), HEADER_SEARCH_ROWS))
+        top.extend(_first((row for row in grid(Tally()) if not _is_blank(row[1])), HEADER_SEARCH_ROWS))
     source.first_rows[index] = top
     return top
 
@@ -214,34 +252,32 @@ def _tables_in(source: InputFile, grid: Grid, top: list[tuple[int, Cells]]) -> I
         yield _under_header(source, grid, top[first:])
 
 
-def _grids(source: InputFile) -> Iterator[tuple[str | None, Grid]]:
+def _grids(source: InputFile) -> Iterator[tuple[str, Grid]]:
     if source.container == "sheet":
-        for name, cells in read_sheets(source.path):
+        for name, cells in read_sheets(source.path).items():
             yield name, lambda _, cells=cells: enumerate(cells, 1)  # type: ignore[misc]
     elif source.container == "text" and not (source.is_json_array or source.is_json_lines):
-        yield from ((None, grid) for grid in delimited_grids(source))
+        yield from (("", grid) for grid in delimited_grids(source) if not is_markdown(source.path.name))
 
 
-def _of_lists(source: InputFile, first: list[Row]) -> Table | None:
-    """Rows that are bare lists are conversations, unless --columns numbers their items."""
-    if not first or not source.first_line.startswith("[") or any(row.keys() != {"turns"} for row in first):
-        return None
-    lists = [row["turns"] for row in first if isinstance(row["turns"], list)]
-    if column_numbers(source.options.named_columns):
-        header = [str(number + 1) for number in range(max(map(len, lists), default=0))]
+def _of_lists(source: InputFile, table: Table) -> Table:
+    """Rows that are bare lists are conversations, unless they look like columns or --columns numbers their items."""
+    named = source.options.named_columns
+    if table.header != ["turns"] or not source.first_line.startswith("[") or "turns" in named:
+        return table
+    lists = [row["turns"] for row in table.head if isinstance(row.get("turns"), list)]
+    lengths = set(map(len, lists))
+    is_even = len(lists) > 1 and len(lengths) == 1 and not any(isinstance(item, dict | list) for item in lists[0])
+    # Such as a question with a right and a wrong answer, or a speaker and a text.
+    looks_like_columns = is_even and (lengths != {2} or are_speakers([[next(iter(items)) for items in lists]]))
+    if not looks_like_columns and not column_numbers(named):
+        return table
+    header = [str(number + 1) for number in range(max(lengths, default=0))]
 
-        def rows(tally: Tally) -> Rows:
-            for line, row in source.objects(tally):
-                yield line, dict(zip(header, as_list(row.get("turns")), strict=False))
+    def rows(tally: Tally) -> Rows:
+        return ((line, dict(zip(header, as_list(row.get("turns")), strict=False))) for line, row in table.rows(tally))
 
-        return Table(header, rows)
-    if len(lists) < 2 or not all(list(map(type, items)) == [str] * 3 for items in lists):
-        return None
-    warning = (
-        "each row is read as a conversation of three turns. If the third is a wrong answer, "
-        "add --columns context=1,response=2,negatives=3."
-    )
-    return replace(_of_objects(source.objects, first), warnings=(warning,))
+    return Table(header, rows, note=NO_HEADER)
 
 
 def _typed_readings(source: InputFile) -> Iterator[Table]:
@@ -251,30 +287,37 @@ def _typed_readings(source: InputFile) -> Iterator[Table]:
     elif source.is_json_lines and source.json_members is not None:
         yield from _inside_object(source)
     elif source.is_json_array or source.is_json_lines:
-        first = source.head_items or source.head_objects
-        yield _of_lists(source, first) or _of_objects(source.objects, first)
+        yield _of_lists(source, _of_objects(source.objects, source.head_items or source.head_objects))
 
 
 def _readings(source: InputFile) -> Iterator[Table]:
     yield from _typed_readings(source)
-    for index, (sheet, grid) in enumerate(_grids(source)):
-        yield from (replace(table, sheet=sheet) for table in _tables_in(source, grid, _top(source, index, grid)))
+    for index, (tab, grid) in enumerate(_grids(source)):
+        yield from (replace(table, name=tab) for table in _tables_in(source, grid, _top(source, index, grid)))
+
+
+def _joined(source: InputFile, fitting: dict[str, Table]) -> Table:
+    """The tabs or keys of the wanted split, as one table."""
+    chosen = of_split(fitting, source.split)
+    names = [tab for tab, _ in _grids(source)] or [table.name for table in _typed_readings(source) if table.name]
+    choice = describe_choice(chosen, names) or (f"read {', '.join(chosen)}" if len(chosen) > 1 else "")
+    parts = [
+        replace(table, note="; ".join(filter(None, [choice, table.note]))) for table in map(fitting.__getitem__, chosen)
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    return replace(parts[0], rows=lambda tally: (row for part in parts for row in part.rows(tally)), parts=(*parts,))
 
 
 def open_table(source: InputFile, accepts: Callable[[Table], object]) -> Table | None:
     """The file as a table that `accepts` agrees to, if there is such a reading."""
-    fitting = filter(accepts, _readings(source))
-    first = next(fitting, None)
-    if first is None or first.sheet is None:
-        return first
-    # They may be more topics, or as well a test set or an old version, so they are not simply added.
-    if others := dict.fromkeys(f"'{table.sheet}'" for table in fitting if table.sheet != first.sheet):
-        warning = (
-            f"only the sheet '{first.sheet}' is read, and not {', '.join(others)}. "
-            "To use those rows too, move them to that sheet, or save each sheet as a file."
-        )
-        return replace(first, warnings=(warning,))
-    return first
+    fitting: dict[str, Table] = {}
+    for table in _readings(source):
+        if table.name not in fitting and accepts(table):
+            if not table.name:
+                return table
+            fitting[table.name] = table
+    return _joined(source, fitting) if fitting else None
 
 
 def is_regular(table: Table, fewest_cells: int) -> bool:
@@ -290,10 +333,10 @@ def is_regular(table: Table, fewest_cells: int) -> bool:
 def plain_readings(source: InputFile) -> list[Table]:
     """The tables that a file seems to hold, whatever their columns. Prose has commas too, but not equally many."""
     tables = []
-    for index, (sheet, grid) in enumerate(_grids(source)):
+    for index, (tab, grid) in enumerate(_grids(source)):
         top = _top(source, index, grid)
         table = _likeliest(source, grid, top, if_unsure=True)
         widths = Counter(len(cells) for _, cells in top)
-        if sheet is not None or table.note != NO_HEADER or max(widths.values(), default=0) >= 0.8 * len(top):
+        if tab or table.note != NO_HEADER or max(widths.values(), default=0) >= 0.8 * len(top):
             tables.append(table)
     return tables + list(_typed_readings(source))

@@ -94,6 +94,11 @@ class Tally:
     # Counted where a record spans many lines, so that one bad line does not weigh as much as a whole book.
     good_lines: int = 0
     accounts: dict[Path, Account] = field(default_factory=dict)
+    # The tab or key that is being read, and a comma, where a file has several.
+    part: str = ""
+
+    def where(self, path: Path, line: int) -> str:
+        return f"{path}, {self.part}line {line}"
 
     def skip(self, reason: str, count: int = 1) -> None:
         """Leave out records that were counted as read."""
@@ -107,10 +112,10 @@ class Tally:
 
     def bad(self, path: Path, line: int, reason: str) -> None:
         if self.strict:
-            raise UserError(f"{path}, line {line}: {reason}. Fix or remove that line.")
+            raise UserError(f"{self.where(path, line)}: {reason}. Fix or remove that line.")
         self.drop(BAD_LINE)
         if len(self.bad_lines) < SHOWN_BAD_LINES:
-            self.bad_lines.append(f"{path}, line {line}: {reason}")
+            self.bad_lines.append(f"{self.where(path, line)}: {reason}")
 
     @contextmanager
     def record_at(self, path: Path, line: int) -> Iterator[None]:

@@ -46,44 +46,23 @@ def test_a_second_column_of_one_name_is_reported(saved, capsys):
     assert "not used: 3" in capsys.readouterr().err
 
 
-def test_a_chat_without_ids_is_not_prose_in_silence(saved, capsys):
-    turns = [(speaker, f"Well. {text}") for q, a, _ in TRIPLES for speaker, text in (("ann", q), ("bob", a))]
-    describe_input(saved(delimited([["author", "content"], *turns]), "chat.csv"), {})
-    assert "--columns conversation=NAME" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        rows(lambda q, a, w: {"question": q, "choices": [w, a], "answer": 1}),
-        table("question A B C answer", lambda q, a, w: (q, w, a, w, "B")),
-    ],
-    ids=["list", "columns"],
-)
-def test_the_letter_of_a_choice_is_no_response(saved, content):
-    with pytest.raises(UserError, match="the column answer only points to the right choice"):
-        read(saved(content))
-
-
-STILL_READ = {
-    "votes": (table("question answer score", lambda q, a, _: (q, a, Q.index(q) ** 3 - 1)), "the column score"),
-    "topics": (table("Q A label", lambda q, a, _: (q, a, Q.index(q) // 2)), r"the column label \(0, 1, 2\)"),
-    "one topic": (table("Q A label", lambda q, a, _: (q, a, 0)), "the column label"),
-    "named topics": (table("Q A label", lambda q, a, _: (q, a, "bus" + q[12])), "the column label"),
-    "high scores": (table("q a score", lambda q, a, _: (q, a, 0.9 + Q.index(q) / 100)), "the column score"),
-    "one instruction": (rows(lambda q, a, _: {"instruction": "Help.", "input": q, "output": a}), "the instruction"),
-    "one prompt": (rows(lambda q, a, _: {"prompt": "Help.", "question": q, "answer": a}), "the column prompt"),
-    "a flag": (table("q a flag", lambda q, a, _: (q, a, Q.index(q) % 2)), "the column flag"),
-    "a link": (table("q a parent_id", lambda q, a, _: (q, a, 7)), "the column parent_id"),
+HARMLESS = {
+    "votes": (table("question answer score", lambda q, a, _: (q, a, Q.index(q) ** 3 - 1)), "score"),
+    "topics": (table("Q A label", lambda q, a, _: (q, a, Q.index(q) // 2)), "label"),
+    "named topics": (table("Q A label", lambda q, a, _: (q, a, "bus" + q[12])), "label"),
+    "high scores": (table("q a score", lambda q, a, _: (q, a, 0.9 + Q.index(q) / 100)), "score"),
+    "one instruction": (rows(lambda q, a, _: {"instruction": "Help.", "input": q, "output": a}), "instruction"),
+    "one prompt": (rows(lambda q, a, _: {"prompt": "Help.", "question": q, "answer": a}), "prompt"),
+    "a flag": (table("q a flag", lambda q, a, _: (q, a, Q.index(q) % 2)), "flag"),
+    "a link": (table("q a parent_id", lambda q, a, _: (q, a, 7)), "parent_id"),
 }
 
 
-@pytest.mark.parametrize("kind", STILL_READ)
-def test_a_harmless_column_gets_a_warning(saved, capsys, kind):
-    content, warning = STILL_READ[kind]
-    path = saved(content)
-    assert read(path) == PAIRS
-    assert re.search(f"not used: .*\nwarning: {path}: {warning}.*--columns", capsys.readouterr().err)
+@pytest.mark.parametrize("kind", HARMLESS)
+def test_a_harmless_column_is_listed_without_a_warning(saved, capsys, kind):
+    content, name = HARMLESS[kind]
+    assert read(saved(content)) == PAIRS
+    assert capsys.readouterr().err.endswith(f"not used: {name}\n")
 
 
 DOUBTFUL = {
@@ -93,6 +72,10 @@ DOUBTFUL = {
     "an unknown name": (judged("query answer richtig", 1, 0), "the column richtig"),
     "a typing error": (judged("query answer label", 1, 0) + "x,y,1\nx,z,o\n", "the column label"),
     "inference": (table("q a label", lambda q, a, _: (q, a, "entailment" if "1" in q else "neutral")), "label:VALUE"),
+    "two topics": (table("Q A label", lambda q, a, _: (q, a, Q.index(q) % 2)), "label=none"),
+    "one topic": (table("Q A label", lambda q, a, _: (q, a, 0)), "label=none"),
+    "unknown words": (table("q a correct", lambda q, a, _: (q, a, "da" if "1" in q else "ne")), "the column correct"),
+    "marks": (table("q a approved", lambda q, a, _: (q, a, "x" * ("1" in q))), "label=approved:x"),
     "two contexts": (rows(lambda q, a, w: {"context": w, "question": q, "answer": a}), "context and question"),
     "two responses": (rows(lambda q, a, w: {"question": q, "answer": a, "output": w}), "answer and output"),
     "a link without ids": (table("nr in_reply_to text", lambda q, a, _: (q[12], 2, a)), "reply link.*id=nr"),
@@ -150,7 +133,7 @@ def test_following_the_advice_loses_nothing(saved, content, expected):
     ("content", "cause"),
     [
         (delimited([["", "text_left", "text_right"], [0, Q[0], A[0]]]), "its columns are: text_left, text_right"),
-        (json.dumps({"version": 1, "data": [{"title": "t"}]}, indent=1), "one JSON object.*version, data.*title"),
+        (json.dumps({"version": 1, "data": [{"title": "t"}]}, indent=1), "the rows under data have: title"),
         ('{\n "data": [\n  {"q": "q", "a": "a"}', "is not valid JSON.*premature"),
         ("text:hi    labels:hello    episode_done:True\n", "line 1: .*needs tabs"),
         ("q,a,negatives\nq,a,['x' ... 'y']\n", "line 2: a list was shortened"),
@@ -170,12 +153,12 @@ def test_a_message_names_the_true_cause(saved, content, cause):
         (b"%PDF-1.4\n" + " ".join(A).encode(), "is not text"),
         ("2 your persona: i like buses.\n3 hi\thello\n", "--format convai2"),
         ("# Buses\ntext:hi\tlabels:hello\ntext:bye\tlabels:see you\n", "--format parlai"),
-        ("".join(f"Q: {q}\nA: {a}\n\n" for q, a, _ in TRIPLES), "questions and answers"),
+        ("".join(f"Q: {q}\nA: {a}\n\n" for q, a, _ in TRIPLES), "12 of its first 12 lines begin with a speaker"),
         (judged("", 1, 0, delimiter="\t"), "context=1,response=2,label=3"),
-        ("".join(f"Human: {q}\nAssistant: {a}\n\n" for q, a, _ in TRIPLES), "dialogue"),
-        ("".join(f"L{n} +++$+++ u0 +++$+++ {a}\n" for n, a in enumerate(A)), "Cornell"),
+        ("".join(f"Human: {q}\nAssistant: {a}\n\n" for q, a, _ in TRIPLES), "begin with a speaker"),
+        ("".join(f"L{n} +++$+++ u0 +++$+++ {a}\n" for n, a in enumerate(A)), "mostly code"),
         (delimited(TRIPLES, delimiter="\t"), "a table of 3 columns"),
-        ("<posts>\n" + "".join(f'<row Body="{a}" />\n' for a in A), "XML"),
+        ("<posts>\n" + "".join(f'<row Body="{a}" />\n' for a in A), "markup"),
     ],
     ids=["pickle", "pdf", "convai2", "parlai", "faq", "labelled", "transcript", "cornell", "tabs", "xml"],
 )
@@ -193,8 +176,10 @@ def test_stray_quotation_marks(saved, capsys):
     quoted = delimited([("q", "a"), ("one\ntwo", "three\n\nfour"), ("five", 'a "six"\nseven')], delimiter="\t")
     assert read(saved(quoted)) == [(["one two"], ["three four"], []), (["five"], ['a "six" seven'], [])]
     assert "warning" not in capsys.readouterr().err
-    read(saved('q,a\nWho?,"Early\nWhy?,Because\nHow wide?,27"\n'))
-    assert capsys.readouterr().err.count("lines 2 to 4 are read as one row") == 1
+    caught = 'q,a\nWho?,"Early\nWhy?,Because\nHow wide?,27"\n'
+    with pytest.raises(UserError, match="enclose lines 2 to 4, which look like rows; remove the marks"):
+        read(saved(caught))
+    assert len(read(saved(caught.replace('"', "")))) == 3
 
 
 def test_a_row_of_very_many_cells(saved):
@@ -232,9 +217,11 @@ def test_a_tar_whose_metadata_lies_apart(saved):
     assert (len(documents), tally.skipped) == (2, {})
 
 
-def test_parlai_without_episode_done(saved, capsys):
-    read(saved("text:a\tlabels:b\tepisode_end:True\ntext:c\tlabels:d\tepisode_end:True\n"))
-    assert "has episode_done" in capsys.readouterr().err
+def test_parlai_without_episode_done(saved):
+    lines = "text:a\tlabels:b\tepisode_end:True\ntext:c\tlabels:d\tepisode_end:True\n"
+    with pytest.raises(UserError, match="has episode_done:True"):
+        read(saved(lines))
+    assert read(saved(lines.replace("_end", "_done"))) == [(["a"], ["b"], []), (["c"], ["d"], [])]
 
 
 def _personachat(saved):
@@ -261,7 +248,12 @@ def _beir(saved):
     return saved(documents, "set/corpus.jsonl").parent
 
 
-@pytest.mark.parametrize("write", [_personachat, _saved_dataset, _beir])
+def _tabs(saved):
+    header = [("q", "a", "negative")]
+    return saved(workbook([], validation=header + TRIPLES[4:], train=header + TRIPLES[:4]))
+
+
+@pytest.mark.parametrize("write", [_personachat, _saved_dataset, _beir, _tabs])
 def test_splits_stay_apart(saved, capsys, write):
     path = write(saved)
     assert read(path) == WITH_NEGATIVES[:4]

@@ -6,6 +6,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score, label_ranking_average_precision_score, top_k_accuracy_score
 
 from finetune.evaluation.metrics import CUTOFFS, Outcome, example_metrics, summarize, thresholds
+from finetune.evaluation.report import collect
 from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example
@@ -83,9 +84,15 @@ def test_drawn_candidates_and_pools():
     assert {len(own) for own in candidates(pool, 10)} == {10}
 
 
-def test_an_answer_that_the_pool_lacks_is_named(capsys):
-    examples = [Example(["open?"], ["at seven"]), Example(["dogs?"], ["on a lead"])]
-    EvaluationSet(ExampleSet.of(examples, ["at seven", "on a lead", "no"])).check("test.csv")
-    assert not capsys.readouterr().err
-    EvaluationSet(ExampleSet.of(examples, ["at seven", "no"])).check("test.csv")
-    assert "1 of the 2 right answers of test.csv are not among --candidates, such as 'on a" in capsys.readouterr().err
+def test_an_answer_that_the_pool_lacks_is_missed(capsys):
+    examples = [Example(["open?"], ["at 7"]), Example(["dogs?"], ["yes"]), Example(["cats?"], ["no", "never"])]
+
+    def measured(pool, count=None):
+        task = EvaluationSet(ExampleSet.of(examples, pool), count)
+        task.check("test.csv")
+        perfect = ((row, found := task.candidates(row), -np.arange(len(found))) for row in task.rows)
+        return [(outcome.hit, outcome.metrics[1]) for outcome in collect(perfect, task)]
+
+    assert measured(["at 7", "no", "maybe"]) == [(1, 1), (0, 0), (1, 0.5)]
+    assert "2 of the 4 right answers of test.csv are not among --candidates" in capsys.readouterr().err
+    assert measured(["at 7", "no", "maybe"], count=3) == measured(["maybe", "soon"]) == [(1, 1)] * 3

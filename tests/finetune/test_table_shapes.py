@@ -120,6 +120,16 @@ SHAPES = {
     "Arrow": (arrow(OBJECTS), None),
     "Feather": (arrow(OBJECTS, is_stream=False), None),
     "rows under a key": (json.dumps({"version": 1, "data": OBJECTS}, indent=1), None),
+    "rows two keys down": (json.dumps({"shop": {"name": "Buses", "faq": OBJECTS}}, indent=1), None),
+    "a key for each topic": (json.dumps({"early": OBJECTS[:2], "tags": [{"x": 1}], "late": OBJECTS[2:]}), None),
+    "a key for each chat": (json.dumps({q: {"messages": said(q, a)} for q, a, _ in TRIPLES}, indent=1), None),
+    "speakers and texts": (rows(lambda q, a, _: {"turns": [["customer", q], ["agent", a]]}), None),
+    "names and texts": (table("id dialog", lambda q, a, _: (1, [[f"Rider {q[12]}", q], [f"Desk {q[12]}", a]])), None),
+    "speakers in a history": (rows(lambda q, a, _: {"context": [["user", q]], "response": a}), None),
+    "a reply with Ubuntu's marks": (
+        table("Context Utterance Label", lambda q, a, _: (f"{q} __eou__ __eot__", f"{a} __eou__", 1.0)),
+        None,
+    ),
     "rows by id": (json.dumps(dict(enumerate(OBJECTS))), None),
     "columns of pandas": (json.dumps({"question": dict(enumerate(Q)), "answer": dict(enumerate(A))}), None),
     "pandas' split": (json.dumps({"columns": ["q", "a"], "data": list(zip(Q, A, strict=True))}), None),
@@ -214,6 +224,8 @@ def test_numpy_lists_keep_their_items_apart(saved):
     ]
     code = saved(delimited([["q", "a"], ["list?", "['x', 'y']"], ["more?", "No."]]))
     assert read(code)[0][1] == ["['x', 'y']"]
+    unclosed = "['" + "\\'" * 100_000 + "]"  # Minutes, in quadratic time.
+    assert read(saved(delimited([["q", "a"], ["list?", unclosed]])))[0][1] == [unclosed]
 
 
 TOOL_CALLS = {
@@ -267,14 +279,10 @@ def test_episodes_are_sharded_as_conversations(saved, content):
     ],
     ids=["inverted", "status", "marks", "no name", "lists"],
 )
-def test_following_the_advice_gives_the_negatives(saved, capsys, content):
-    path, message = saved(content), ""
-    try:
-        read(path)
-    except UserError as error:
-        message = str(error)
-    advised = re.search(r"add --columns ([^ .]+)", message or capsys.readouterr().err)[1]
-    assert read(path, columns=advised) == WITH_NEGATIVES
+def test_following_the_advice_gives_the_negatives(saved, content):
+    with pytest.raises(UserError) as error:
+        read(saved(content))
+    assert read(saved(content), columns=re.search(r"add --columns ([^ .]+)", str(error.value))[1]) == WITH_NEGATIVES
 
 
 @pytest.mark.parametrize(
@@ -297,3 +305,23 @@ def test_each_pattern_of_an_intent_is_a_context(saved):
     path = saved(json.dumps({"intents": intents}, indent=1))
     assert read(path) == [([Q[0]], A[:1], []), ([Q[1]], A[:1], [])]
     assert sharded(path) == [(Q[0], A[0]), (Q[1], A[0])]
+
+
+def test_a_chat_that_is_one_object(saved):
+    messages = [{"from": who, "text": text} for q, a, _ in TRIPLES[:2] for who, text in (("ann", q), ("desk", a))]
+    path = saved(json.dumps({"name": "Desk", "messages": messages}, indent=1))
+    assert sharded(path) == [(Q[0], A[0]), (A[0], Q[1]), (Q[1], A[1])]
+    assert read(path, reply_role="desk") == [(Q[:1], A[:1], []), ([Q[0], A[0], Q[1]], A[1:2], [])]
+
+
+def test_rows_under_data_are_no_conversation(saved):
+    path = saved(json.dumps({"data": [{"id": n, "text": f"{q} {a}"} for n, (q, a, _) in enumerate(TRIPLES)]}))
+    assert sharded(path) == list(zip(Q, A, strict=True))
+
+
+@pytest.mark.parametrize("header", ["text label", "sentence label", "text label_text label"])
+def test_names_as_labels_are_intents(saved, header):
+    intents = ["timetable", "fares"] * 3
+    cells = ((q, intent, int(intent == "fares")) for q, intent in zip(Q, intents, strict=True))
+    path = saved(delimited([header.split(), *(row[: len(header.split())] for row in cells)]))
+    assert read(path) == [([q], [intent], []) for q, intent in zip(Q, intents, strict=True)]

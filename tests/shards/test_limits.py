@@ -6,6 +6,7 @@ import resource
 import tarfile
 import zipfile
 
+import openpyxl
 import psutil
 import pytest
 
@@ -13,7 +14,7 @@ from polyenc_core.errors import UserError
 from shards.text.opening import MAX_RECORD_SIZE, zstd
 from tests.processes import on_ranks
 from tests.shards.sets import read, texts_of
-from tests.shards.writers import FORMS, dump, page, parquet, workbook
+from tests.shards.writers import FORMS, dump, page, parquet, tar, workbook
 
 pytestmark = pytest.mark.slow
 MEMORY = 400 * 2**20
@@ -59,6 +60,15 @@ def parquet_with_one_text_in_every_row():
     return file.getvalue()
 
 
+def sheet_with_far_cells_in_many_tabs():
+    """Each tab alone is within the cap."""
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for tab in map(book.create_sheet, map(str, range(20))):
+        tab["A1"], tab["CV50000"] = "q", "a"
+    book.save(file)
+    return file.getvalue()
+
+
 LINE = b"x" * 999 + b"\n"
 ENTITIES = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
 CASES = {
@@ -80,6 +90,12 @@ CASES = {
     ),
     "nested array": (lambda: b'[{"text": ' + b"[" * 10**6, "nested deeper than the limit of 1024"),
     "far cell": (lambda: sheet_with(b'r="B2"', b'r="XFD1048576"'), "Delete any stray cells"),
+    "far cells in many tabs": (sheet_with_far_cells_in_many_tabs, "Delete any stray cells"),
+    "members of one sample": (
+        lambda: zstd.compress(tar([("a.json", b" " * 2**24)])[: 512 + 2**24]) * 99,
+        "longer than",
+    ),
+    "Markdown page": (lambda: endless(b"# Title\n\nIt is long.\n\n", b"It goes on.\n\n"), "for a Markdown page"),
     "shared text": (sheet_with_one_text_in_every_row, "needs more memory"),
     "entities": (lambda: f'<!DOCTYPE m [<!ENTITY e0 "ha">{ENTITIES}]>\n{dump([page("&e12;", "")])}', "declares a DTD"),
     "outside entity": (

@@ -41,7 +41,7 @@ def responses(document):
 
 
 def test_every_reader_has_a_form_here():
-    assert {form.format for form in FORMS.values()} | {"book", "wikitext"} == set(READERS)
+    assert {form.format for form in FORMS.values()} | {"book", "markdown", "wikitext"} == set(READERS)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -179,6 +179,13 @@ def test_mediawiki_keeps_the_running_text_of_articles(saved):
     assert (document.title, tally.skipped) == ("Tea", {"redirect": 2, "not an article": 1})
 
 
+@pytest.mark.timeout(60)  # In quadratic time, each takes over an hour.
+@pytest.mark.parametrize("opening", ["{{a|", "<b ", "<ref>", "{|\n"])
+def test_a_page_of_brackets_that_never_close_is_skipped(saved, opening):
+    _, documents, tally = read(saved(dump([page("Tea", "}} />" * 9 + opening * 100_000), page("T", "It is. So.")])))
+    assert (len(documents), tally.skipped) == (1, {"markup that cannot be parsed": 1})
+
+
 def test_wikiextractor_titles_are_not_sentences(saved):
     stub = '<doc id="1" url="u" title="A &quot;B&quot;">\nA "B"\n\n\n</doc>\n'
     _, documents, tally = read(saved(stub + FORMS["doc-blocks"].write(DOCUMENTS)))
@@ -261,7 +268,7 @@ def test_the_format_can_be_overridden(saved):
         read(path, format="redit")
 
 
-@pytest.mark.parametrize("name", sorted(set(READERS) - {"book", "text"}))
+@pytest.mark.parametrize("name", sorted(set(READERS) - {"book", "markdown", "text"}))
 def test_a_wrong_format_names_the_file(saved, name):
     with pytest.raises(UserError, match=r"story\.txt"):
         read(saved("\n".join(STORY), "story.txt"), format=name)

@@ -67,16 +67,6 @@ def test_numbers_where_text_is_expected(saved):
     )
 
 
-def test_a_sheet_that_has_the_columns_and_is_not_read_is_named(saved):
-    notes, header = [["Kept by the help desk"]], ["question", "answer"]
-    path = saved(workbook(notes, Billing=[header, ["cost?", "none"]]))
-    assert (texts_of(path), read(path)[2].accounts[path].warnings) == ([["cost?", "none"]], [])
-    sheets = {"Billing": [header, ["cost?", "none"]], "Notes": notes, "배송": [["Q", "A"], ["when?", "today"]]}
-    path = saved(workbook(notes, **sheets))
-    assert texts_of(path) == [["cost?", "none"]]
-    assert "only the sheet 'Billing' is read, and not '배송'." in read(path)[2].accounts[path].warnings[0]
-
-
 def test_an_unquoted_tsv_keeps_its_quotation_marks(saved):
     rows = [['"Hi," she said', "no"], ["a", '5" nails']]
     assert texts_of(saved("q\ta\n" + "\n".join(map("\t".join, rows)), "pairs.tsv")) == rows

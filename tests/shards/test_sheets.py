@@ -1,12 +1,15 @@
 """A workbook reads as its sheets show it."""
 
 import datetime
+import io
 import zipfile
 
 import openpyxl
+import pytest
 
-from shards.text.sheets import read_sheets
-from tests.shards.sets import texts_of
+from polyenc_core.errors import UserError
+from tests.shards.sets import read, texts_of
+from tests.shards.writers import workbook
 
 TYPED = [
     (0.15, "0%", "15%"),
@@ -47,16 +50,49 @@ def test_merged_cells(tmp_path):
     assert texts_of(saved_book(book, tmp_path)) == expected
 
 
-def test_numbers_whose_format_is_lost_are_named(tmp_path, capsys):
+def saved_ods(folder, last_cell):
     def text(value):
         return f'<table:table-cell office:value-type="string"><text:p>{value}</text:p></table:table-cell>'
 
-    percent = '<table:table-cell office:value-type="percentage" office:value="0.15"/>'
-    rows = (text("q") + text("a"), text("Dogs?") + text("Yes."), text("Discount?") + percent)
+    rows = (text("q") + text("a") + text("note"), text("Dogs?") + text("Yes."), text("Cats?") + text("No.") + last_cell)
     table = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
-    with zipfile.ZipFile(tmp_path / "faq.ods", "w") as book:
+    with zipfile.ZipFile(folder / "faq.ods", "w") as book:
         book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
         book.writestr("content.xml", f'<office:body><table:table table:name="FAQ">{table}</table:table></office:body>')
-    assert dict(read_sheets(tmp_path / "faq.ods"))["FAQ"][2] == ["Discount?", 0.15]
-    assert "reads as 0.15: B3." in capsys.readouterr().err
+    return folder / "faq.ods"
+
+
+def test_a_number_whose_format_is_lost_is_no_text(tmp_path):
+    path = saved_ods(tmp_path, '<table:table-cell office:value-type="percentage" office:value="0.15"/>')
+    assert texts_of(path) == [["Dogs?", "Yes."], ["Cats?", "No."]]
+    with pytest.raises(UserError, match=r"line 3: the response is the number 0\.15.*save the file as \.xlsx"):
+        texts_of(path, columns="response=note")
+
+
+def test_merged_cells_that_cannot_be_read(tmp_path):
+    with pytest.raises(UserError, match=r"merged over rows.*Save it as \.xlsx"):
+        texts_of(saved_ods(tmp_path, '<table:table-cell table:number-rows-spanned="2"/>'))
+
+
+def test_every_visible_tab_that_has_the_columns_is_read(tmp_path):
+    tabs = {
+        "Old": [["question", "answer"], ["cost?", "a lot"]],
+        "Training": [["question", "answer"], ["cost?", "none"]],
+        "Notes": [["Kept by the help desk"]],
+        "Test drives": [["Our FAQ"], ["A", "Q"], ["today", "when?"]],
+        "Billing": [["q", "a"], ["cards?", "yes"]],
+    }
+    book = openpyxl.load_workbook(io.BytesIO(workbook([], **tabs)))
+    book["Old"].sheet_state = "hidden"
+    _, documents, tally = read(path := saved_book(book, tmp_path))
+    assert [document.texts for document in documents] == [["cost?", "none"], ["when?", "today"], ["cards?", "yes"]]
+    assert tally.accounts[path].note == "read Training, Test drives, Billing, and not Notes, Old (hidden), Sheet"
+
+
+def test_tabs_keep_their_conversations_and_lines_apart(saved):
+    header = ["chat_id", "text"]
+    tabs = {"May": [header, [1, "hi"], [1, "hello"]], "June": [header, [1, "bye"], [None, "lost"], [1, "see you"]]}
+    _, documents, tally = read(saved(workbook([], **tabs)), max_bad_share=1)
+    assert [document.texts for document in documents] == [["hi", "hello"], ["bye", "see you"]]
+    assert "June, line 3: it has no conversation id" in tally.bad_lines[0]
