@@ -1,5 +1,6 @@
 """S3 and its kin, through fsspec. Each store's own client finds its keys and its endpoint."""
 
+import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,6 +40,8 @@ def may_pass(error: BaseException) -> bool:
     """The server's answer decides, if there was one. The clients raise OSError for a 400 as for a 500."""
     answer = getattr(error.__cause__ or error, "response", None)
     if isinstance(answer, dict) and (status := answer.get("ResponseMetadata", {}).get("HTTPStatusCode")):
+        return status_may_pass(status)
+    if isinstance(status := getattr(answer, "status_code", None), int):
         return status_may_pass(status)
     is_setting = any(word in type(error).__name__ for word in ("Credential", "Validation", "Profile"))
     return not is_setting and not isinstance(error, FileNotFoundError | PermissionError | ValueError)
@@ -80,6 +83,16 @@ class ObjectStore:
 
     def modified(self, name: str) -> float:
         return self._call("read", name, lambda system, path: float(system.modified(path).timestamp()))
+
+    def sha256(self, name: str) -> str:
+        def digest(system: Any, path: str) -> str:
+            with system.open(path) as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+
+        return self._call("read", name, digest)
+
+    def rename(self, name: str, new_name: str) -> None:
+        self._call("rename", name, lambda system, path: system.mv(path, path.removesuffix(name) + new_name))
 
     def write(self, name: str, content: bytes) -> None:
         self._call("write", name, lambda system, path: system.pipe_file(path, content))

@@ -5,7 +5,6 @@ import io
 import os
 import re
 import selectors
-import subprocess
 import tempfile
 import threading
 import time
@@ -32,6 +31,19 @@ _PREFETCHES_AT_ONCE = 4
 _LOCK_DIGITS = 3
 # curl's statuses when its reader has had enough.
 _STOPPED_READING = [23, 141]
+# A shell's statuses for a program that it cannot start.
+_CANNOT_RUN = (126, 127)
+_CURL = ("curl", "--connect-timeout", "30", "--fail", "--silent", "--show-error", "--location")
+_PROGRAMS = {
+    **dict.fromkeys(("http", "https", "sftp", "ftps", "scp"), _CURL),
+    "gs": ("gsutil", "cat"),
+    "pipe": ("sh", "-c"),
+}
+# As curl, gsutil, wget and aws give it.
+_HTTP_STATUS = re.compile(r"(?:returned error: |Exception: |ERROR |An error occurred \()([45]\d\d)\b")
+_REFUSAL = re.compile(
+    r"(?i)no such file|no URLs matched|matched no objects|NoSuch(?:Key|Bucket)|(?:permission|access|login) ?denied"
+)
 _STORE_BLOCK_BYTES = 16 * 2**20
 
 
@@ -63,48 +75,56 @@ def _chunks(stream: Any) -> Iterator[bytes]:
     raise TimeoutError(f"nothing arrived for {STALL_SECONDS:g} s")
 
 
-def _open(url: str) -> Any:
+def _open(url: str, errors: IO[bytes]) -> Any:
+    """webdataset's own calls of these programs hide what they say, and so cannot tell an outage from a typo."""
     from webdataset.gopen import Pipe, gopen, rewrite_url
 
-    if uses_fsspec(url := rewrite_url(url)):
+    scheme, _, rest = (url := rewrite_url(url)).partition(":")
+    if uses_fsspec(url) or scheme == "hf":
         system, path = file_system(url)
         return system.open(path, block_size=_STORE_BLOCK_BYTES)
-    if url.startswith(("http:", "https:")):  # webdataset's own call of curl does not tell a 503 from a 404.
-        command = ["curl", "--connect-timeout", "30", "--fail", "--silent", "--show-error", "--location", url]
-        return Pipe(command, mode="rb", stderr=subprocess.PIPE, ignore_status=_STOPPED_READING)
-    return gopen(url)
+    if scheme not in _PROGRAMS:
+        return gopen(url)
+    command = [*_PROGRAMS[scheme], rest if scheme == "pipe" else url]
+    return Pipe(command, mode="rb", stderr=errors, ignore_status=_STOPPED_READING)
 
 
-def _failure_of(process: Any) -> tuple[str, bool]:
-    """The error's own text holds the command line, and with it any access token."""
-    answer = re.search(rb"returned error: (\d+)", process.stderr.read()) if process.stderr else None
-    if answer is None:
-        return f"the transfer ended with status {process.returncode}", True
-    if status_may_pass(status := int(answer[1])):
-        return f"the server answered {status}", True
-    return f"the server refused it, or has no such file ({status})", False
+def _failure_of(exit_code: int, said: str) -> tuple[str, bool]:
+    """What a program says may hold an access token, so only known words of it are repeated."""
+    if answer := _HTTP_STATUS.search(said):
+        if status_may_pass(status := int(answer[1])):
+            return f"the server answered {status}", True
+        return f"the server refused it, or has no such file ({status})", False
+    if exit_code in _CANNOT_RUN:
+        return "its program is not installed, or cannot be run", False
+    if refusal := _REFUSAL.search(said):
+        return f'its program says "{refusal[0]}"', False
+    return f"the transfer ended with status {exit_code}", True
 
 
 def _attempt(url: str, file: IO[bytes], limit: int) -> tuple[str, bool] | None:
     """What went wrong, if anything, and whether it may pass."""
     process = None
-    try:
-        with _open(url) as stream:
-            process = getattr(stream, "proc", None)
-            for data in _chunks(stream):
-                with writing(Path(getattr(file, "name", url))):
-                    file.write(data)
-                if file.tell() > limit:
-                    break
-    except UserError:
-        raise
-    except Exception as error:  # Each scheme has its own kinds.
-        if process is None:
-            is_absent = isinstance(error, FileNotFoundError) and not error.errno  # A store gives only the path.
-            return "there is no such file" if is_absent else first_line(error).replace(url, redact(url)), may_pass(
-                error
-            )
-        return (str(error), True) if isinstance(error, TimeoutError) else _failure_of(process)
+    with tempfile.TemporaryFile() as errors:
+        try:
+            with _open(url, errors) as stream:
+                process = getattr(stream, "proc", None)
+                for data in _chunks(stream):
+                    with writing(Path(getattr(file, "name", url))):
+                        file.write(data)
+                    if file.tell() > limit:
+                        break
+        except UserError:
+            raise
+        except Exception as error:  # Each scheme has its own kinds.
+            if process is None:
+                is_absent = isinstance(error, FileNotFoundError) and not error.errno  # A store gives only the path.
+                cause = "there is no such file" if is_absent else first_line(error).replace(url, redact(url))
+                return cause, may_pass(error)
+            if isinstance(error, TimeoutError):
+                return str(error), True
+            errors.seek(0)
+            return _failure_of(process.returncode, errors.read().decode(errors="replace"))
     return None
 
 
@@ -143,6 +163,7 @@ class ShardCache:
 
     def __init__(self, folder: str | None = None, gigabytes: float = DEFAULT_CACHE_GB) -> None:
         self._folder = Path(folder or Path(tempfile.gettempdir()) / f"polyenc-{os.getuid()}") / "shard-cache"
+        self._mode = 0o777 if folder else 0o700  # All users of a node can look into its temporary folder.
         self.limit = gigabytes * 1e9
         self._prefetch_slots = threading.Semaphore(_PREFETCHES_AT_ONCE)
 
@@ -179,7 +200,7 @@ class ShardCache:
         path, aside = self._path(sha256), self._folder / f"{sha256}.{size}.download"
         with suppress(FileNotFoundError):
             return path.open("rb")
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(self._mode, parents=True, exist_ok=True)
         try:
             while not self._reserve(aside, size):
                 time.sleep(0.1)

@@ -2,11 +2,13 @@
 
 import functools
 import http.server
+import json
 import os
 import shutil
 import threading
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
 
 import pytest
 
@@ -16,7 +18,7 @@ from shards.remote import ShardCache
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
 from tests.processes import on_ranks, polyenc, refusal
-from tests.shards.sets import build, manifest_of, sequences_of
+from tests.shards.sets import build, contents, manifest_of, sequences_of
 
 STEPS = 20
 FIRST = "train-000000.tar"
@@ -208,6 +210,9 @@ def addresses_with_secrets(server):
 def test_a_failed_download_names_the_file_but_no_secret(server, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(remote, "RETRY_PAUSES", (2,))  # Long enough for a warning.
     (server.folder / FIRST).unlink()
+    answers = [("the server answered 503", True)]
+    real = remote._failure_of
+    monkeypatch.setattr(remote, "_failure_of", lambda *failure: answers.pop() if answers else real(*failure))
     for address in addresses_with_secrets(server):
         with pytest.raises(UserError, match=f"Cannot fetch .*{FIRST}") as caught:
             ShardSet(address, ShardCache(str(tmp_path))).read_block("train", 0)
@@ -242,3 +247,71 @@ def test_an_address_in_the_wrong_place_is_refused_without_its_secret(server, tmp
             assert main([*argv, "--verbose"]) == 2
             err = capsys.readouterr().err
             assert "***" in err and SECRET not in err
+
+
+@pytest.mark.parametrize(
+    ("scheme", "said", "code", "attempts"),
+    [
+        ("gs", "BucketNotFoundException: 404 gs://bucket bucket does not exist.", 1, 1),
+        ("gs", "CommandException: No URLs matched: gs://bucket/set/manifest.json", 1, 1),
+        ("gs", "ServiceException: 503 Backend Error", 1, 8),
+        ("pipe", "cat: set/manifest.json: No such file or directory", 1, 1),
+        ("pipe", "fatal error: An error occurred (403) when calling the HeadObject operation", 1, 1),
+        ("pipe", "sh: 1: rclone: not found", 127, 1),
+        ("pipe", "ssh: connect to host store port 22: Connection timed out", 255, 8),
+    ],
+)
+def test_a_program_is_run_again_only_after_a_transient_error(server, saved, monkeypatch, scheme, said, code, attempts):
+    program = saved(f"#!/bin/sh\necho >> $0.calls; echo '{said}' >&2; exit {code}\n", "bin/gsutil")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+    with pytest.raises(UserError, match="Cannot fetch") as caught:
+        ShardSet("gs://bucket/set" if scheme == "gs" else f"pipe:{program} {{}}")
+    assert caught.value.exit_code == (2 if attempts == 1 else 1)
+    assert len(program.with_suffix(".calls").read_text()) == attempts
+
+
+class HubHandler(Handler):
+    """The data set me/set, as far as the Hub's file system asks."""
+
+    def reply(self, content):
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.server.status:
+            self.send_error(self.server.status)
+        elif "/resolve/main/" in self.path:
+            first, last = map(int, self.headers.get("Range", f"bytes=0-{2**40}").removeprefix("bytes=").split("-"))
+            self.reply((self.server.folder / unquote(self.path).partition("/main/")[2]).read_bytes()[first : last + 1])
+        elif "/tree/" in self.path or "/paths-info/" in self.path:
+            files = contents(self.server.folder).items()
+            listed = [{"type": "file", "path": name, "size": len(content), "oid": ""} for name, content in files]
+            self.reply(json.dumps(listed).encode())
+        else:
+            self.reply(b'{"id": "me/set"}')
+
+    do_POST = do_GET
+
+
+def test_a_set_on_the_hub_is_read_and_a_wrong_address_there_is_not_retried(server, finished_set, tmp_path, monkeypatch):
+    from huggingface_hub import HfFileSystem, constants
+
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    server.RequestHandlerClass, server.status = HubHandler, None
+    HfFileSystem.clear_instance_cache()
+    assert HfFileSystem().endpoint == server.url and template.startswith(server.url)
+    assert batches("hf://datasets/me/set", tmp_path) == batches(finished_set)
+    (server.folder / "manifest.json").unlink()
+    for server.status, cause in ((None, "no such file"), (403, "403")):
+        HfFileSystem.clear_instance_cache()
+        with pytest.raises(UserError, match=cause) as caught:
+            ShardSet("hf://datasets/me/set")
+        assert caught.value.exit_code == 2
