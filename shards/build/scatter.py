@@ -18,9 +18,11 @@ from polyenc_core.lease import Lease
 from polyenc_core.storage import Json, remove, replacing, write_json
 from shards.build.plan import Bucket, Input
 from shards.build.pool import Worker
+from shards.build.redacting import assemble_early, early_document, redact_strings
 from shards.build.segments import Parsed, Parser, Position, has_segments, read_segments
 from shards.build.spill import Spill
 from shards.build.workspace import Workspace
+from shards.config import ShardConfig
 from shards.readers import READERS, FileTally, read_records
 from shards.readers.records import Document, Record
 from shards.text.inputs import InputFile
@@ -28,14 +30,19 @@ from shards.text.opening import zstd
 from shards.text.tally import Tally
 
 _KEY_CHARACTERS = 24
-_WHOLE, _JOINED = b"w", b"j"
+_WHOLE, _ASSEMBLED, _JOINED = b"w", b"a", b"j"
 
 
-def _place(seed: int, scope: bytes, buckets: int, record: Record) -> tuple[int, bytes]:
-    key, content = record[0], orjson.dumps(record[1])
-    name = b"%d/%s" % (seed, content if key is None else scope + key.encode())
-    digest = hashlib.sha256(name).hexdigest()[:_KEY_CHARACTERS].encode()
-    return int(digest[-8:], 16) % buckets, digest + (_WHOLE if key is None else _JOINED) + content
+def _place(config: ShardConfig, item: Input, buckets: int, record: Record) -> tuple[int, bytes]:
+    key, content, reader = record[0], orjson.dumps(record[1]), READERS[item.format]
+    scope = "" if reader.spans_files else item.fingerprint  # Two exports may each have a conversation 1.
+    name = b"%d/%s" % (config.seed, content if key is None else (scope + key).encode())
+    digest, kind = hashlib.sha256(name).hexdigest()[:_KEY_CHARACTERS].encode(), _WHOLE if key is None else _JOINED
+    if config.redact and key is None:
+        kind, content = _ASSEMBLED, orjson.dumps(assemble_early(orjson.loads(content), reader, config))
+    elif config.redact:
+        content = orjson.dumps(redact_strings(record[1], config))
+    return int(digest[-8:], 16) % buckets, digest + kind + content
 
 
 def megabytes(inputs: list[Input]) -> float:
@@ -51,9 +58,7 @@ class _Reading:
         self._worker, self._item, self._spill, self._checkpoint = worker, item, spill, checkpoint
         self._before, self._reported_at = megabytes_before, time.monotonic()
         self._path, self._config = Path(item.path), worker.workspace.config
-        # Two exports may each have a conversation 1.
-        scope = b"" if READERS[item.format].spans_files else item.fingerprint.encode()
-        self._place = partial(_place, self._config.seed, scope, worker.workspace.plan.bucket_counts[item.source])
+        self._place = partial(_place, self._config, item, worker.workspace.plan.bucket_counts[item.source])
 
     def run(self, resumed: Json) -> Tally:
         self._item.check_unchanged()
@@ -162,9 +167,10 @@ def gather_documents(workspace: Workspace, bucket: Bucket, tally: Tally) -> Iter
     reader, config = READERS[bucket.format], workspace.config
     for key in sorted(groups):
         records = [orjson.loads(content) for content in groups.pop(key)]
-        copies = len(records) if key.endswith(_WHOLE) else 1
+        copies = 1 if key.endswith(_JOINED) else len(records)
         if config.drop_duplicates:
             tally.skip("duplicate", copies - 1)
         for _ in range(1 if config.drop_duplicates else copies):
-            if document := reader.assemble(records, config, tally):
+            is_early = key.endswith(_ASSEMBLED)
+            if document := early_document(records[0], tally) if is_early else reader.assemble(records, config, tally):
                 yield document
