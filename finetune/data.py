@@ -27,7 +27,7 @@ from polyenc_core.arrays import Ints
 from polyenc_core.console import log, warn
 from polyenc_core.draws import below, derive, key_of, permutation
 from polyenc_core.errors import UserError
-from polyenc_core.storage import FolderKind, Json, new_folder, remove, replacing
+from polyenc_core.storage import FolderKind, Json, replacing, staged
 from shards.text.splits import VALID_OR_TEST
 from shards.tokenizer import TextTokenizer
 
@@ -83,20 +83,27 @@ def _with_enough_candidates(examples: list[Example], train: ExampleSet) -> Itera
         yield dataclasses.replace(example, negatives=example.negatives or wrong[: DEFAULT_CANDIDATE_COUNT - 1])
 
 
-def _warn_of_overlap(train: ExampleSet, valid: ExampleSet, config: FinetuneConfig) -> None:
+def _unseen(valid: ExampleSet, train: ExampleSet, config: FinetuneConfig) -> ExampleSet:
+    """Examples that are trained on would flatter the scores, the choice of checkpoint and the confidence."""
+
     def keys(examples: ExampleSet) -> Ints:
         named = np.array([int.from_bytes(digest(text)[:7]) for text in examples.all_texts()])
         contexts = Ragged(named[examples.contexts.values], examples.contexts.bounds).hashes()
         return derive(contexts[examples.responses.row_of_value], named[examples.responses.values]).astype(np.int64)
 
     rows = np.unique(valid.responses.row_of_value[np.isin(keys(valid), keys(train))])
-    if len(rows):
-        where = f" (the first at line {valid.lines[rows[0]]})" if valid.lines[rows[0]] else ""
-        warn(
-            f"{len(rows):,} of the {len(valid):,} examples in {config.valid or 'the validation split'}{where} "
-            f"are also in {config.train}. "
-            "This overlap flatters the scores; remove them from one file."
-        )
+    if not len(rows):
+        return valid
+    where = f" (the first at line {valid.lines[rows[0]]})" if valid.lines[rows[0]] else ""
+    overlap = (
+        f"{len(rows):,} of the {len(valid):,} examples in {config.valid or 'the validation split'}{where} "
+        f"are also in {config.train}"
+    )
+    if 2 * len(rows) > len(valid):  # That is no accident, but a check that the model can learn its data.
+        warn(f"{overlap}. With this overlap, the scores measure what was memorised.")
+        return valid
+    log(f"{overlap}, so they are not validated on.")
+    return valid.subset(np.setdiff1d(np.arange(len(valid)), rows))
 
 
 @dataclass(frozen=True)
@@ -182,7 +189,7 @@ class TaskData:
         train = whole.subset(rows)
         valid = _validation_set(examples, train, file.shape, config, is_held_out=not has_own)
         if has_own:
-            _warn_of_overlap(train, valid, config)
+            valid = _unseen(valid, train, config)
         if len(np.union1d(train.responses.values, train.negatives.values)) < 2:
             raise UserError(
                 f"Every example of {config.train} has the same response, so there is nothing to rank. Check --columns."
@@ -208,12 +215,11 @@ class TaskData:
         }
 
     def save(self, folder: Path, text_format: TextFormat, tokenizer: TextTokenizer) -> None:
-        remove(folder)
-        with new_folder(folder) as aside:
+        with staged(folder, CACHE) as tmp_folder:
             for name, examples in (("train", self.train), ("valid", self.valid)):
-                examples.save(aside / name)
+                examples.save(tmp_folder / name)
                 tokens = text_format.tokenize(tokenizer, examples.all_texts())
-                tokens.save(aside / name, "tokens")
+                tokens.save(tmp_folder / name, "tokens")
                 if name == "train":
                     candidates = examples.responses.values, examples.negatives.values
                     warn_of_cuts("the training set", text_format, tokens, examples.contexts, *candidates)
@@ -226,21 +232,20 @@ class TaskData:
                         f"{unknown:.0%} of the tokens are unknown to this model. "
                         "Choose an --init for the text's language."
                     )
-            sizes = {path.relative_to(aside).as_posix(): path.stat().st_size for path in sorted(aside.rglob("*.npy"))}
-            CACHE.write(aside, {"counts": self.counts(), "sizes": sizes})
+            CACHE.seal(tmp_folder, {"counts": self.counts()})
 
     def write_held_out(self, path: Path) -> None:
-        with replacing(path) as aside:
-            write_native(map(self.valid.example, range(len(self.valid))), aside)
+        with replacing(path) as tmp_path:
+            write_native(map(self.valid.example, range(len(self.valid))), tmp_path)
 
 
 def cached_counts(folder: Path) -> Json | None:
     """None unless the folder is whole. It may be deleted, since it can be made again from the task files."""
     if not CACHE.is_at(folder):
         return None
-    description = CACHE.read(folder)
-    found = {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*.npy")}
-    return dict(description["counts"]) if found == description["sizes"] else None
+    sizes = {folder / name: entry.size for name, entry in CACHE.written(folder).items() if entry.size is not None}
+    is_whole = all(path.is_file() and path.stat().st_size == size for path, size in sizes.items())
+    return dict(CACHE.read(folder)["counts"]) if is_whole else None
 
 
 def open_cached(folder: Path, name: str) -> tuple[ExampleSet, Ragged]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import shutil
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -21,7 +20,7 @@ from finetune.tasks.shape import TaskShape
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.fingerprints import content_fingerprint, fingerprint
-from polyenc_core.storage import Json, replacing, write_json
+from polyenc_core.storage import Json, copy_file, replacing, write_json
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import RULE, STORED, Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder
@@ -202,7 +201,8 @@ class FinetuneJob(Job):
         if cached_counts(run.cache) is None:
             data = _just_read.pop(self.identity, None) or TaskData.read(config)
             if not config.valid:
-                data.write_held_out(run.held_out)
+                with run.recording(run.held_out):
+                    data.write_held_out(run.held_out)
             data.save(run.cache, head_config.text_format, tokenizer)
         if self.lineage and not run.held_out_scores.exists():
             self._copy_held_out_scores(run)
@@ -210,13 +210,15 @@ class FinetuneJob(Job):
             stored = read_configs(run.model_config)[0]
             if self.lineage and stored.text_format != head_config.text_format:  # A branch may change the lengths.
                 own = dataclasses.replace(head_config, output_scale=stored.output_scale)
-                write_json(run.model_config / HEAD_CONFIG_FILE, own.to_json())
+                with run.recording(run.model_config / HEAD_CONFIG_FILE):
+                    write_json(run.model_config / HEAD_CONFIG_FILE, own.to_json())
         else:
             if unused := start.unused_parts(head_config):
                 warn(f"Of {config.init}, this run does not use {'; '.join(unused)}.")
             tower = tower_config(config)
             scale = config.output_scale or calibrated_scale(head_config, config, *open_cached(run.cache, "train"))
-            write_configs(run.model_config, dataclasses.replace(head_config, output_scale=scale), tower, tokenizer)
+            with run.recording(run.model_config):
+                write_configs(run.model_config, dataclasses.replace(head_config, output_scale=scale), tower, tokenizer)
             log(
                 f"A {head_config} from {config.init}, outputs times {scale:g}; "
                 f"{self.counts['train']:,} training and {self.counts['valid']:,} validation examples."
@@ -229,8 +231,8 @@ class FinetuneJob(Job):
         parent = self.lineage[-1]
         scores, is_same = RunFolder(Path(parent["run"])).held_out_scores, parent["inputs"] == self.inputs
         if is_same and scores.exists() and self.first_step >= (self.config.all_rows_from or math.inf):
-            with replacing(run.held_out_scores) as aside:
-                shutil.copyfile(scores, aside)
+            with replacing(run.held_out_scores) as tmp_path:
+                copy_file(scores, tmp_path)
 
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from finetune.training.task import FinetuneTask
@@ -246,4 +248,5 @@ class FinetuneJob(Job):
     def final_report(self, run: RunFolder) -> None:
         from finetune.training.final_report import report_and_calibrate
 
-        report_and_calibrate(self.config, run)
+        with run.recording(run.report):
+            report_and_calibrate(self.config, run)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+HASHED_AT_ONCE = 8
 # Earlier releases hashed only samples of a larger file.
 _SAMPLED_ABOVE_BYTES = 64 * 2**20
 _CACHED_ABOVE_BYTES = 16 * 2**20

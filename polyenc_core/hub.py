@@ -132,11 +132,10 @@ def check_upload(hub_id: str) -> None:
 
 
 def upload(folder: Path, names: list[str], hub_id: str) -> str:
-    """Upload these files and subfolders of `folder` in one commit, and give the URL. A new repository is private."""
+    """Upload these files of `folder` in one commit, and give the URL. A new repository is private."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
-    paths = sorted(path for name in names for path in (folder / name, *(folder / name).rglob("*")) if path.is_file())
-    files = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
+    files = [CommitOperationAdd(name, folder / name) for name in names]
     try:
         repository = HfApi().create_repo(hub_id, private=True, exist_ok=True)
         HfApi().create_commit(repository.repo_id, files, commit_message="Upload with polyenc")

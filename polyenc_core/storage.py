@@ -1,5 +1,6 @@
 """Folders that describe themselves in JSON, and appear whole or not at all."""
 
+import filecmp
 import json
 import os
 import shutil
@@ -15,11 +16,26 @@ from polyenc_core.fingerprints import fingerprint as fingerprint
 from polyenc_core.fingerprints import sha256_of as sha256_of
 from polyenc_core.lease import Lease
 from polyenc_core.retries import retrying
+from polyenc_core.written_files import (
+    BY_NAME,
+    Record,
+    Written,
+    describe_files,
+    files_in,
+    is_behind_link,
+    keep,
+    parse_record,
+    present,
+    record_from_names,
+    remove_empty_folders,
+    unchanged,
+)
 
 Json = dict[str, Any]
 T = TypeVar("T")
 _PUBLISH_SECONDS = 10
-_JOURNAL = ".polyenc-replacing"
+# While a folder has no description, this lists the files that are polyenc's.
+JOURNAL = ".polyenc-replacing"
 
 
 def flush_to_disk(path: Path) -> None:
@@ -44,37 +60,45 @@ def remove(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a name to write to. The file takes the place of `path` only if the block ends well."""
-    aside = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    tmp_path = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with writing(path):
-            yield aside
-            flush_to_disk(aside)
-            aside.replace(path)
+            yield tmp_path
+            flush_to_disk(tmp_path)
+            tmp_path.replace(path)
     finally:
         with suppress(OSError):
-            aside.unlink()
+            tmp_path.unlink()
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Give an empty folder to fill. It takes the name `path`, which must be free, only if the block ends well."""
-    aside = path.with_name(f".{path.name}.partial")
+    tmp_path = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
-            remove(aside)
-            aside.mkdir(parents=True)
-            yield aside
-            for written in aside.rglob("*"):
+            remove(tmp_path)
+            tmp_path.mkdir(parents=True)
+            yield tmp_path
+            for written in tmp_path.rglob("*"):
                 flush_to_disk(written)
-            aside.rename(path)
+            tmp_path.rename(path)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """`shutil.copyfile` would blame the source for a full disk."""
+    with reading(source):
+        original = source.open("rb")
+    with original, writing(target), target.open("wb") as copy:
+        shutil.copyfileobj(original, copy, 2**20)
 
 
 def write_text(path: Path, text: str) -> None:
     def attempt() -> None:
-        with replacing(path) as aside:
-            aside.write_text(text, encoding="utf-8")
+        with replacing(path) as tmp_path:
+            tmp_path.write_text(text, encoding="utf-8")
 
     retrying(attempt)
 
@@ -96,6 +120,8 @@ class FolderKind:
     marker: str
     noun: str
     version: int = 1
+    # The sizes or checksums that a description states outside its record.
+    checksums: Callable[[Json], object] = lambda description: description.get("checksums") or description.get("sizes")
 
     def parse(self, content: bytes, where: object) -> Json:
         try:
@@ -141,11 +167,28 @@ class FolderKind:
         write_json(folder / self.marker, {"format": self.name, "format_version": self.version, **description}, indent)
 
     def seal(self, folder: Path, description: Json, indent: int | None = 1) -> None:
-        """Describe a finished folder, and list what polyenc wrote there, which is all that it will ever remove."""
+        """Describe a finished folder, with the record of every file that it holds."""
         for path in folder.rglob("*"):
             flush_to_disk(path)
-        names = sorted(path.name for path in folder.iterdir() if path.name != self.marker)
-        self.write(folder, {**description, "files": names}, indent)
+        names = [name for name in files_in(folder) if name != self.marker]
+        files = describe_files(folder, names, parse_record(self.checksums(description)))
+        self.write(folder, {**description, "files": files}, indent)
+
+    def written(self, folder: Path) -> Record:
+        """The files that polyenc wrote there, with the description last. Empty if it is another kind of folder."""
+        record: Record = {}
+        if self.is_at(folder):
+            description = json.loads(self._content(folder) or b"")
+            if not (record := parse_record(description.get("files"))):  # It is from an earlier release.
+                record = record_from_names(folder, description.get("files"), (folder / self.marker).stat().st_mtime)
+                record |= {name: Written() for name in record if name.endswith(".md")}  # A copy would hide an edit.
+                record |= parse_record(self.checksums(description))
+            record[self.marker] = BY_NAME
+        with suppress(FileNotFoundError, NotADirectoryError):
+            journal = folder / JOURNAL
+            moving = record_from_names(folder, json.loads(journal.read_bytes()), journal.stat().st_mtime)
+            record = {JOURNAL: BY_NAME, **moving, **record}
+        return record
 
 
 def work_folder(target: Path, suffix: str = "partial") -> Path:
@@ -153,16 +196,6 @@ def work_folder(target: Path, suffix: str = "partial") -> Path:
     target = target.resolve()
     beside = target.with_name(f".{target.name}.{suffix}") if target.name else target
     return target / f".polyenc-{suffix}" if target.is_dir() and (beside == target or not beside.exists()) else beside
-
-
-def _own_names(target: Path, kind: FolderKind) -> set[str]:
-    names: list[object] = []
-    if (target / _JOURNAL).exists():
-        names += json.loads((target / _JOURNAL).read_bytes())
-    if kind.is_at(target):
-        listed = kind.read(target).get("files")
-        names += [kind.marker, *(listed if isinstance(listed, list) else [])]
-    return {str(name) for name in names if is_plain_name(name)}
 
 
 def nearest_existing(path: Path) -> Path:
@@ -181,34 +214,51 @@ def check_target(target: Path, kind: FolderKind) -> None:
     """Refuse early an `--out` that could not be written."""
     if target.exists() and not target.is_dir():
         raise UserError(f"{target} is a file, and the {kind.noun} needs a folder. Choose another --out.")
-    if (target / kind.marker).exists() and kind.marker not in _own_names(target, kind):
+    if kind.is_at(target):
+        kind.read(target)  # It may be from a newer polyenc.
+    elif (target / kind.marker).exists():
         raise UserError(f"{target} holds a {kind.marker} that belongs to no {kind.noun}. Choose another --out.")
     check_writable(target, target)
 
 
+def _make_way(prepared: Path, target: Path, kind: FolderKind) -> set[str]:
+    """Returns the files of `target` that may be deleted. Those that were changed move to other names."""
+    record, new = kind.written(target), files_in(prepared)
+    old = set(present(target, record)) - {JOURNAL}
+    taken = (name for name in new if os.path.lexists(target / name) or is_behind_link(target, name))
+    if foreign := [name for name in taken if name not in old]:
+        raise UserError(
+            f"{target} holds {', '.join(foreign)}, which polyenc did not write and will not replace. "
+            "Move that away, or choose another --out."
+        )
+    for name in sorted(old - unchanged(target, record)):
+        if name not in new or not filecmp.cmp(target / name, prepared / name, shallow=False):
+            keep(target / name)
+            old.remove(name)
+    return old
+
+
 def publish(prepared: Path, target: Path, kind: FolderKind) -> None:
-    """Move a sealed folder to `target`. An earlier one is replaced, and the user's own files there stay."""
+    """Move a sealed folder to `target`. An earlier one is replaced, and the user's files and changes there stay."""
     with writing(target):
         if not target.exists():
             prepared.rename(target.resolve())
             flush_to_disk(target.resolve().parent)
             return
-        old, new = _own_names(target, kind), {path.name for path in prepared.iterdir()}
-        if foreign := sorted(name for name in new - old if (target / name).exists()):
-            raise UserError(
-                f"{target} holds {', '.join(foreign)}, which polyenc did not write and will not replace. "
-                "Move that away, or choose another --out."
-            )
-        # The marker goes first and comes back last; in between, the journal remembers which files are ours.
-        write_json(target / _JOURNAL, sorted(old | new))
-        for leftover in target.glob(f".{_JOURNAL}.*.partial"):
+        old, new = _make_way(prepared, target, kind), files_in(prepared)
+        # The description goes first and comes back last.
+        write_json(target / JOURNAL, sorted({*old, *new}))
+        for leftover in target.glob(f".{JOURNAL}.*.partial"):
             leftover.unlink()
         for name in sorted(old, key=lambda name: name != kind.marker):
-            remove(target / name)
+            (target / name).unlink()
+        remove_empty_folders(target, old)
+        for path in filter(Path.is_dir, prepared.rglob("*")):
+            (target / path.relative_to(prepared)).mkdir(parents=True, exist_ok=True)
         for name in sorted(new, key=lambda name: name == kind.marker):
             shutil.move(prepared / name, target / name)
-        (target / _JOURNAL).unlink()
-        prepared.rmdir()
+        (target / JOURNAL).unlink()
+        remove(prepared)
         flush_to_disk(target)
 
 
@@ -228,7 +278,7 @@ def read_whole(folder: Path, kind: FolderKind, read: Callable[[], T]) -> T:
             result = read()
         except Exception:
             # A journal that stays is from a writer that was killed.
-            is_replacing = before is None and os.path.exists(folder / _JOURNAL) and time.monotonic() < deadline  # noqa: PTH110
+            is_replacing = before is None and os.path.exists(folder / JOURNAL) and time.monotonic() < deadline  # noqa: PTH110
             if not is_replacing and version() == before:
                 raise
         else:

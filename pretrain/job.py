@@ -195,7 +195,8 @@ class PretrainJob(Job):
         sets = open_sets(self.config)
         self._warn_of_mismatches(sets)
         if not run.model_config.exists():
-            write_model_config(run.model_config, self.config, sets)
+            with run.recording(run.model_config):
+                write_model_config(run.model_config, self.config, sets)
 
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from pretrain.task import PretrainTask

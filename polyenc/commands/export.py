@@ -1,7 +1,6 @@
 """`polyenc export`."""
 
 import argparse
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -13,12 +12,15 @@ from polyenc_core.console import log, say, warn
 from polyenc_core.errors import UserError
 from polyenc_core.hub import check_upload, upload
 from polyenc_core.settings import refuse_changes
-from polyenc_core.storage import FolderKind, is_plain_name, staged
+from polyenc_core.storage import JOURNAL, FolderKind, copy_file, staged
+from polyenc_core.written_files import Record, unchanged
+from pretrain.engine.saving.run_files import check_not_of_a_run
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.formats import ENCODER
 from shards.formats import RUN
 from shards.locating import locate_model
 
+_CARD = "README.md"
 _MODEL_KINDS = (RANKER, ENCODER, *(row.kind for row in FORMATS.values()))
 
 
@@ -36,12 +38,28 @@ def _kind_of(folder: Path) -> FolderKind | None:
     return next((kind for kind in _MODEL_KINDS if kind.is_at(folder)), None)
 
 
-def _own_names(folder: Path, kind: FolderKind) -> list[str]:
-    """What polyenc wrote there. A user's own files are neither copied nor uploaded."""
-    names = [*filter(is_plain_name, kind.read(folder).get("files") or []), kind.marker]
-    if lost := [name for name in names if not (folder / name).exists()]:
+def _written(folder: Path, kind: FolderKind) -> Record:
+    """A user's own files there are neither copied nor uploaded."""
+    record = kind.written(folder)
+    record.pop(JOURNAL, None)
+    if lost := [name for name in record if name != _CARD and not (folder / name).is_file()]:
         raise UserError(f"The model {folder} is damaged: {lost[0]} is missing. Copy it again, or export it again.")
-    return names
+    return record
+
+
+def _push(folder: Path, kind: FolderKind, hub_id: str) -> None:
+    record = _written(folder, kind)
+    checked = {name: entry for name, entry in record.items() if entry.sha256 or not (folder / name).exists()}
+    changed = checked.keys() - unchanged(folder, checked)
+    if others := sorted(changed - {_CARD}):
+        raise UserError(
+            f"{folder / others[0]} has changed since polyenc wrote it, so nothing was uploaded. "
+            "Export the model again, or upload the folder yourself with `hf upload`."
+        )
+    if changed and (folder / _CARD).exists():
+        log(f"The model card was edited, so it is left out. To add it: hf upload {hub_id} {folder / _CARD} {_CARD}")
+    log(f"Uploading {folder} to {hub_id}.")
+    say(upload(folder, sorted(record.keys() - changed), hub_id))
 
 
 def _checkpoint(run: RunFolder, step: int | None) -> Path:
@@ -77,15 +95,16 @@ def _copy_model(folder: Path, args: argparse.Namespace) -> None:
     if (kind := _kind_of(folder)) is None:
         cause = "is no run, and no model that polyenc wrote" if folder.exists() else "does not exist"
         raise UserError(f"{args.model} {cause}. Check the path, or convert a Hugging Face model with --to.")
-    names = _own_names(folder, kind)
-    if kind.is_at(args.out) and (not args.overwrite or args.out.samefile(folder)):
+    names = [name for name in _written(folder, kind) if (folder / name).exists()]
+    if kind.is_at(args.out) and not args.overwrite:
         same = kind.read(args.out) == kind.read(folder)
         refuse_changes(args.out, [] if same else [f"it holds another model than {folder}"])
         log(f"{args.out} is already finished.")
         return
-    with staged(args.out, kind) as aside:
+    with staged(args.out, kind) as tmp_folder:
         for name in names:
-            (shutil.copytree if (folder / name).is_dir() else shutil.copyfile)(folder / name, aside / name)
+            (tmp_folder / name).parent.mkdir(parents=True, exist_ok=True)
+            copy_file(folder / name, tmp_folder / name)
     log(f"Copied {folder} to {args.out}.")
 
 
@@ -102,6 +121,15 @@ def _convert(run: RunFolder | None, args: argparse.Namespace) -> None:
         convert(Path(scratch) / "model", str(checkpoint), args.to, args.out, args.overwrite)
 
 
+def _write(folder: Path, run: RunFolder | None, args: argparse.Namespace) -> None:
+    if args.to:
+        _convert(run, args)
+    elif run:
+        _export_run(run, args)
+    else:
+        _copy_model(folder, args)
+
+
 def _run(args: argparse.Namespace) -> None:
     folder = Path(args.model)
     run = RunFolder(folder) if (folder / RUN.marker).exists() else None
@@ -109,15 +137,14 @@ def _run(args: argparse.Namespace) -> None:
         raise UserError(f"--step chooses a checkpoint of a run, and {args.model} is no run. Leave it out.")
     if args.push is not None:
         check_upload(args.push)
-    if args.to:
-        _convert(run, args)
-    elif run:
-        _export_run(run, args)
+    is_in_place = args.out.resolve() == (run.model if run else folder).resolve() and not (args.step or args.to)
+    if is_in_place and _kind_of(args.out):
+        log(f"{args.out} is already finished.")
     else:
-        _copy_model(folder, args)
+        check_not_of_a_run(args.out)
+        _write(folder, run, args)
     if args.push is not None and (kind := _kind_of(args.out)):
-        log(f"Uploading {args.out} to {args.push}.")
-        say(upload(args.out, _own_names(args.out, kind), args.push))
+        _push(args.out, kind, args.push)
 
 
 EXPORT = Command(_define, _run)

@@ -4,6 +4,7 @@ import argparse
 
 from polyenc.cli import Command
 from polyenc.flags import add_output, path
+from pretrain.engine.saving.run_files import check_not_of_a_run
 
 
 def _define(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +16,7 @@ def _define(parser: argparse.ArgumentParser) -> None:
 def _run(args: argparse.Namespace) -> None:
     from finetune.parlai_import.models import import_model
 
+    check_not_of_a_run(args.out)
     import_model(args.file, args.out, args.overwrite)
 
 

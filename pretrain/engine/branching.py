@@ -4,7 +4,7 @@ The branch copies what it needs when it first starts. From then on it resumes as
 """
 
 import dataclasses
-import shutil
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError, writing
 from polyenc_core.retries import retrying
 from polyenc_core.settings import differences
-from polyenc_core.storage import Json, flush_to_disk, new_folder, remove, write_text
+from polyenc_core.storage import Json, copy_file, flush_to_disk, new_folder, remove, write_text
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.divergence import LossWatch
 from pretrain.engine.job import Job
@@ -95,6 +95,12 @@ class Branch:
         inherited = self.inherited(settings)
         if inherited.get("redact") and "redact" not in given:
             raise UserError("The parent run had --redact patterns, which a run does not store. Give them again.")
+        for key in sorted(inherited.keys() - given.keys()):
+            if re.search(rf"/polyenc-\w+/{key}\.jsonl?$", str(inherited[key])) and not Path(inherited[key]).exists():
+                raise UserError(
+                    f"The parent run got its `{key}` from a program's memory, and a run does not store that. "
+                    f"Give the data again: {key}=... in Python, or {settings.spelling(key)} FILE."
+                )
         stale = set() if starts_ranks else {"nproc"}
         if given.keys() & {"zero_stage", "ds_config"}:
             stale |= {"zero_stage", "ds_config"}
@@ -176,13 +182,14 @@ def _carried_over(content: Json, job: JobPlan) -> TrainingState:
 
 
 def _copy_checkpoint(parent: RunFolder, run: RunFolder, step: int, content: Json) -> None:
-    aside = run.checkpoints.unfinished_path(step)
-    with writing(aside):
-        for earlier_try in (aside, run.checkpoints.path(step)):
+    tmp_folder = run.checkpoints.unfinished_path(step)
+    with writing(tmp_folder):
+        for earlier_try in (tmp_folder, run.checkpoints.path(step)):
             remove(earlier_try)
-        aside.mkdir(parents=True)
+        tmp_folder.mkdir(parents=True)
         for name in shard_files(content):
-            flush_to_disk(Path(shutil.copyfile(parent.checkpoints.path(step) / name, aside / name)))
+            copy_file(parent.checkpoints.path(step) / name, tmp_folder / name)
+            flush_to_disk(tmp_folder / name)
         run.checkpoints.commit(step, {**content, "files": shard_files(content)})
 
 
@@ -192,12 +199,12 @@ def _copy_model_config(parent: RunFolder, run: RunFolder, config: TrainingConfig
     from pretrain.model.encoder import set_dropout
 
     remove(run.model_config)
-    with new_folder(run.model_config) as aside:
-        for path in parent.model_config.iterdir():
-            shutil.copyfile(path, aside / path.name)
-        model_config = AutoConfig.from_pretrained(aside)
+    with run.recording(run.model_config), new_folder(run.model_config) as tmp_folder:
+        for path in filter(Path.is_file, parent.model_config.iterdir()):
+            copy_file(path, tmp_folder / path.name)
+        model_config = AutoConfig.from_pretrained(tmp_folder)
         set_dropout(model_config, *config.dropouts)
-        model_config.save_pretrained(aside)
+        model_config.save_pretrained(tmp_folder)
 
 
 def copy_from_parent(job: JobPlan, run: RunFolder) -> None:

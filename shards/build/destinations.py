@@ -1,20 +1,23 @@
 """Where a finished shard set goes: into a folder, or into an object store such as S3."""
 
+import itertools
 import json
 import re
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from polyenc_core.console import ProgressBar
+from polyenc_core.console import ProgressBar, warn
 from polyenc_core.errors import UserError
-from polyenc_core.storage import check_target, fingerprint, is_plain_name, publish
+from polyenc_core.fingerprints import fingerprint, sha256_of
+from polyenc_core.storage import JOURNAL, check_target, publish
 from polyenc_core.urls import is_url, local_path, redact
+from polyenc_core.written_files import KEPT, Record, Written, parse_record
 from shards.formats import SHARDS
 from shards.object_stores import ObjectStore, uses_fsspec
+from shards.tokenizer import FILES
 
 _UPLOADS_AT_ONCE = 4
-# While the manifest is absent, this lists the files that are polyenc's.
-_JOURNAL = ".polyenc-replacing"
 
 
 def stand_in(out: str | Path) -> Path:
@@ -53,9 +56,8 @@ class Remote:
 
     def check(self) -> None:
         check_target(self.path, SHARDS)
-        own = self._own_names()
-        taken = (name for name in self._store.sizes() if re.match(r"(train|valid)-\d+\.tar$|tokenizer/", name))
-        if foreign := sorted(name for name in taken if name.partition("/")[0] not in own):
+        record, ours = self._written(), rf"(train|valid)-\d+\.tar|tokenizer/({'|'.join(FILES)})"
+        if foreign := sorted(name for name in self._store.sizes() if re.fullmatch(ours, name) and name not in record):
             raise UserError(
                 f"{redact(self.location)} holds {foreign[0]}, which polyenc did not write and will not replace. "
                 "Choose another --out."
@@ -68,40 +70,67 @@ class Remote:
         return self._store.modified(SHARDS.marker)
 
     def try_writing(self) -> None:
-        """A key that may only read should not show after hours of work."""
-        self._store.write(f"{_JOURNAL}.trial", b"")
-        self._store.remove(f"{_JOURNAL}.trial")
+        """A key that may only read, or a server that alters uploads, should not show after hours of work."""
+        name, content = f"{JOURNAL}.trial", bytes(range(256))
+        self._store.write(name, content)
+        stored = self._store.read(name)
+        self._store.remove(name)
+        if stored != content:
+            raise self._altered("a trial file")
 
-    def _own_names(self) -> set[str]:
-        names = json.loads(self._store.read(_JOURNAL) or "[]")
+    def _altered(self, name: str) -> UserError:
+        return UserError(
+            f"The server of {redact(self.location)} alters uploads: {name} came back with other bytes. Any work so far "
+            "is kept. Look for a proxy that rewrites files; an older S3 server may need "
+            "AWS_REQUEST_CHECKSUM_CALCULATION=when_required. Then run the command again."
+        )
+
+    def _written(self) -> Record:
+        moving = json.loads(self._store.read(JOURNAL) or "[]")
+        if "tokenizer" in moving:  # As an earlier release listed it.
+            moving += [f"tokenizer/{name}" for name in FILES]
+        record = dict.fromkeys(moving, Written())
         if (manifest := self._store.read(SHARDS.marker)) is not None:
-            names += SHARDS.parse(manifest, redact(self.location)).get("files", [])
-        return set(filter(is_plain_name, names))
+            record |= parse_record(SHARDS.checksums(SHARDS.parse(manifest, redact(self.location))))
+        return record
+
+    def _keep_changed(self, name: str, entry: Written, there: Collection[str]) -> None:
+        if name in there and entry.sha256 and self._store.sha256(name) != entry.sha256:
+            names = (f"{name}{KEPT}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+            self._store.rename(name, kept := next(free for free in names if free not in there))
+            warn(f"{name} may hold your own work, so it is kept as {redact(self.location)}/{kept}.")
+
+    def _upload(self, file: Path, name: str, sha256: str | None) -> None:
+        """It is read back, since the local copy is deleted afterwards."""
+        self._store.upload(file, name)
+        if self._store.sha256(name) != sha256:
+            self._store.remove(name)
+            raise self._altered(name)
 
     def publish(self, prepared: Path, receipts: Path) -> None:
         """`receipts` gets a file for each upload, which need then not be repeated."""
         self.check()
-        store, own = self._store, self._own_names()
-        files = {path.relative_to(prepared).as_posix(): path for path in sorted(prepared.rglob("*")) if path.is_file()}
-        manifest = files.pop(SHARDS.marker)
-        store.write(_JOURNAL, json.dumps(sorted(own | {name.partition("/")[0] for name in files})).encode())
+        store, old, new = self._store, self._written(), SHARDS.written(prepared)
+        del new[SHARDS.marker]
+        with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
+            list(pool.map(self._keep_changed, old, old.values(), itertools.repeat(store.sizes())))
+        store.write(JOURNAL, json.dumps(sorted({*old, *new})).encode())
         store.remove(SHARDS.marker)
         there = store.sizes()
 
         def upload(name: str) -> None:
             receipt = receipts / f"uploaded-{name.replace('/', '-')}.json"
-            if not receipt.exists() or there.get(name) != files[name].stat().st_size:
-                store.upload(files[name], name)
+            if not receipt.exists() or there.get(name) != new[name].size:
+                self._upload(prepared / name, name, new[name].sha256)
                 receipt.touch()
 
-        with ProgressBar("Uploading", len(files)) as bar, ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
-            for _ in pool.map(upload, files):
+        with ProgressBar("Uploading", len(new)) as bar, ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
+            for _ in pool.map(upload, new):
                 bar.advance()
-        for name in there.keys() - files.keys():
-            if name.partition("/")[0] in own:
-                store.remove(name)
-        store.upload(manifest, SHARDS.marker)
-        store.remove(_JOURNAL)
+        for name in (there.keys() & old.keys()) - new.keys():
+            store.remove(name)
+        self._upload(prepared / SHARDS.marker, SHARDS.marker, sha256_of(prepared / SHARDS.marker))
+        store.remove(JOURNAL)
 
 
 def destination(out: str | Path) -> Folder | Remote:

@@ -13,7 +13,13 @@ from typing import Any, Self
 
 from polyenc_core.console import ProgressBar, log, warn
 from polyenc_core.errors import UserError
-from polyenc_core.fingerprints import change_stamp, content_fingerprint, fingerprint, sampled_fingerprint
+from polyenc_core.fingerprints import (
+    HASHED_AT_ONCE,
+    change_stamp,
+    content_fingerprint,
+    fingerprint,
+    sampled_fingerprint,
+)
 from polyenc_core.settings import differences
 from polyenc_core.storage import Json
 from shards.config import CorpusOptions
@@ -32,7 +38,6 @@ ASSUMED_COMPRESSION = 5
 MAX_SOURCES_PER_FORMAT = 16
 # Of each source, so many files are checked when the build is planned, and the others when they are read.
 CHECKED_FILES = 20
-_HASHED_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -104,7 +109,7 @@ def _without_copies(inputs: Sequence[Input], stored: Sequence[Json]) -> list[Inp
         return dataclasses.replace(item, stamp=change_stamp(path), fingerprint=str(content_fingerprint(path)))
 
     found: dict[str, Input] = {}
-    with ThreadPool(_HASHED_AT_ONCE) as pool, ProgressBar("Hashing files", len(inputs)) as bar:
+    with ThreadPool(HASHED_AT_ONCE) as pool, ProgressBar("Hashing files", len(inputs)) as bar:
         for item in pool.imap(hashed, inputs):
             bar.advance()
             if found.setdefault(item.fingerprint, item) is not item:

@@ -80,6 +80,8 @@ class Build:
                 raise
 
     def _worth_keeping(self) -> bool:
+        if (self._home / _MERGED).exists():  # The inputs were good, and the destination has refused.
+            return True
         return sum(path.stat().st_size for path in self.scratch.rglob("*") if path.is_file()) >= WORTH_KEEPING_BYTES
 
     def _run_stages(self, workspace: Workspace, stages: Sequence[str], task: int, tasks: int) -> None:

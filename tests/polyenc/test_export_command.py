@@ -64,7 +64,8 @@ def test_a_card_links_only_to_a_model_that_came_from_the_hub(tmp_path, monkeypat
 def test_a_model_is_copied_without_the_users_own_files(trained, tmp_path):
     model, out = shutil.copytree(trained("poly") / "model", tmp_path / "model"), tmp_path / "out"
     expected = files_of(model)
-    (model / "notes.txt").write_text("private")
+    for name in ("notes.txt", "context/notes.txt"):
+        (model / name).write_text("private")
     polyenc("export", model, "--out", out)
     assert files_of(out) == expected
     assert "already finished" in polyenc("export", model, "--out", model, "--overwrite").err
@@ -79,11 +80,13 @@ def test_a_model_is_copied_without_the_users_own_files(trained, tmp_path):
 def test_a_pushed_model_is_private_and_loads_by_its_id(trained, hub, python, tmp_path):
     model = shutil.copytree(trained("poly") / "model", tmp_path / "out")
     expected = files_of(model)
-    (model / "notes.txt").write_text("private")
+    for name in ("notes.txt", "context/notes.txt", "README.md"):
+        (model / name).write_text("private")
+    del expected["README.md"]
     pushed = python("-m", "polyenc", "export", "out", "--out", "out", "--push", "me/ranker")
     assert (pushed.returncode, pushed.stdout) == (0, f"{hub.url}/me/ranker\n"), pushed.stderr
     assert hub.repositories == {"me/ranker": expected} and hub.visibility == {"me/ranker": "private"}
-    assert hub.large_files
+    assert hub.large_files and "hf upload me/ranker out/README.md" in pushed.stderr
 
     fetched = python("-c", "from shards.locating import locate_model; print(locate_model('me/ranker'))")
     arguments = ("we like cats", ["two cats", "old trains"])

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import fsspec
 import pytest
@@ -42,9 +43,11 @@ class Proxy(http.server.BaseHTTPRequestHandler):
         store.request(self.command, self.path, body, dict(self.headers))
         answer = store.getresponse()
         content = answer.read()
+        if self.command == "GET" and answer.status < 300 and self.server.alters(self.path):
+            content = content[::-1]
         self.send_response_only(answer.status)
         for name, value in {"Content-Length": len(content), **dict(answer.getheaders())}.items():
-            if name != "Transfer-Encoding":
+            if name != "Transfer-Encoding" and not name.lower().startswith("x-amz-checksum"):  # As an older server.
                 self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content)
@@ -92,6 +95,7 @@ def s3(minio_port, tmp_path, monkeypatch):
     monkeypatch.setattr(retries, "PAUSES", (0, 0))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
         proxy.store_port, proxy.requests, proxy.fault = minio_port, [], lambda *_: None
+        proxy.alters = lambda _: False
         proxy.env = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}", "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_MAX_ATTEMPTS": "1", "no_proxy": "127.0.0.1",
@@ -121,9 +125,11 @@ def test_a_set_is_written_and_read_as_a_folders(s3, conversations, finished_set,
     assert batches(s3.url, tmp_path) == batches(finished_set)
     with pytest.raises(UserError, match="seed: was 0, is now 1"):
         build(conversations, s3.url, **SETTINGS, seed=1)
-    s3.client.pipe_file(f"{s3.url}/notes.txt", b"mine")
+    for name in ("tokenizer/notes.txt", "tokenizer/tokenizer_config.json"):
+        s3.client.pipe_file(f"{s3.url}/{name}", b"mine")
+    mine = {"tokenizer/notes.txt": b"mine", "tokenizer/tokenizer_config.json.kept": b"mine"}
     build(conversations, s3.url, overwrite=True)
-    assert s3.stored() == {**contents(build(conversations, tmp_path / "local")), "notes.txt": b"mine"}
+    assert s3.stored() == {**contents(build(conversations, tmp_path / "local")), **mine}
 
 
 @pytest.mark.slow
@@ -186,6 +192,22 @@ def test_tars_that_polyenc_did_not_write_stay(s3, conversations):
     s3.client.pipe_file(f"{s3.url}/train-000000.tar", b"mine")
     with pytest.raises(UserError, match="which polyenc did not write"):
         build(conversations, s3.url, overwrite=True)
+
+
+@pytest.mark.slow
+def test_a_server_that_alters_uploads_is_named_and_the_build_is_kept(s3, conversations, finished_set, tmp_path):
+    s3.alters = lambda path: "?" not in path
+    with pytest.raises(UserError, match="alters uploads: a trial file"):
+        build(conversations, s3.url, **SETTINGS)
+    assert not s3.stored() and not any(tmp_path.iterdir())
+    s3.alters = lambda path: "valid-" in path
+    with small_blocks(), pytest.raises(UserError, match=r"alters uploads: valid-000000\.tar"):
+        build(conversations, s3.url, **SETTINGS)
+    s3.alters = lambda _: False
+    assert "manifest.json" not in s3.stored()
+    with small_blocks(), mock.patch("shards.build.stages.build_bucket", side_effect=AssertionError):
+        build(conversations, s3.url, **SETTINGS)
+    assert s3.stored() == contents(finished_set)
 
 
 def test_without_the_extra_the_message_says_what_to_install(monkeypatch):

@@ -15,7 +15,7 @@ from polyenc_core import lease, retries
 from polyenc_core.errors import RunFailed, TransientError, UserError, as_transient, status_may_pass
 from polyenc_core.lease import Lease, live_holder
 from polyenc_core.retries import retrying
-from polyenc_core.storage import staged
+from polyenc_core.storage import copy_file, staged
 from shards.formats import TOKENIZER
 from tests.shards.sets import contents
 
@@ -23,6 +23,7 @@ from tests.shards.sets import contents
 def write(target, *names, fail=False):
     with staged(target, TOKENIZER) as folder:
         for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text("ours")
         if fail:
             raise UserError("no")
@@ -48,6 +49,45 @@ def test_only_our_own_files_are_replaced(tmp_path):
     with pytest.raises(UserError, match="theirs, which polyenc did not write"):
         write(out, "theirs")
     assert set(contents(tmp_path)) == {"outside", "out/theirs", "out/b", "out/polyenc.json"}
+
+
+def test_changes_and_files_in_subfolders_stay_even_in_a_copy(tmp_path):
+    write(tmp_path / "first", "card", "a/weights", "b/weights", "c/weights")
+    for name in ("card", "a/notes", "b/weights"):
+        (tmp_path / "first" / name).write_text("mine")
+    out = shutil.copytree(tmp_path / "first", tmp_path / "out", copy_function=shutil.copyfile)
+    write(out, "card", "a/weights")
+    (out / "card").write_text("more")
+    write(out, "card")
+    found = contents(out)
+    del found["polyenc.json"]
+    mine = dict.fromkeys(["card.kept", "a/notes", "b/weights.kept"], b"mine")
+    assert found == {"card": b"ours", "card.kept-2": b"more", **mine} and not (out / "c").exists()
+
+
+def test_nothing_is_deleted_or_written_behind_a_link(tmp_path):
+    write(tmp_path / "out", "a/weights")
+    (tmp_path / "out/a").symlink_to((tmp_path / "out/a").rename(tmp_path / "shared"))
+    with pytest.raises(UserError, match="a/weights, which polyenc did not write"):
+        write(tmp_path / "out", "a/weights")
+    write(tmp_path / "out", "b")
+    assert contents(tmp_path / "shared") == {"weights": b"ours"}
+
+
+def test_a_kill_while_replacing_leaves_nothing_that_blocks_the_next_try(tmp_path):
+    write(tmp_path / "whole", "README.md", "a/weights")
+    write(tmp_path / "out", "old", "a/weights")
+    real, calls = shutil.move, iter(range(2))
+    killed = mock.patch("shutil.move", lambda *paths: real(*paths) if next(calls, None) is not None else 1 / 0)
+    with killed, pytest.raises(ZeroDivisionError):
+        write(tmp_path / "out", "README.md", "a/weights")
+    write(tmp_path / "out", "README.md", "a/weights")
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_a_full_disk_is_blamed_on_the_copy(saved):
+    with pytest.raises(UserError, match="Cannot write /dev/full: No space"):
+        copy_file(saved("weights"), Path("/dev/full"))
 
 
 def test_a_silent_holder_on_another_machine_is_outwaited_and_then_stops(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from polyenc_core.console import warn
 from polyenc_core.errors import UserError, reading
 from polyenc_core.retries import retrying
 from polyenc_core.storage import Json, fingerprint, flush_to_disk, is_plain_name, remove, sha256_of
+from polyenc_core.written_files import BY_NAME, KEPT, Record, files_in, free_name, keep, parse_record, unchanged
 from pretrain.formats import CHECKPOINT
 
 _NAME = re.compile(r"step-(\d+)")
@@ -74,6 +75,12 @@ class Checkpoints:
         description = self.describe(step)
         return dict(description["content"]) if description else {}
 
+    def written(self, step: int) -> Record:
+        """Hashing a checkpoint again would hold up each save, so only files that were modified after it are read."""
+        content = self.content(step)
+        saved_at = (self.path(step) / CHECKPOINT.marker).stat().st_mtime if content else 0
+        return {**parse_record(content.get("files"), saved_at), CHECKPOINT.marker: BY_NAME}
+
     def damage(self, step: int, rank: int = 0, ranks: int = 1, thorough: bool = True) -> str | None:
         """What is wrong, if anything is. Each rank checks its part of the files."""
         if not (content := self.content(step)):
@@ -95,18 +102,22 @@ class Checkpoints:
 
     def set_aside(self, step: int) -> Path:
         """A damaged checkpoint makes way for the one that will be written again, but is not removed."""
-        aside = self.folder / f"damaged-step-{step}"
-        remove(aside)
-        return self.path(step).rename(aside)
+        return self.path(step).rename(free_name(self.folder / f"damaged-step-{step}"))
 
-    def prune(self, keep: int, others: Collection[int]) -> None:
+    def _retire(self, step: int) -> None:
+        folder = self.path(step)
+        if not folder.is_symlink():
+            for name in sorted({*files_in(folder)} - unchanged(folder, self.written(step))):
+                keep(folder / name, folder.with_name(folder.name + KEPT) / name)
+        folder.rename(self.unfinished_path(step))  # A half-removed one must not look like a checkpoint.
+
+    def prune(self, count: int, others: Collection[int]) -> None:
         """Keep the newest, whichever they name as their best, and the `others`."""
         steps = self.steps()
-        best = (self.content(step).get("progress", {}).get("best_step") for step in steps[:keep])
-        unwanted = set(steps) - {*steps[:keep], *best, *others}
+        best = (self.content(step).get("progress", {}).get("best_step") for step in steps[:count])
+        unwanted = set(steps) - {*steps[:count], *best, *others}
         try:
-            # A half-removed one must not look like a checkpoint.
-            _for_each(lambda step: self.path(step).rename(self.unfinished_path(step)), unwanted)
+            _for_each(self._retire, unwanted)
         finally:
             self.remove_unfinished()
 

@@ -3,10 +3,9 @@
 import json
 import math
 import os
-import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
@@ -20,26 +19,13 @@ from polyenc_core.errors import UserError, first_line, reading, writing
 from polyenc_core.retries import retrying
 from polyenc_core.settings import differences, refuse_changes
 from polyenc_core.storage import Json, check_target, remove, write_text
+from polyenc_core.written_files import describe_files, files_in, keep, unchanged
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.recipes import GIVEN, Values
+from pretrain.engine.saving import run_files
 from pretrain.engine.saving.checkpoints import Checkpoints
 from shards.formats import RUN
 
-# All that a run writes, and so all that --overwrite removes.
-OWN_NAMES = (
-    "model",
-    "checkpoints",
-    "tensorboard",
-    "traces",
-    "metrics.jsonl",
-    "validation.jsonl",
-    "valid.jsonl",
-    "valid-scores.npz",
-    "report.json",
-    "config.yaml",
-    "blueprint",
-    "cache",
-)
 # These are stored with the keys that define the result, but only decide where it ends, so they may change.
 _ENDING_KEYS = ("patience",)
 _BRANCH_INSTEAD = " To continue from a checkpoint with the change, give this run as --from, and a new --out."
@@ -140,6 +126,21 @@ class RunFolder:
     def update(self, **changes: Any) -> None:
         RUN.write(self.path, {**self.description(), **changes})
 
+    @contextmanager
+    def recording(self, path: Path) -> Iterator[None]:
+        """Around the writing of a file or a new folder, which joins the run's record. A user's file there is kept."""
+        name = path.relative_to(self.path).as_posix()
+        with writing(path):
+            record = retrying(partial(run_files.recorded_files, self.path))
+            if (files := self.description().get("files")) is None:
+                files = describe_files(self.path, sorted(unchanged(self.path, record)))
+            if path.is_file() and not (name in record and retrying(partial(record[name].matches, path))):
+                keep(path)
+        yield
+        with reading(path):
+            names = [f"{name}/{inside}" for inside in files_in(path)] if path.is_dir() else [name] * path.exists()
+            self.update(files=files | retrying(partial(describe_files, self.path, names)))
+
     def last_settings(self) -> Values:
         """Every key, as the last start had it."""
         with reading(self._settings), suppress(FileNotFoundError, yaml.YAMLError):
@@ -178,7 +179,10 @@ class RunFolder:
             refuse_changes(self.path, changed + differences(stored, job.config.defining()), _BRANCH_INSTEAD)
             if earlier["saved_step"] and not self.checkpoints.steps() and not self.is_finished(job):
                 raise self.no_checkpoint("they are gone")
-        elif not RUN.is_at(self.path) and (foreign := [name for name in OWN_NAMES if (self.path / name).exists()]):
+        elif RUN.is_at(self.path):
+            files = (value for key, value in job.config if job.config.trait(key, "flag") == "FILE" and value)
+            run_files.check_replaceable(self.path, map(str, files))
+        elif foreign := [name for name in run_files.RUN_NAMES if (self.path / name).exists()]:
             raise UserError(
                 f"{self.path} is no run, and holds {', '.join(foreign)}, which a run would replace. "
                 "Choose another --out."
@@ -206,34 +210,24 @@ class RunFolder:
 
     def begin(self, job: JobPlan) -> None:
         """Start a new run, with the lease held. Until `confirm`, `undo_begin` can bring back the one before."""
-
-        def set_aside() -> None:
-            remove(self._replaced)
-            self._replaced.mkdir()
-            shutil.copyfile(self.path / RUN.marker, self._replaced / RUN.marker)
-
         with writing(self.path):
             if RUN.is_at(self.path):
-                retrying(set_aside)
-                self.update(discarded=True)  # First, so that a half-moved run is never resumed.
-                retrying(partial(_move_own, self.path, self._replaced))
+                if not self.description().get("discarded"):  # Or else a kill has cut the moving short.
+                    retrying(partial(run_files.discard, self.path, self._replaced))
+                retrying(partial(run_files.move_out, self.path, self._replaced))
         start = {"kind": job.kind, "inputs": job.inputs, "settings": job.config.defining(), "given": job.given}
         branch = {"lineage": job.lineage, "inheritance": job.inheritance} if job.lineage else {}
-        RUN.write(
-            self.path, {**start, **branch, "started_by": _slurm_job(), "saved_step": None, "micro_batch_tokens": {}}
-        )
+        empty: Json = {"saved_step": None, "micro_batch_tokens": {}, "files": {}}
+        RUN.write(self.path, {**start, **branch, "started_by": _slurm_job(), **empty})
         self._overwrite, self.is_unconfirmed = False, True
 
     def undo_begin(self) -> None:
         had_run = (self._replaced / RUN.marker).exists()
         if had_run:
             self.update(discarded=True)
-        for name in OWN_NAMES:
-            remove(self.path / name)
+        run_files.remove_new(self.path)
         if had_run:
-            _move_own(self._replaced, self.path)
-            (self._replaced / RUN.marker).replace(self.path / RUN.marker)
-            self._replaced.rmdir()
+            run_files.move_back(self.path, self._replaced)
         else:
             (self.path / RUN.marker).unlink()
 
@@ -241,10 +235,12 @@ class RunFolder:
         """Record a start that nothing can refuse any more."""
         self.is_unconfirmed = False
         with suppress(OSError):  # They only take room, and the next start tries again.
-            for leftover in (self._replaced, *self.path.glob(".*.[0-9]*.partial")):
+            run_files.discard(self.path, self._replaced)
+            for leftover in self.path.glob(".*.[0-9]*.partial"):
                 remove(leftover)
             self.checkpoints.remove_unfinished()
-        write_text(self._settings, settings_text(job.config))
+        with self.recording(self._settings):
+            write_text(self._settings, settings_text(job.config))
         before, ending = self.description(), _ending(job)
         self.update(
             id=before.get("id") or uuid.uuid4().hex,
@@ -275,12 +271,6 @@ class RunFolder:
             )
         except (OSError, UserError) as error:
             warn(f"Cannot remove an old checkpoint ({first_line(error)}). The next save tries again.")
-
-
-def _move_own(source: Path, target: Path) -> None:
-    for name in OWN_NAMES:
-        with suppress(FileNotFoundError):
-            (source / name).rename(target / name)
 
 
 def read_log(path: Path) -> Iterator[Json]:
