@@ -183,7 +183,7 @@ class Index:
         return self.records.equals(records) and approximate == (self._clusters is not None)
 
     def texts(self) -> list[str]:
-        return [self.record(row).text for row in range(len(self))]
+        return self.records.texts()
 
     def record(self, row: int) -> Record:
         try:

@@ -37,8 +37,18 @@ def _redacted(options: RowOptions, name: str) -> str:
 
 
 def _field(cell: object, options: RowOptions) -> str:
-    text = orjson.dumps(cell, default=str).decode() if isinstance(cell, list | dict) else cell_text(cell, "a field")
-    return _stored(text, options)
+    """In JSON a line break becomes \\n, which would hide the word after it from a pattern. So items go first."""
+
+    def items_stored(value: object) -> object:
+        if isinstance(value, dict):
+            return {_stored(str(key), options): items_stored(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(items_stored, value))
+        return _stored(value, options) if isinstance(value, str) else value
+
+    if isinstance(cell, list | dict):
+        cell = orjson.dumps(items_stored(cell), default=str).decode()
+    return _stored(cell_text(cell, "a field"), options)
 
 
 class _Collector:
@@ -175,7 +185,8 @@ def pool_options(options: TaskOptions) -> Iterator[RowOptions]:
         if "--columns" not in str(error):
             raise
         raise UserError(
-            f"{error} Here those flags describe the task file, so call the pool's column `text` instead."
+            f"{error} Here those flags describe the task file, so give the pool one column called `text`, "
+            "or two called `question` and `answer`."
         ) from None
 
 

@@ -93,7 +93,7 @@ def build_app(
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with live.watching(config.reload_seconds), text_thread:
+        with live.watching(config.reload_seconds):
             async with batcher.running():
                 yield
 

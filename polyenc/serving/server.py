@@ -1,5 +1,6 @@
 """Running the app under uvicorn until a signal stops it."""
 
+import asyncio
 import gc
 import logging
 import signal
@@ -24,6 +25,12 @@ def _without_client_text(paths: set[str], record: logging.LogRecord) -> bool:
     return True
 
 
+async def _serve(server: uvicorn.Server, app: FastAPI, listener: socket.socket) -> None:
+    # After a second Ctrl-C, uvicorn would cancel the lifespan with a traceback instead of ending it.
+    async with app.router.lifespan_context(app):
+        await server.serve([listener])
+
+
 def run_until_stopped(app: FastAPI, listener: socket.socket, stop_seconds: int, verbose: bool) -> None:
     if verbose:
         logging.basicConfig(level=logging.INFO, format="%(message)s")
@@ -31,7 +38,13 @@ def run_until_stopped(app: FastAPI, listener: socket.socket, stop_seconds: int, 
         logging.getLogger("uvicorn.access").addFilter(partial(_without_client_text, paths))
     # h11 limits the size of the headers, whichever other parsers are installed.
     config = uvicorn.Config(
-        app, http="h11", ws="none", log_config=None, access_log=verbose, timeout_graceful_shutdown=stop_seconds
+        app,
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=verbose,
+        timeout_graceful_shutdown=stop_seconds,
     )
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has stopped. With these handlers, the exit code is then 0.
@@ -39,5 +52,5 @@ def run_until_stopped(app: FastAPI, listener: socket.socket, stop_seconds: int, 
         signal.signal(number, server.handle_exit)
     gc.freeze()  # A full collection would otherwise walk the libraries' million objects, while requests wait.
     say(url_of(listener))
-    server.run([listener])
+    asyncio.run(_serve(server, app, listener))
     log("Stopped.")

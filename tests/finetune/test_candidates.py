@@ -89,6 +89,8 @@ def test_redaction_covers_ids_and_keeps_them_apart(ranker, table, tmp_path):
     assert b"private" not in stored_bytes(ranker.index(candidates), tmp_path / "index")
     assert len(ranker.rank("q", candidates)) == 4
     assert list(read_candidates([{"id": 4242, "text": "a"}, {"id": 7, "text": "b"}], redact=[r"\d{4}"])) == ["#0", 7]
+    nested = read_candidates([{"text": "a", "by": {"to": ["dear\nAnn"]}}], redact=[r"\bAnn"], fields="by")
+    assert ranker.rank("q", nested)[0].fields == {"by": '{"to":["dear"]}'}
 
 
 def test_each_id_is_a_result_with_the_fields_of_its_row(ranker, table):
@@ -168,10 +170,11 @@ def test_a_document_is_indexed_whole_under_its_id(table):
     assert read_candidates(path)["c"] == '["x", "y"]'
 
 
-def test_an_open_index_and_model_outlast_writes_into_their_files(tmp_path, monkeypatch):
+@pytest.mark.parametrize("model", ["faq/model", "onnx"])
+def test_an_open_index_and_model_outlast_writes_into_their_files(tmp_path, monkeypatch, model):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    folders = [Path(shutil.copytree(FIXTURES / name, tmp_path / name)) for name in ("faq/model", "faq-index")]
+    folders = [Path(shutil.copytree(FIXTURES / name, tmp_path / name)) for name in (model, "faq-index")]
     ranker, index = Ranker.load(folders[0]), Index.open(folders[1])
     before = everything(ranker, index)
     for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):

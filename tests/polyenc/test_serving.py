@@ -314,7 +314,7 @@ def test_the_index_reloads_under_load_and_a_bad_one_is_left_alone(trained, ranke
 
 
 def test_a_slow_pattern_or_sender_stalls_neither_health_nor_a_stop(trained, index, tmp_path):
-    flags = ("--redact", r"\w*\w*\w*\d\d", "--set", "body_seconds=2", "--set", "stop_seconds=1")
+    flags = ("--redact", r"\w*\w*\w*\d\d", "--set", "body_seconds=2")
     with serving(tmp_path, trained("poly"), "--index", index, *flags) as server:
         slow, stalled = server.send({"context": "a" * 200_000}), server.send(b"{", **{"Content-Length": "99"})
         for _ in range(3):
@@ -324,6 +324,8 @@ def test_a_slow_pattern_or_sender_stalls_neither_health_nor_a_stop(trained, inde
         stalled = server.send(b"{", **{"Content-Length": "99"})
         server.health()
         server.child.process.terminate()
+        time.sleep(0.3)
+        os.kill(server.child.pid, signal.SIGINT)  # It does not wait any longer.
         assert answer_on(stalled)[0] in (503, 408)
         ended = server.child.wait()
     assert ended.code == 0 and "Traceback" not in ended.err
