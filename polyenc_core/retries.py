@@ -1,5 +1,6 @@
 """Trying again after a fault of storage or the network that may pass."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -11,6 +12,8 @@ T = TypeVar("T")
 # About a minute in all. A longer outage is for the scheduler, which can give the nodes to another job meanwhile.
 PAUSES: Sequence[float] = (0.1, 0.5, 2, 5, 15, 30)
 _QUIET_BELOW_SECONDS = 2
+# A main thread that retries is slow, but does not hang. Whatever watches for hangs reads this.
+main_thread_retries = 0
 
 
 def retrying(action: Callable[[], T], pauses: Sequence[float] | None = None) -> T:
@@ -18,6 +21,7 @@ def retrying(action: Callable[[], T], pauses: Sequence[float] | None = None) -> 
 
     After the last pause the fault is raised as a `TransientError`, which no enclosing call tries again.
     """
+    global main_thread_retries
     remaining = list(PAUSES if pauses is None else pauses)
     while True:
         try:
@@ -28,6 +32,7 @@ def retrying(action: Callable[[], T], pauses: Sequence[float] | None = None) -> 
             if fault.was_retried or not remaining:
                 fault.was_retried = True
                 raise fault from None
+        main_thread_retries += threading.current_thread() is threading.main_thread()
         pause = remaining.pop(0)
         if pause >= _QUIET_BELOW_SECONDS:
             warn(f"{fault.problem}; trying again in {pause:g} s.")

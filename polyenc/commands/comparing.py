@@ -1,18 +1,40 @@
 """`polyenc inspect RUN RUN...`: runs side by side."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from finetune.config import FinetuneConfig
-from polyenc_core.console import show_table
+from polyenc_core.console import format_duration, show_table
 from polyenc_core.storage import Json
 from pretrain.config import PretrainConfig
 from pretrain.engine.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder, stored_settings
+from pretrain.engine.watching.goodput import goodput
 
 _TRAINING_ROWS = ("loss", "tokens", "hours", "tokens_per_second")
 _ABSENT = "-"
+
+
+def describe_with_goodput(run: RunFolder, verify: bool) -> Json:
+    description = describe_run(run, verify)
+    loses_steps = description["state"] in ("stopped", "diverged")
+    kept_step = (description["diverged"] or {}).get("from_step", description["resume_step"] or 0)
+    return {**description, "goodput": goodput(run, kept_step if loses_steps else math.inf)}
+
+
+def goodput_rows(found: Json | None) -> Json:
+    if found is None:
+        return {}
+    shares = {phase.replace("_", " "): f"{share:.1%}" for phase, share in found["shares"].items()}
+    since = f", since step {found['since_step']:,}" if found["since_step"] else ""
+    allocated = f"{format_duration(found['hours'] * 3600)} in {found['starts']:,} start{'s' * (found['starts'] > 1)}"
+    return {
+        "allocated time": allocated + since,
+        "goodput": shares.pop("training"),
+        **{f"time for {phase.replace('start up', 'start-up')}": share for phase, share in shares.items()},
+    }
 
 
 def _settings(run: RunFolder) -> Json:
@@ -34,7 +56,7 @@ def compare_runs(paths: Sequence[Path], verify: bool) -> Json:
     settings = _rows([_settings(run) for run in runs])
     return {
         "type": "runs",
-        "runs": [{"path": str(run.path), **describe_run(run, verify)} for run in runs],
+        "runs": [{"path": str(run.path), **describe_with_goodput(run, verify)} for run in runs],
         "differences": {key: values for key, values in settings.items() if any(value != values[0] for value in values)},
     }
 
@@ -48,6 +70,7 @@ def _results(run: Json) -> Json:
         "branched from": parent and f"{Path(parent['run']).name}, step {parent['step']:,}",
         **{name: metrics.get(name) for name in _TRAINING_ROWS},
         **{f"held-out {name}": value for name, value in (run["last_validation"] or {}).items()},
+        **goodput_rows(run["goodput"]),
     }
 
 

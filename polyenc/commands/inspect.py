@@ -7,14 +7,13 @@ from pathlib import Path
 
 from finetune.formats import INDEX, ONNX, RANKER, SENTENCE_TRANSFORMERS
 from polyenc.cli import Command
-from polyenc.commands.comparing import compare_runs, show_comparison
+from polyenc.commands.comparing import compare_runs, describe_with_goodput, goodput_rows, show_comparison
 from polyenc.commands.inspect_input import describe_input
 from polyenc.flags import add_settings, given_settings
 from polyenc_core.console import say, show_table
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from polyenc_core.urls import is_url, redact
-from pretrain.engine.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.formats import CHECKPOINT, ENCODER
 from pretrain.model.model_files import read_model_config
@@ -73,7 +72,7 @@ def _describe(path: Path, given: Json, verify: bool) -> Json:
     if not path.is_dir() or parts_of(path) or is_saved_dataset(path):
         return describe_input(path, given)
     if (path / RUN.marker).exists():
-        return describe_run(RunFolder(path), verify)
+        return describe_with_goodput(RunFolder(path), verify)
     if (path / INDEX.marker).exists():
         return _describe_index(path, verify)
     if TOKENIZER.is_at(path):
@@ -148,7 +147,8 @@ def _inspect(name: str, args: argparse.Namespace) -> None:
         show_counts(shard_set)
         show_contents(shard_set)
     else:
-        show_table(_rows(description))
+        goodput = goodput_rows(description.pop("goodput", None))
+        show_table(_rows({**description, **goodput}))
     if args.verify and description["type"] in ("shards", "ranker", "index"):
         say("All checksums match.")
 

@@ -79,7 +79,13 @@ class TrainingConfig(Settings):
         "auto", "Compile the layers: true or false.", auto="true on a GPU below ZeRO stage 3", runtime=True
     )
     cpu_kernels: bool = setting(True, "On a CPU, use quicker attention, dropout and linear layers.", runtime=True)
-    timeout_minutes: float = setting(30, "End the job if a rank waits this long for another.", gt=0, runtime=True)
+    timeout_minutes: float | None = setting(
+        None,
+        "End the job if a rank waits this long for another. No hang ends it sooner.",
+        auto="3 to 30, by the measured steps, saves and validations",
+        gt=0,
+        runtime=True,
+    )
 
     @field_validator("report_to")
     @classmethod

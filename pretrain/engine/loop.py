@@ -31,6 +31,7 @@ from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
 from pretrain.engine.training_state import TrainingState
 from pretrain.engine.watching.profiler import Profiler
+from pretrain.engine.watching.start_watch import StartWatch
 from pretrain.engine.zero.config import ZeroConfig
 from pretrain.engine.zero.engine import Engine, zero_config_on
 from pretrain.engine.zero.gradient_order import confirm_one_order
@@ -49,8 +50,16 @@ class _Agreement(NamedTuple):
 
 class _Loop:
     def __init__(
-        self, job: Job, run: RunFolder, task: Task, ranks: Ranks, zero: ZeroConfig, lease: Lease | None
+        self,
+        job: Job,
+        run: RunFolder,
+        task: Task,
+        ranks: Ranks,
+        zero: ZeroConfig,
+        lease: Lease | None,
+        watch: StartWatch,
     ) -> None:
+        self.start_watch, self.phases = watch, watch.phases
         self.job, self.config, self.run, self.task, self.ranks, self.lease = job, job.config, run, task, ranks, lease
         self.saved_step, damaged = state.newest_whole(run, ranks)
         if self.saved_step is not None:
@@ -63,7 +72,8 @@ class _Loop:
         if (step := self.saved_step) is not None:
             self.progress = state.restore(self.engine, run.checkpoints, step)
             ranks.on_first(partial(state.fall_back, run, step, damaged))
-        ranks.on_first(partial(run.confirm, job, saved_step=step, micro_batch_tokens=fitted, fast_paths=fast_paths))
+        facts = {"saved_step": step, "micro_batch_tokens": fitted, "fast_paths": fast_paths, "hosts": ranks.hosts}
+        ranks.on_first(partial(run.confirm, job, **facts))
         if ranks.on_first(lambda: run.description().get("extended_at")) == self.progress.step and self.stopped_early:
             self.progress.validations_since_best = 0
         if len(ranks.on_first(run.checkpoints.steps)) == 1:  # A job that stopped in good health has kept no other.
@@ -71,6 +81,7 @@ class _Loop:
         # Whether an older checkpoint may be waiting until the loss shows that the newest is healthy.
         self.has_spare_checkpoint = step is not None
         self.monitor = Monitor(run, job, self.engine, self.progress, task.measures)
+        watch.begin_log(self.progress)
         self.saved_at = time.monotonic()
         self.clock_start = self.saved_at - self.progress.seconds
 
@@ -100,14 +111,13 @@ class _Loop:
             profiler.between_steps(progress.step)
             has_stepped = progress.step > first_step
             logs = has_stepped and (progress.step % config.log_steps == 0 or self.is_finished)
-            batch = None
-            if not self.is_finished:
-                with self.monitor.waiting_for_data():
-                    batch = next(batches)
+            with self.phases.during("storage"), self.monitor.waiting_for_data():
+                batch = None if self.is_finished else next(batches)
             agreed = self.agree(batch, logs)
             if logs:
-                self.monitor.log_step(lr, agreed.log_numbers)
-                self.drop_spare_checkpoint()
+                with self.phases.during("storage"):
+                    self.monitor.log_step(lr, agreed.log_numbers)
+                    self.drop_spare_checkpoint()
             is_due = any(every and progress.step % every == 0 for every in (config.save_steps, config.keep_every))
             is_overdue = agreed.unsaved_seconds >= config.save_minutes * 60
             is_last = self.is_finished or bool(agreed.stop) or agreed.load_failed
@@ -121,6 +131,7 @@ class _Loop:
                 return 0 if self.is_finished else agreed.stop
 
             progress.step, progress.seconds = progress.step + 1, agreed.seconds
+            self.phases.begin_step()
             engine.step_number = progress.step
             lr = progress.learning_rate(self.job.total_steps, config)
             work = self.task.accumulate(engine, batch, agreed.counts)
@@ -136,7 +147,8 @@ class _Loop:
         """
         load_failed, now = isinstance(batch, UserError), time.monotonic()
         own_counts = [] if batch is None or load_failed else self.task.count(batch, self.engine.micro_batch_tokens)
-        is_replaced = self.lease is not None and self.lease.seems_lost()
+        with self.phases.during("storage"):
+            is_replaced = self.lease is not None and self.lease.seems_lost()
         parts: list[list[float]] = [
             [stopping.received(), load_failed, is_replaced, now - self.saved_at, now - self.clock_start],
             [self.engine.gradient_order.take_digest()],
@@ -160,12 +172,13 @@ class _Loop:
         """Whether this is the best model so far."""
         started = time.perf_counter()
         try:
-            with self.engine.whole_model() as module:
+            with self.phases.during("validation"), self.engine.whole_model() as module:
                 validation = self.task.validate(module, self.engine.micro_batch_tokens)
         except NotFinite:
             raise Diverged(f"The held-out scores are not finite by step {self.progress.step:,}") from None
-        self.ranks.on_first(self.confirm_lease)
-        self.monitor.log_validation(validation, time.perf_counter() - started)
+        with self.phases.during("storage"):
+            self.ranks.on_first(self.confirm_lease)
+            self.monitor.log_validation(validation, time.perf_counter() - started)
         if self.progress.step == 0:
             return False
         # The extra validation at the end must not move the schedule of a run that is later made longer.
@@ -177,9 +190,11 @@ class _Loop:
         progress, is_new = self.progress, self.progress.step not in (0, self.saved_step)
         if is_new:
             self.monitor.sum_over_ranks()
-            self.monitor.flush()
-            self.drop_spare_checkpoint()
-            state.save(self.engine, progress, self.run, self.lease, self.config)
+            with self.phases.during("saving"):
+                self.start_watch.log_time()  # The training so far is what this checkpoint keeps.
+                self.monitor.flush()
+                self.drop_spare_checkpoint()
+                state.save(self.engine, progress, self.run, self.lease, self.config)
             self.saved_step, self.has_spare_checkpoint = progress.step, True
         if is_new or is_last:
             self.prune(progress.watch.trusted_step if is_last else progress.watch.healthy_step)
@@ -195,7 +210,8 @@ class _Loop:
             self.confirm_lease()
             self.run.prune(self.config, healthy_step)
 
-        self.ranks.on_first(prune_as_holder)
+        with self.phases.during("storage", counted_as="saving"):
+            self.ranks.on_first(prune_as_holder)
 
     def end_as_diverged(self, error: Diverged) -> None:
         try:
@@ -258,11 +274,12 @@ def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
     else:
         reuse_freed_memory()
     with opened(job, run, ranks) as lease, ExitStack() as stack:
+        watch = StartWatch(run, ranks, config, stack)
         task = _build_task(job, run, ranks)
         # DeepSpeed asks for full collections, each of which would walk the libraries' million objects.
         gc.freeze()
         stack.callback(gc.unfreeze)
-        loop = _Loop(job, run, task, ranks, zero, lease)
+        loop = _Loop(job, run, task, ranks, zero, lease, watch)
         stack.push(lambda _, error, __: loop.monitor.close(has_failed=error is not None))
         if ranks.is_first:
             for note in zero.notes:
@@ -284,6 +301,8 @@ def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
                 stop = loop.train(batches, bar, profiler)
             except Diverged as error:
                 loop.end_as_diverged(error)
+            finally:
+                watch.phases.enter("finishing")
         if not stop:
             ranks.on_first(loop.finish)
             return 0

@@ -10,6 +10,7 @@ from polyenc_core.errors import RunFailed, UserError, first_line, writing
 from polyenc_core.retries import retrying
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
+from pretrain.engine.cluster.phases import DEFAULT_TIMEOUT_MINUTES
 from pretrain.engine.cluster.placement import ALONE, Placement, count_gpus, find_placement, use_local_caches
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
@@ -82,7 +83,7 @@ def _be_a_rank(placement: Placement, config: TrainingConfig, plan: Callable[[], 
     from pretrain.engine.loop import train
 
     try:
-        with Ranks.join(placement, config.timeout_minutes, run.how_to_resume) as ranks:
+        with Ranks.join(placement, config.timeout_minutes or DEFAULT_TIMEOUT_MINUTES, run.how_to_resume) as ranks:
             job = ranks.on_first(plan)
             if job is not None and ranks.is_first:
                 warn_of_waste(job, ranks.size, on_gpu=ranks.device.type == "cuda")

@@ -1,6 +1,7 @@
 """Signals, kills and dead ranks, on real processes and under each launcher."""
 
 import os
+import pickle
 import random
 import signal
 import socket
@@ -170,6 +171,9 @@ def test_a_stuck_rank_is_named_and_ends_the_job_after_the_time_limit(tmp_path, c
         ended = wait_for_all(children, TIME_LIMIT / 2)
     for rank in ended:
         assert rank.code == 1 and f"gave up waiting for rank 1 on {socket.gethostname()} to catch up" in rank.err
+    ahead, stuck = (pickle.loads((tmp_path / f"traces/start-1/rank_{rank}").read_bytes())["entries"] for rank in (0, 1))
+    assert len(ahead) > len(stuck) > 0
+    assert "short_of_time" in (tmp_path / "traces/start-1/stack_1.txt").read_text()
 
 
 def test_one_job_writes_a_run_and_a_dead_one_does_not_block_its_successor(tmp_path, command):

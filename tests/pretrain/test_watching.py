@@ -1,17 +1,23 @@
-"""Experiment trackers, with their real clients, offline and without telemetry; and the profiler."""
+"""Experiment trackers, with their real clients, offline and without telemetry; the profiler, goodput and slow ranks."""
 
 import json
+import os
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
 from polyenc_core.errors import UserError
 from pretrain.engine import trackers
+from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.trackers import TrackedRun, Tracker
+from pretrain.engine.watching import stragglers
+from pretrain.engine.watching.goodput import goodput
+from tests.corpora import write_lines
 from tests.pretrain.runs import logged
-from tests.processes import on_ranks, polyenc
+from tests.processes import on_ranks, polyenc, started, wait_for_all
 
 
 def offline(folder):
@@ -112,7 +118,7 @@ def test_a_tracker_that_fails_or_hangs_costs_no_step_and_catches_up(monkeypatch,
 
 
 def traced_steps(run):
-    (trace,) = (run / "traces").iterdir()
+    (trace,) = (run / "traces").glob("*.json")
     names = {event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"]}
     assert any("backward" in name.lower() for name in names)
     return trace.name, sorted(name for name in names if name.startswith("ProfilerStep"))
@@ -122,3 +128,86 @@ def traced_steps(run):
 def test_the_profiler_traces_steps_after_the_first_few(tmp_path, command):
     polyenc(*command(tmp_path, 6, micro_batch_tokens=1000), "--profile-steps", 2)
     assert traced_steps(tmp_path) == ("steps-4-5.pt.trace.json", ["ProfilerStep#4", "ProfilerStep#5"])
+
+
+def test_goodput_counts_repeated_steps_as_lost_and_weighs_each_start_by_its_ranks(tmp_path):
+    def start(number, ranks, *lines):
+        (folder := tmp_path / f"traces/start-{number}").mkdir(parents=True)
+        names = ("start_up", "training", "saving")
+        rows = ({"step": step, "ranks": ranks, "seconds": dict(zip(names, rest, strict=True))} for step, *rest in lines)
+        write_lines(folder / "time.jsonl", rows)
+
+    start(1, 2, (0, 10, 0, 0), (100, 10, 100, 0), (200, 10, 200, 5), (230, 10, 230, 10))
+    start(2, 2, (200, 10, 0, 0), (240, 10, 40, 0))
+    start(10, 4, (100, 20, 0, 0), (300, 20, 100, 0), (400, 20, 150, 5))  # The checkpoint of step 200 was damaged.
+    shares = {"start_up": 120 / 1300, "training": 800 / 1300, "saving": 40 / 1300, "lost_steps": 340 / 1300}
+    expected = {"since_step": 0, "starts": 3, "hours": 475 / 3600, "shares": pytest.approx(shares)}
+    assert goodput(RunFolder(tmp_path)) == expected
+    assert goodput(RunFolder(tmp_path), kept_step=300)["shares"]["lost_steps"] == pytest.approx(540 / 1300)
+
+
+def _with_slow_steps(*argv):
+    from polyenc.cli import main
+    from pretrain.engine.zero.engine import Engine
+
+    step = Engine.step
+    Engine.step = lambda *args: time.sleep(0.5) or step(*args)
+    return main([str(word) for word in argv])
+
+
+def test_inspect_accounts_for_the_whole_time_of_each_start(tmp_path, command):
+    def inspected():
+        found = json.loads(polyenc("inspect", tmp_path, "--json").out)["goodput"]
+        return found, {phase: share * found["hours"] * 3600 for phase, share in found["shares"].items()}
+
+    began = time.time() - 100
+    on_ranks(1, _with_slow_steps, *command(tmp_path, 4, save_steps=2), env={"POLYENC_STARTED_AT": str(began)})
+    elapsed, (_, first) = time.time() - began, inspected()
+    assert 100 < first["start_up"] < sum(first.values()) < elapsed
+    assert first["training"] >= 2 and first["lost_steps"] == 0 and min(first["saving"], first["validation"]) > 0
+
+    shutil.rmtree(tmp_path / "checkpoints/step-4")
+    polyenc(*command(tmp_path, 5))
+    found, both = inspected()
+    assert found["starts"] == 2 and 1 <= both["lost_steps"] <= first["training"] - 1
+    rows = [" ".join(line.split()) for line in polyenc("inspect", tmp_path).out.splitlines()]
+    assert f"goodput {found['shares']['training']:.1%}" in rows
+    assert f"time for lost steps {found['shares']['lost_steps']:.1%}" in rows
+
+
+@pytest.mark.parametrize(
+    ("hosts", "lines", "warning"),
+    [
+        ("aabb", [(2, 1.6), (3, 1.6)] * 9, "Rank 2 on b takes 2.0 times as long"),
+        ("aa", [(1, 1.2)] * 9, "Rank 1 on a takes 1.5 times as long"),
+        ("aa", [(0, 1.2), (1, 1.2)] * 9, None),
+        ("aabb", [*[(2, 1.6)] * 4, (2, 1.1)] * 3, None),
+        ("a", [(0, 1.0)] * 9, None),
+    ],
+)
+def test_only_a_rank_or_a_host_that_stays_slow_gets_one_warning(hosts, lines, warning, monkeypatch, capsys):
+    for seconds, expected in ((300, None), (0, warning)):
+        monkeypatch.setattr(stragglers, "SLOW_SECONDS", seconds)
+        watch = stragglers.StragglerWatch(hosts)
+        for line in lines:
+            watch.note(*line)
+        err = capsys.readouterr().err
+        assert err.count("warning") == bool(expected) and (expected or "") in err
+
+
+def _slow_on_rank_1(*argv):
+    from polyenc.cli import main
+    from pretrain.task import PretrainTask
+
+    stragglers.SLOW_SECONDS, load = 0, PretrainTask.load
+    if os.environ["RANK"] == "1":
+        os.environ["SLURMD_NODENAME"] = "tired"
+        PretrainTask.load = lambda *args: time.sleep(0.5) or load(*args)
+    return main([str(word) for word in argv])
+
+
+@pytest.mark.slow
+def test_a_run_names_the_host_of_its_slow_rank(tmp_path, command):
+    with started(_slow_on_rank_1, *command(tmp_path, 8), ranks=2) as children:
+        first, _ = wait_for_all(children)
+    assert first.value == 0 and "warning: Rank 1 on tired takes" in first.err

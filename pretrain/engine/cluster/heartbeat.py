@@ -1,4 +1,4 @@
-"""Finding out which rank the others are waiting for, and ending the job when it does not come.
+"""Finding out which rank or phase the job is waiting for, and ending the job when the wait is too long.
 
 A rank that waits is blocked inside gloo or a CUDA sync, so two threads do this. One exchanges heartbeats through the
 store, and blocks if rank 0's host is lost. The other only reads what has arrived, reports, and ends the process.
@@ -6,8 +6,10 @@ Rank 0 watches all ranks and shares what it finds; the others watch only rank 0.
 """
 
 import atexit
+import faulthandler
 import itertools
 import json
+import math
 import os
 import signal
 import sys
@@ -16,22 +18,33 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from polyenc_core import retries
 from polyenc_core.console import format_duration, log, write
 from polyenc_core.errors import EXIT_FAILED, EXIT_UNFINISHED
-from pretrain.engine.cluster import stopping
+from pretrain.engine.cluster import flight_recorder, stopping
 from pretrain.engine.cluster.network import NETWORK_ADVICE
+from pretrain.engine.cluster.phases import Phases, Status
 from pretrain.engine.cluster.placement import Placement, host_name
+from pretrain.engine.cluster.suspects import name_suspects
 
 # A wait is reported after this many seconds: for a rank that has not started, has no heartbeat, or is behind.
 ABSENT_SECONDS, SILENT_SECONDS, BEHIND_SECONDS = 3, 15, 60
 # Once a collective has failed, a rank that misses this many heartbeats is the cause.
 _MISSED_BEATS = 4
+_EXIT_SECONDS = 30
 _SHOW_CURSOR = "\x1b[?25h"
+
+
+class Finding(NamedTuple):
+    waiting_for: str = ""
+    gives_up: bool = False
+    suspects: Sequence[str] = ()  # The hosts that are to blame.
 
 
 class Beat(NamedTuple):
@@ -40,10 +53,15 @@ class Beat(NamedTuple):
     collectives: int  # How many it has begun. Of ranks that wait for each other, the one with fewest is the cause.
     is_waiting: bool
     has_failed: bool
+    # Its `Status`.
+    changes: int
+    phase: str
+    timeout: float | None
     # Rank 0's findings, for the others.
     all_arrived: bool
     waiting_for: str
     gives_up: bool
+    suspects: Sequence[str]
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -53,11 +71,17 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listed}"
 
 
-def _name_with_hosts(ranks: Sequence[int], beats: dict[int, Beat]) -> str:
+def _name_with_hosts(ranks: Sequence[int], beats: dict[int, Beat]) -> tuple[str, list[str]]:
     by_host = defaultdict(list)
     for rank in ranks:
         by_host[beats[rank].host].append(rank)
-    return " and ".join(f"{name_ranks(own)} on {host}" for host, own in by_host.items())
+    return " and ".join(f"{name_ranks(local)} on {host}" for host, local in by_host.items()), list(by_host)
+
+
+def _judge(seconds: float, report_after: float, timeout: float, waiting_for: str, hosts: Sequence[str] = ()) -> Finding:
+    if seconds >= timeout:
+        return Finding(f"{waiting_for} The time limit is {format_duration(timeout)}.", True, hosts)
+    return Finding(waiting_for, False, hosts) if seconds >= min(report_after, timeout / 2) else Finding()
 
 
 class Heartbeat:
@@ -72,15 +96,19 @@ class Heartbeat:
         self._threads: list[threading.Thread] = []
         # Written by the main thread.
         self._host_collectives, self._is_waiting, self._is_alone, self._has_failed = 0, False, False, False
+        self.phases: Phases | None = None
+        self.dump_folder: Path | None = None
         # Written by `_exchange`.
         self._beats: dict[int, Beat] = {}
         self._connect_error = ""
         # Written by `_watch`. Its clock counts its own turns, so that suspending the whole job is no timeout.
-        self._clock, self._finding = 0.0, ("", False)
+        self._clock, self._finding = 0.0, Finding()
         self._first_seen: Beat | None = None
         self._changes: dict[object, tuple[object, float]] = {}
 
     def start(self, connect: Callable[[], Store], meeting_point: str) -> None:
+        if self._threads:
+            return
         self._threads = [
             threading.Thread(target=self._exchange, args=[connect], daemon=True),
             threading.Thread(target=self._watch, args=[meeting_point, stopping.signal_log()], daemon=True),
@@ -122,6 +150,10 @@ class Heartbeat:
         world: Any = dist.group.WORLD  # gloo and NCCL count collectives as they are queued, so this never waits.
         return self._host_collectives + (0 if world is None else world._get_sequence_number_for_group())
 
+    def _status(self) -> Status:
+        status = self.phases.status if self.phases else Status()
+        return status._replace(changes=status.changes + retries.main_thread_retries)
+
     def _exchange(self, connect: Callable[[], Store]) -> None:
         store, arrived, pause = None, set[int](), 0.01
         # Without the store no more heartbeats arrive, and `_watch` reports that.
@@ -137,9 +169,9 @@ class Heartbeat:
                     beats = (Beat(*json.loads(value)) for value in values)
                     self._beats = dict(zip(sorted(arrived), beats, strict=True))
                     complete = len(arrived) == self._placement.size or (0 in arrived and self._beats[0].all_arrived)
-                    state = self._collectives(), self._is_waiting, self._has_failed
-                    own = Beat(number, host_name(), *state, complete, *self._finding)
-                    store.set(f"beat/{self._placement.rank}", json.dumps(own))
+                    state = self._collectives(), self._is_waiting, self._has_failed, *self._status()
+                    beat = Beat(number, host_name(), *state, complete, *self._finding)
+                    store.set(f"beat/{self._placement.rank}", json.dumps(beat))
                     if complete:
                         self.all_arrived.set()
                 pause = min(self._interval, pause * 1.2)  # Quick at first, since most ranks start together.
@@ -151,15 +183,12 @@ class Heartbeat:
             self._changes[name] = value, self._clock
         return self._clock - self._changes[name][1]
 
-    def _judge(self, seconds: float, report_after: float, waiting_for: str) -> tuple[str, bool]:
-        return (waiting_for if seconds >= min(report_after, self._timeout / 2) else ""), seconds >= self._timeout
-
-    def _find(self, meeting_point: str, idle: float) -> tuple[str, bool]:
+    def _find(self, meeting_point: str, status: Status, idle: float) -> Finding:
         """What this rank has long been waiting for, if anything, and whether to give up."""
         beats, is_first = self._beats, self._placement.rank == 0
         if 0 not in beats:
             absent = f"{'its store' if is_first else 'rank 0'} to answer at {meeting_point}{self._connect_error}."
-            return self._judge(self._clock, ABSENT_SECONDS, f"{absent} Check MASTER_ADDR if this lasts.")
+            return _judge(self._clock, ABSENT_SECONDS, self._timeout, f"{absent} Check MASTER_ADDR if this lasts.")
         self._first_seen = self._first_seen or beats[0]
         if missing := [rank for rank in self._watched if rank not in beats]:
             absent = f"{name_ranks(missing)} of {self._placement.size} to join at {meeting_point}."
@@ -168,45 +197,62 @@ class Heartbeat:
                     " In a shell from `srun --pty`, only this task runs the command. Start all tasks with "
                     "`srun --overlap polyenc ...`, or run alone after `unset SLURM_STEP_NUM_TASKS`."
                 )
-            return self._judge(self._clock, ABSENT_SECONDS, absent)
+            return _judge(self._clock, ABSENT_SECONDS, self._timeout, absent)
 
         # While its own collectives go through, a rank has lost nobody, whatever has become of the store.
         silence = {rank: min(idle, self._unchanged_for(rank, beat)) for rank, beat in beats.items()}
-        if (longest := max(silence.values())) >= _MISSED_BEATS * self._interval:
+        answering = [beats[rank] for rank in beats if silence[rank] < _MISSED_BEATS * self._interval]
+        # The rank whose phase may take longest sets the timeout, since the others may be waiting for it.
+        statuses: list[Status | Beat] = [status, *answering]
+        slowest = max(statuses, key=lambda other: other.timeout or math.inf)
+        phase_timeout = slowest.timeout or math.inf
+        rank_timeout = min(phase_timeout, self._timeout)
+        if len(answering) < len(beats):
+            longest = max(silence.values())
             lost = [rank for rank in beats if silence[rank] > longest / 2 and rank != self._placement.rank]
-            silent = f"{_name_with_hosts(lost, beats)} to answer. A process has died or frozen, or the network is down."
+            names, hosts = _name_with_hosts(lost, beats)
+            silent = f"{names} to answer. A process has died or frozen, or the network is down."
             if self._has_failed or any(beat.has_failed for beat in beats.values()):
-                return silent, True
-            return self._judge(longest, SILENT_SECONDS, silent)
+                return Finding(silent, True, hosts)
+            return _judge(longest, SILENT_SECONDS, rank_timeout, silent, hosts)
         if not is_first:
             # Restarted by torchrun, a rank may first read the last heartbeat of the attempt before.
-            return beats[0].waiting_for, beats[0].gives_up and beats[0] != self._first_seen
+            return Finding(beats[0].waiting_for, beats[0].gives_up and beats[0] != self._first_seen, beats[0].suspects)
 
         fewest, is_alone = min(beat.collectives for beat in beats.values()), self._is_alone
         behind = [rank for rank, beat in beats.items() if beat.collectives == fewest]
         is_held_up = len(behind) < len(beats) or any(beat.is_waiting for beat in beats.values())
-        stalled = self._unchanged_for("slowest", (fewest, is_held_up, is_alone))
+        changes = sum(beat.changes for beat in beats.values())
+        stalled = min(idle, self._unchanged_for("slowest", (fewest, is_held_up, is_alone, changes)))
         if not is_held_up:
-            return "", False
+            hosts = list({beat.host for beat in beats.values()})
+            hung = f"{slowest.phase} to make progress. No rank is behind: a GPU, the network or storage may hang."
+            return _judge(stalled, math.inf, phase_timeout, hung, hosts if len(hosts) == 1 else ())
         if is_alone:
-            working = f"{_name_with_hosts([0], beats)} to finish work that it does alone. This has no time limit."
-            return self._judge(stalled, BEHIND_SECONDS, working)[0], False
+            working = f"{_name_with_hosts([0], beats)[0]} to finish work that it does alone."
+            no_limit = "" if slowest.timeout else " This has no time limit."
+            return _judge(stalled, min(BEHIND_SECONDS, self._timeout / 2), phase_timeout, working + no_limit)
         # A network that fails within a collective may let some ranks finish it. Those left in it are not the cause.
         late = [rank for rank in behind if not beats[rank].is_waiting]
         if not late or len(behind) == len(beats):
-            return self._judge(stalled, SILENT_SECONDS, f"data, though all ranks have sent theirs. {NETWORK_ADVICE}")
+            no_data = f"data, though all ranks have sent theirs. {NETWORK_ADVICE}"
+            return _judge(stalled, SILENT_SECONDS, rank_timeout, no_data)
+        names, hosts = _name_with_hosts(late, beats)
         cause = "A process is alive, but slow or stuck, or the network holds up its gradients."
-        return self._judge(stalled, BEHIND_SECONDS, f"{_name_with_hosts(late, beats)} to catch up. {cause}")
+        return _judge(stalled, BEHIND_SECONDS, rank_timeout, f"{names} to catch up. {cause}", hosts)
 
     def _watch(self, meeting_point: str, signals: Callable[[], list[int]]) -> None:
         reported, reported_at = "", -float(SILENT_SECONDS)
         while not self._stopped.wait(self._interval):
             self._clock += self._interval
-            idle = self._unchanged_for("collectives", self._collectives())
-            self._finding = waiting_for, gives_up = self._find(meeting_point, idle)
+            status, suspected = self._status(), list(self._finding.suspects)
+            idle = self._unchanged_for("progress", (self._collectives(), status.changes))
+            self._finding = waiting_for, gives_up, suspects = self._find(meeting_point, status, idle)
             if gives_up:
-                limit = f" The time limit is {format_duration(self._timeout)}." if idle >= self._timeout / 2 else ""
-                self._exit(EXIT_FAILED, f"error: {self._name} gave up waiting for {waiting_for}{limit}")
+                self._exit(EXIT_FAILED, f"error: {self._name} gave up waiting for {waiting_for}")
+            # Already now, since srun kills the others a minute after one rank has died. Storage may block the write.
+            if list(suspects) != suspected:
+                threading.Thread(target=name_suspects, args=[self._placement.rank, suspects], daemon=True).start()
             # A signal from before this wait has been seen by the loop, which may be saving now.
             number = signals()[-1] if self._unchanged_for("signals", len(signals())) < idle else 0
             if not self.all_arrived.is_set():
@@ -224,10 +270,23 @@ class Heartbeat:
 
     def _exit(self, code: int, message: str) -> None:
         """The main thread may be blocked for good, so nothing unwinds. A run survives that as it does a kill."""
-        with suppress(OSError):
-            log(f"{message} {self.advice}")
-            if sys.stderr.isatty():
-                write(sys.stderr, _SHOW_CURSOR)  # The progress bar has hidden it.
-        if self._placement.rank == 0 and code == EXIT_FAILED:
-            time.sleep(3 * self._interval)  # The others must read the finding while the store lives.
-        os._exit(code)
+        # A hung driver or file system may block the dump, even with the GIL held. This timer needs neither.
+        faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=2)
+        try:
+            with suppress(OSError):
+                log(f"{message} {self.advice}")
+                if sys.stderr.isatty():
+                    write(sys.stderr, _SHOW_CURSOR)  # The progress bar has hidden it.
+            if code == EXIT_FAILED:
+                self._leave_evidence()
+        finally:
+            if self._placement.rank == 0 and code == EXIT_FAILED:
+                time.sleep(3 * self._interval)  # The others must read the finding while the store lives.
+            os._exit(code)
+
+    def _leave_evidence(self) -> None:
+        name_suspects(self._placement.rank, self._finding.suspects)
+        if self.dump_folder:
+            flight_recorder.dump(self.dump_folder, self._placement.rank)
+            if self._placement.local_rank == 0:
+                log(f"Each rank's Python stack and last collectives are in {self.dump_folder}.")

@@ -8,6 +8,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -19,9 +20,12 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from polyenc_core.errors import STARTS_OVER, RunFailed, UserError, explained, first_line
 from polyenc_core.processes import usable_cores
 from pretrain.devices import default_device
+from pretrain.engine.cluster import flight_recorder
 from pretrain.engine.cluster.heartbeat import Heartbeat
 from pretrain.engine.cluster.network import NETWORK_ADVICE, MeetingPoint, choose_gloo_interface
+from pretrain.engine.cluster.phases import Phases
 from pretrain.engine.cluster.placement import Placement, host_name
+from pretrain.engine.cluster.suspects import name_suspects
 
 T = TypeVar("T")
 _EXIT_PAUSE_SECONDS = 0.3
@@ -74,8 +78,8 @@ class Ranks:
         self.is_first = self.rank == 0
         # Flags and counts travel between hosts, so that agreeing on them never waits for a GPU.
         self._host_group, self._heartbeat = host_group, heartbeat
-        hosts = self.gather(socket.gethostname())
-        self.on_this_host = hosts.count(hosts[self.rank])
+        machines, self.hosts = zip(*self.gather((socket.gethostname(), host_name())), strict=True)
+        self.on_this_host = machines.count(machines[self.rank])
 
     @classmethod
     def join(cls, placement: Placement, timeout_minutes: float, advice: str = STARTS_OVER) -> Self:
@@ -89,6 +93,7 @@ class Ranks:
             store, device_types = _meet(placement, device, heartbeat)
             with heartbeat.collective():
                 if not dist.is_initialized():
+                    flight_recorder.turn_on()
                     dist.init_process_group(
                         "nccl" if device_types == {"cuda"} else "gloo",
                         store=store,
@@ -121,6 +126,8 @@ class Ranks:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         try:
+            if isinstance(error, torch.AcceleratorError):
+                name_suspects(self.rank, [host_name()])
             if error is not None and _is_lost_rank(error):
                 self._heartbeat.exit_if_a_rank_is_lost()
                 raise RunFailed(
@@ -129,6 +136,11 @@ class Ranks:
                 ) from None
         finally:
             self._heartbeat.stop()
+
+    def watch(self, phases: Phases, dump_folder: Path) -> None:
+        """From now on the timeout follows these phases, and holds for a single rank too."""
+        self._heartbeat.phases, self._heartbeat.dump_folder = phases, dump_folder
+        self._heartbeat.start(HashStore, "this process")  # Several ranks have started theirs as they met.
 
     def leave(self) -> None:
         """After work that ended well. NCCL wants to be shut down before the process exits."""

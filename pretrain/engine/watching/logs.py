@@ -9,6 +9,7 @@ from pretrain.engine.config import TrainingConfig
 from pretrain.engine.saving.run_folder import RunFolder, log_text, settings_text
 from pretrain.engine.trackers import TrackedRun, Tracker
 from pretrain.engine.watching.log_file import LogFile
+from pretrain.engine.watching.stragglers import StragglerWatch
 from pretrain.engine.watching.tensorboard_writer import TensorBoardWriter
 
 _GROUPS = {
@@ -35,12 +36,15 @@ class Logs:
         self._tensorboard = TensorBoardWriter(run.tensorboard, kept + 1)
         self._tensorboard.add_text("config", settings_text(config), kept + 1)
         self._files = self._metrics, self._validation, self._tensorboard.file
-        tracked = TrackedRun(run.description()["id"], run.path.resolve(), config.shown())
+        description = run.description()
+        self._stragglers = StragglerWatch(description["hosts"])
+        tracked = TrackedRun(description["id"], run.path.resolve(), config.shown())
         self._trackers = [Tracker(name, tracked) for name in dict.fromkeys(config.report_to)]
 
     def add_training(self, step: int, values: dict[str, float]) -> None:
         self._metrics.write(json.dumps({"step": step, "loss": None, **values}).encode() + b"\n")
         self._add_curves(step, {f"{_GROUP_OF.get(name, 'train')}/{name}": value for name, value in values.items()})
+        self._stragglers.note(int(values["slowest_rank"]), values["slowest_rank_lag"])
 
     def add_validation(self, step: int, values: dict[str, float], texts: dict[str, str]) -> None:
         self._validation.write(json.dumps({"step": step, **values}).encode() + b"\n")
