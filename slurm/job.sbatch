@@ -27,6 +27,7 @@ trap on_term TERM
 # Under its own id, the last task of an array would requeue all the others too.
 job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 say "Job $job, start $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST at $(date '+%F %T')."
+export POLYENC_STARTED_AT=$(date +%s)
 
 set -e
 trap 'say "The job stops, since its set-up failed at: $BASH_COMMAND"' ERR
@@ -56,6 +57,9 @@ command=(@command@)
 # A training creates this file once it is finished. Exit code 0 alone may come from a wrapper.
 export POLYENC_FINISHED_FILE=$logs/.$job.finished
 must_confirm=@must_confirm@
+# Each rank lists the hosts that it blames there.
+export POLYENC_SUSPECTS_FOLDER=$logs/.$job.suspects
+rm -rf "$POLYENC_SUSPECTS_FOLDER"
 
 before=$(progress) code=75
 if [[ -z $warned$ending ]]; then
@@ -81,19 +85,44 @@ if ((code == 2)); then
     exit 2
 fi
 
-# A failure, or a stop with nothing gained, gets one more start from the same state.
-now=$(progress) setback=$logs/.$job.setback
-if [[ $warned ]]; then
+if [[ $(squeue --noheader --jobs="$job" --Format=PreemptTime) == *[0-9]* ]]; then
+    what="was pre-empted"
+elif [[ $warned ]]; then
     what="reached its time limit"
 elif ((code == 75)); then
     what="was asked to stop"
 else
     what="failed with exit code $code"
 fi
-if [[ $(squeue --noheader --jobs="$job" --Format=PreemptTime) == *[0-9]* ]]; then
-    what="was pre-empted"
-elif [[ $now == "$before" || $what == failed* ]]; then
-    if [[ $(cat "$setback" 2>/dev/null) == "$now" ]]; then
+
+# A host that is cut off blames the others, so only those with the most votes count.
+most_blamed() {
+    sort "$POLYENC_SUSPECTS_FOLDER"/* | uniq -c | sort -rn | awk 'NR == 1 {most = $1} $1 == most {print $2}'
+}
+blamed=$logs/.$job.blamed
+if [[ $what == failed* ]]; then
+    for host in $(most_blamed 2>/dev/null); do
+        say "The ranks blame $host for this failure."
+        echo "$host" >>"$blamed"
+    done
+fi
+# A host that was blamed twice is left out, if Slurm finds that this script can run without it.
+excluded=$(squeue --noheader --jobs="$job" --format=%x) left_out=''
+for host in $(sort "$blamed" 2>/dev/null | uniq -d); do
+    [[ $excluded ]] && scontrol show hostnames "$excluded" | grep -qFx "$host" && continue
+    without=(--partition="$SLURM_JOB_PARTITION" --exclude="${excluded:+$excluded,}$host")
+    if reason=$(grep -v '^#SBATCH --dependency' "$0" | sbatch --test-only "${without[@]}" 2>&1); then
+        excluded=${excluded:+$excluded,}$host left_out=1
+        say "$host has been blamed for two failures, so the job leaves it out from now on."
+    else
+        say "$host has been blamed for two failures, but the job cannot do without it ($reason)."
+    fi
+done
+
+# A failure, or a stop with nothing gained, gets one more start from the same state. So does a change of hosts.
+now=$(progress) setback=$logs/.$job.setback
+if [[ $what == failed* || ($now == "$before" && $what != *pre-empted) ]]; then
+    if [[ -z $left_out && $(cat "$setback" 2>/dev/null) == "$now" ]]; then
         say "The job $what, and has saved nothing since its last setback, so it stops here."
         [[ -z $warned ]] || say "It needs a longer --time, or a larger warning_seconds if the save was cut short."
         say "When the cause is fixed, resume with: $submit_again"
@@ -103,9 +132,14 @@ elif [[ $now == "$before" || $what == failed* ]]; then
 fi
 
 say "The job $what, and requeues itself."
-# Without Incomplete, this would revive a job that has just been cancelled.
+requeue() {
+    trap '' TERM # Slurm sends it at once, and changes a job's nodes only after it is requeued.
+    # Without Incomplete, this would revive a job that has just been cancelled.
+    scontrol requeue Incomplete "$job" 2>&1 || return
+    [[ -z $left_out ]] || scontrol update JobId="$job" ExcNodeList="$excluded" >&2 || say "Slurm kept the job's nodes."
+}
 for pause in 2 8 0; do
-    reason=$(scontrol requeue Incomplete "$job" 2>&1) && exit 75
+    reason=$(requeue) && exit 75
     [[ $ending ]] && exit 75
     sleep "$pause"
 done

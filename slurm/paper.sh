@@ -2,12 +2,16 @@
 # Submits the experiments of Humeau et al. 2020: a tokenizer, two corpora, two pre-trainings, then each head on each
 # task from each pre-trained model, and a table of results for each task. Running it again does what is left.
 #
-#   WIKIPEDIA=... BOOKS=... REDDIT=... CONVAI2_TRAIN=... CONVAI2_VALID=... bash paper.sh OUT
+#   WIKIPEDIA=... BOOKS=... REDDIT=... CONVAI2_TRAIN=... CONVAI2_VALID=... bash paper.sh [--dry-run] OUT
 #
+# A dry run checks every command and lists the jobs. It queues nothing, writes nothing and needs no Slurm.
 # A task (CONVAI2, DSTC7, UBUNTU, ARTICLE_SEARCH) runs if its _TRAIN is set. It may also have _VALID, _TEST,
 # _ANSWERS (of the test file), _CANDIDATES (a shared pool) and _FORMAT.
 set -euo pipefail
-out=${1:?Give the folder for everything that the jobs write.}
+dry_run='' folders=()
+for word; do if [[ $word == --dry-run ]]; then dry_run=1; else folders+=("$word"); fi; done
+[[ ${#folders[@]} == 1 && $folders != -* ]] || { echo "usage: bash paper.sh [--dry-run] OUT" >&2; exit 2; }
+out=${folders[0]}
 : "${WIKIPEDIA:?}" "${BOOKS:?}" "${REDDIT:?}"
 
 # Flags for `polyenc submit`, over the site profile. These and the _FLAGS below are split at spaces.
@@ -32,36 +36,56 @@ given() {
     [[ -z ${!name:-} ]] || flags+=("$1" "${!name}")
 }
 
-tokenizer=$(polyenc submit $DATA_JOB -- tokenizer "$WIKIPEDIA" "$BOOKS" "$REDDIT" --out "$out/tokenizer" $TOKENIZER_FLAGS)
+# `submit AFTER WRITES ARGUMENT...` runs `polyenc submit` after the jobs in AFTER, and sets $job.
+assumed=() plan=''
+submit() {
+    local after=() id
+    for id in $1; do after+=(--after "$id"); done
+    if [[ $dry_run ]]; then
+        plan+=$(polyenc submit --dry-run "${assumed[@]}" "${@:3}" | list_jobs)$'\n'
+        assumed+=(--assume "$2") job=''
+    else
+        job=$(polyenc submit "${after[@]}" "${@:3}")
+    fi
+}
+list_jobs() {
+    awk '/^#SBATCH --job-name=/ { printf "%s%-40s", separator, substr($2, 12); separator = "\n" }
+         /^#SBATCH --(partition|nodes|gpus-per-node|cpus-per-task|mem|time|array)=/ { printf " %s", $2 }'
+}
+
+submit '' "$out/tokenizer" $DATA_JOB -- tokenizer "$WIKIPEDIA" "$BOOKS" "$REDDIT" --out "$out/tokenizer" $TOKENIZER_FLAGS
+tokenizer=$job
 
 declare -A pretrained
 for corpus in wikibooks reddit; do
     if [[ $corpus == reddit ]]; then inputs=("$REDDIT"); else inputs=("$WIKIPEDIA" "$BOOKS"); fi
-    shards=$(polyenc submit $DATA_JOB --array "$ARRAY" --after "$tokenizer" -- \
-        shard "${inputs[@]}" --tokenizer "$out/tokenizer" --out "$out/shards/$corpus" $SHARD_FLAGS)
+    shards=$out/shards/$corpus run=$out/runs/$corpus
+    submit "$tokenizer" "$shards" $DATA_JOB --array "$ARRAY" -- \
+        shard "${inputs[@]}" --tokenizer "$out/tokenizer" --out "$shards" $SHARD_FLAGS
     # 32,000 tokens for each of 32 GPUs.
-    pretrained[$corpus]=$(polyenc submit $PRETRAIN_JOB --after "$shards" -- \
-        pretrain "$corpus" --data "$out/shards/$corpus" --out "$out/runs/$corpus" \
-        --global-batch-tokens 1024000 $PRETRAIN_FLAGS)
+    submit "$job" "$run" $PRETRAIN_JOB -- \
+        pretrain "$corpus" --data "$shards" --out "$run" --global-batch-tokens 1024000 $PRETRAIN_FLAGS
+    pretrained[$corpus]=$job
 done
 
-mkdir -p "$out/results"
+[[ $dry_run ]] || mkdir -p "$out/results"
 for task in "${tasks[@]}"; do
-    runs=() after=() flags=()
+    runs=() finetuned='' flags=()
     given --train TRAIN; given --valid VALID; given --candidates CANDIDATES; given --format FORMAT
     for corpus in wikibooks reddit; do
         for head in $HEADS; do
-            runs+=("$out/runs/$task-$corpus-$head")
-            job=$(polyenc submit $FINETUNE_JOB --after "${pretrained[$corpus]}" -- finetune "$task" --arch "$head" \
-                --init "$out/runs/$corpus" "${flags[@]}" --out "$out/runs/$task-$corpus-$head" $FINETUNE_FLAGS)
-            after+=(--after "$job")
+            run=$out/runs/$task-$corpus-$head
+            submit "${pretrained[$corpus]}" "$run" $FINETUNE_JOB -- \
+                finetune "$task" --arch "$head" --init "$out/runs/$corpus" "${flags[@]}" --out "$run" $FINETUNE_FLAGS
+            runs+=("$run") finetuned+=" $job"
         done
     done
     flags=("${runs[@]}")
     given --data TEST
     if ((${#flags[@]} > ${#runs[@]})); then given --answers ANSWERS; given --candidates CANDIDATES; given --format FORMAT; fi
     table=${out//%/%%}/results/$task
-    polyenc submit $EVALUATE_JOB "${after[@]}" --srun "output=$table.txt" --srun "error=$table.log" \
+    submit "$finetuned" "$out/results" $EVALUATE_JOB --srun "output=$table.txt" --srun "error=$table.log" \
         --srun open-mode=truncate -- evaluate "${flags[@]}"
+    [[ $dry_run ]] || echo "$job"
 done
-echo "The tables will be in $out/results." >&2
+if [[ $dry_run ]]; then printf %s "$plan"; else echo "The tables will be in $out/results." >&2; fi

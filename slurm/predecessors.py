@@ -16,10 +16,14 @@ def writers(path: Path, jobs: Sequence[QueuedJob]) -> list[str]:
     return sorted({job.id for job in jobs if job.is_active and job.logs in log_folders(path)}, key=int)
 
 
+def _folder(name: str) -> Path:
+    return stand_in(name if uses_fsspec(name) else Path(name)).resolve()
+
+
 class Predecessors:
-    def __init__(self, after: Sequence[str], jobs: Sequence[QueuedJob] | None) -> None:
-        """`jobs` is None where Slurm cannot be asked."""
-        self._jobs = jobs or []
+    def __init__(self, after: Sequence[str], jobs: Sequence[QueuedJob] | None, assumed: Sequence[str] = ()) -> None:
+        """`jobs` is None where Slurm cannot be asked. `assumed` has the --out of each job of a dry run so far."""
+        self._jobs, self._assumed = jobs or [], set(map(_folder, assumed))
         self.ids = set(after)
         while more := {other for job in self._jobs if job.id in self.ids for other in job.waits_for} - self.ids:
             self.ids |= more
@@ -39,7 +43,9 @@ class Predecessors:
 
     def will_write(self, name: str) -> bool:
         """Whether one of them has this input, or a folder above it, as its --out."""
-        path = stand_in(name if uses_fsspec(name) else Path(name)).resolve()
+        path = _folder(name)
+        if self._assumed.intersection((path, *path.parents)):
+            return True
         queued = [job for folder in (path, *path.parents) for job in writers(folder, self._jobs)]
         if not queued or self.ids.intersection(queued):
             return bool(queued)

@@ -10,6 +10,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from finetune.config import FinetuneConfig
+from finetune.formats import INDEX
 from finetune.tasks import read_examples
 from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import log, warn
@@ -86,6 +87,9 @@ class Inputs:
 
     def rankers(self, *names: str | None) -> None:
         self._check(names, _locate_ranker)
+
+    def indexes(self, *names: Path | None) -> None:
+        self._check(names, lambda name: INDEX.read(Path(name)))
 
     def shard_sets(self, names: Sequence[str]) -> None:
         self._check(names, lambda name: ShardSet(name).check_present())

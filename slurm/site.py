@@ -107,10 +107,12 @@ class Site(Settings):
         return command
 
     @classmethod
-    def load(cls, profile: Path | None, flags: Mapping[str, Any]) -> Self:
-        """A flag replaces the profile's value, or adds to its list."""
+    def load(cls, profile: Path | None, flags: Mapping[str, Any], uses_gpus: bool = True) -> Self:
+        """A flag replaces the profile's value, or adds to its list. A job without GPUs takes the `cpu` section too."""
         profile = profile or (Path(os.environ[PROFILE_VARIABLE]) if os.environ.get(PROFILE_VARIABLE) else None)
-        below = cls._read(profile) if profile else {}
+        below, on_cpus = cls._read(profile) if profile else ({}, {})
+        if not uses_gpus or str({**below, **flags}.get("gpus_per_node", 0)) == "0":
+            below = on_cpus
         added = {key: [*below.get(key, []), *value] for key, value in flags.items() if cls.is_list(key)}
         site = cls.build({**below, **flags, **added})
         if site.limit_seconds and site.warning * 2 > site.limit_seconds:
@@ -121,12 +123,24 @@ class Site(Settings):
         return site
 
     @classmethod
-    def _read(cls, profile: Path) -> dict[str, Any]:
+    def _read(cls, profile: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The values for jobs with GPUs, and for those without."""
         if not profile.is_file():
             raise UserError(f"The site profile {profile} is no file. Check --profile and ${PROFILE_VARIABLE}.")
-        values = {key: value for key, value in read_mapping(profile).items() if value is not None}
+        values = read_mapping(profile)
+        if not isinstance(section := values.pop("cpu", None) or {}, dict):
+            raise UserError(f"{profile}: cpu is a section. Put its lines of `key: value` below it, indented.")
+        section = {str(key).replace("-", "_"): value for key, value in section.items()}
+        if "gpus_per_node" in section:
+            raise UserError(f"{profile}: the cpu section is for jobs without GPUs. Take gpus_per_node out of it.")
+        return cls._checked(values, str(profile)), cls._checked(values | section, f"{profile}, section cpu")
+
+    @classmethod
+    def _checked(cls, given: Mapping[str, Any], where: str) -> dict[str, Any]:
+        for key in given:
+            cls.check_key(key, where)
+        values = {key: value for key, value in given.items() if value is not None}
         for key, value in values.items():
-            cls.check_key(key, str(profile))
             if key == "env" and isinstance(value, dict):
                 values[key] = [f"{name}={'' if text is None else text}" for name, text in value.items()]
             elif cls.is_list(key) and isinstance(value, str):
@@ -134,7 +148,7 @@ class Site(Settings):
         try:
             cls.build(values)
         except UserError as error:
-            raise UserError(f"{profile}: {error}") from None
+            raise UserError(f"{where}: {error}") from None
         return values
 
     @property

@@ -31,3 +31,10 @@ sbatch:
 
 # Time to finish a step and write a checkpoint before the limit.
 warning_seconds: 300
+
+# For jobs without GPUs, such as tokenizer and shard. A key here replaces the one above, and null unsets it.
+cpu:
+  partition: cpu
+  constraint: null
+  mem: 64G
+  setup: []

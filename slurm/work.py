@@ -39,6 +39,10 @@ class Work:
         return re.sub(r"[^\w.-]+", "_", f"{self.command}-{self.out.resolve().name}" if self.out else self.command)[:60]
 
     @property
+    def uses_gpus(self) -> bool:
+        return self.command in (*_WITH_RANKS, *_WITH_ONE_GPU)
+
+    @property
     def logs(self) -> Path:
         if self.out is None:
             return Path.cwd() / SHARED_LOGS

@@ -8,6 +8,7 @@ from polyenc.cli import Command, parse
 from polyenc.commands.data import shard_config
 from polyenc.commands.training import prepare_training
 from polyenc.flags import add_settings, given_settings, positive
+from polyenc.serving.config import ServeConfig
 from polyenc_core.console import say
 from polyenc_core.errors import UserError
 from polyenc_core.hub import could_be_hub_id
@@ -42,6 +43,8 @@ def _define_submit(parser: argparse.ArgumentParser) -> None:
         "--after", type=_job_id, action="append", default=[], metavar="JOB", help="Start once this job has succeeded."
     )
     parser.add_argument("--dry-run", action="store_true", help="Check everything and print the script.")
+    text = "For --dry-run: an earlier job will write this, so it may be missing. May be repeated."
+    parser.add_argument("--assume", action="append", default=[], metavar="OUT", help=text)
 
 
 def _inner_command(args: argparse.Namespace) -> argparse.Namespace:
@@ -52,6 +55,8 @@ def _inner_command(args: argparse.Namespace) -> argparse.Namespace:
     inner = parse(argv)[1]
     if getattr(inner, "dry_run", False):
         raise UserError(f"A job that runs {inner.command} --dry-run would do nothing. Put --dry-run before the --.")
+    if args.assume and not args.dry_run:
+        raise UserError("--assume is for --dry-run. To submit, name the job that writes it with --after.")
     if args.array and (inner.command != "shard" or inner.stage):
         raise UserError("--array runs every stage of shard. It takes no other command, and no --stage.")
     return inner
@@ -86,8 +91,12 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
     elif inner.command in ("index", "rank"):
         RowOptions.build(given_settings(inner, RowOptions))
         inputs.files(inner.candidates)
-        inputs.paths(getattr(inner, "index", None))
+        inputs.indexes(getattr(inner, "index", None))
         inputs.rankers(inner.model, getattr(inner, "rerank", None))
+    elif inner.command == "serve":
+        ServeConfig.build(given_settings(inner, ServeConfig))
+        inputs.indexes(inner.index)
+        inputs.rankers(inner.model, inner.rerank)
     elif inner.command == "import-parlai":
         inputs.paths(inner.file)
     elif inner.command == "export":
@@ -100,23 +109,23 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
 
 
 def _resume_command(args: argparse.Namespace, inner: argparse.Namespace) -> list[str]:
-    """This command without --after, and without an --overwrite that would remove the run so far."""
-    own = [word for word in args.argv[: -len(args.inner)] if word not in ("--", "--dry-run")]
-    own = [word for last, word in zip(["", *own], own, strict=False) if "--after" not in (last, word.partition("=")[0])]
-    return ["polyenc", *own, "--", *(w for w in inner.argv if w != "--overwrite" or inner.command not in TRAINING)]
+    """This command without its predecessors, and without an --overwrite that would remove the run so far."""
+    words = [word for word in args.argv[: -len(args.inner)] if word not in ("--", "--dry-run")]
+    pairs = zip(["", *words], words, strict=False)
+    flags = [word for last, word in pairs if {last, word.partition("=")[0]}.isdisjoint(("--after", "--assume"))]
+    return ["polyenc", *flags, "--", *(w for w in inner.argv if w != "--overwrite" or inner.command not in TRAINING)]
 
 
 def _run_submit(args: argparse.Namespace) -> None:
-    flags = given_settings(args, Site)
-    site = Site.load(args.profile, flags)
-    preflight.use_the_jobs_hub_cache(site)
-    inner = _inner_command(args)
+    flags, inner = given_settings(args, Site), _inner_command(args)
     out = stand_in(inner.out) if getattr(inner, "out", None) else None
-    site = Work(inner.argv, out).fit(site, set(flags))
-    if out:
-        check_writable(out, out.absolute().parent)
+    work = Work(inner.argv, out)
+    site = work.fit(Site.load(args.profile, flags, work.uses_gpus), set(flags))
+    preflight.use_the_jobs_hub_cache(site)
+    for output in filter(None, (out, getattr(inner, "rankings", None), getattr(inner, "mistakes", None))):
+        check_writable(output, output.absolute().parent)
     jobs = submission.look_at_queue(args.after, args.dry_run)
-    predecessors = Predecessors(args.after, jobs)
+    predecessors = Predecessors(args.after, jobs, args.assume)
     work = Work(inner.argv, out, scratch=_check(inner, site, preflight.Inputs(predecessors)))
     scripts = submission.scripts_for(work, site, _resume_command(args, inner), args.array)
     if args.dry_run:

@@ -1,4 +1,4 @@
-"""A real Slurm of two nodes on this machine's loopback, with everything that it writes in one folder."""
+"""A real Slurm of three nodes on this machine's loopback, with everything that it writes in one folder."""
 
 import os
 import random
@@ -18,7 +18,7 @@ from polyenc_core.processes import die_with_parent
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun")
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin"
-NODES = ("n1", "n2")
+NODES = ("n1", "n2", "n3")
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED")
 
 _CONFIG = """
@@ -56,9 +56,12 @@ GresTypes=gpu,seat
 NodeName=DEFAULT CPUs=8 RealMemory=4000 Gres=gpu:2,seat:1 Features=fast
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
+# Slurm takes a heavier node last.
+NodeName=n3 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[3]} Weight=10
 PartitionName=DEFAULT Nodes=n1,n2 MaxTime=INFINITE PriorityTier=1
 PartitionName=main Default=YES PreemptMode=OFF
 PartitionName=frugal DefMemPerCPU=100 PreemptMode=OFF
+PartitionName=three Nodes=n1,n2,n3 PreemptMode=OFF
 PartitionName=spare
 PartitionName=spare-with-grace GraceTime=120
 PartitionName=urgent PriorityTier=2 PreemptMode=OFF
@@ -144,7 +147,7 @@ class Cluster:
 
     def start(self):
         folder = self.folder
-        settings = {"host": socket.gethostname().partition(".")[0], "folder": folder, "ports": _free_ports(3)}
+        settings = {"host": socket.gethostname().partition(".")[0], "folder": folder, "ports": _free_ports(4)}
         first_job = random.SystemRandom().randrange(1, 12_000)
         (folder / "slurm.conf").write_text(_CONFIG.format(**settings, first_job=first_job))
         (folder / "gres.conf").write_text(_DEVICES)
@@ -157,7 +160,7 @@ class Cluster:
         for node in NODES:
             (folder / node).mkdir()
             self._start(node, "slurmd", "-D", "-N", node)
-        self.wait_until(lambda: self.run("sinfo", "--noheader", "--partition=main", "--format=%D %t") == "2 idle", 120)
+        self.wait_until(lambda: self.run("sinfo", "--noheader", "--partition=three", "--format=%D %t") == "3 idle", 120)
 
     def stop(self):
         """Daemons, steps and jobs all carry this cluster's SLURM_CONF, or descend from a process that does."""

@@ -106,6 +106,32 @@ def doomed(cluster, small_shards, tmp_path_factory):
     return jobs
 
 
+# A rank on n2 dies in its third step.
+BAD_NODE = """import os, sys
+from polyenc.cli import main
+from pretrain.engine.zero.engine import Engine
+def step(engine, lr, step=Engine.step):
+    if os.environ["SLURMD_NODENAME"] == "n2" and engine.step_number == 3:
+        os.kill(os.getpid(), 9)
+    return step(engine, lr)
+Engine.step = step
+sys.exit(main(sys.argv[4:]))"""
+# As ranks do when n2 is cut off: two blame it, and its own blames n1.
+PARTITIONED = """echo "$SLURM_JOB_NODELIST" | grep -q 3 && exit 0
+mkdir -p "$POLYENC_SUSPECTS_FOLDER" && cd "$POLYENC_SUSPECTS_FOLDER" && echo n2 | tee 0 >1 && echo n1 >2; exit 1"""
+
+
+@pytest.fixture(scope="module")
+def on_a_bad_node(cluster, small_shards, tmp_path_factory):
+    run, partitioned = tmp_path_factory.mktemp("bad-node") / "run", (*launcher("sh", "-c", PARTITIONED), "--", "doctor")
+    training = (*launcher(sys.executable, "-c", BAD_NODE), "--", "pretrain", "--data", small_shards, "--out", run)
+    return run, {
+        "training": submit(cluster, "--partition", "three", "--nodes", 2, *training, *SMALL, "--steps", 4),
+        "with an exclusion": submit(cluster, "--partition", "three", "--sbatch", "exclude=n1", *partitioned),
+        "no others": submit(cluster, "--nodes", 2, *partitioned),
+    }
+
+
 @pytest.fixture(scope="module")
 def paper(cluster, samples, tmp_path_factory):
     out = tmp_path_factory.mktemp("paper") / "the paper, 100%"
@@ -131,7 +157,7 @@ def paper(cluster, samples, tmp_path_factory):
     return out, cluster.run("bash", script, out, env=env, cwd=out.parent, timeout=400)
 
 
-def test_the_slow_jobs_are_queued(doomed, paper):
+def test_the_slow_jobs_are_queued(doomed, on_a_bad_node, paper):
     assert re.fullmatch(r"\d+", paper[1])
 
 
@@ -393,6 +419,24 @@ def test_a_job_that_gets_nowhere_fails_and_says_why(cluster, doomed, name, resta
     assert message in log
     assert "the task ran" not in log
     assert cluster.field(doomed[name], "Restarts") == str(restarts)
+
+
+def test_a_host_that_is_blamed_twice_is_left_out(cluster, on_a_bad_node):
+    run, jobs = on_a_bad_node
+    log = assert_ends(cluster, jobs["training"], "COMPLETED")
+    assert re.findall(r"start \d, on (\S+)", log) == ["n[1-2]", "n[1-2]", "n[1,3]"], log
+    assert re.findall(r"The ranks blame (\w+)", log) == ["n2", "n2"]
+    goodput = json.loads(polyenc("inspect", run, "--json").out)["goodput"]
+    assert goodput["starts"] == 3 and goodput["shares"]["lost_steps"] > 0
+    assert (run / "traces/start-2/rank_0").exists()
+
+
+def test_a_host_is_left_out_beside_the_users_and_only_where_there_are_others(cluster, on_a_bad_node):
+    _, jobs = on_a_bad_node
+    assert_ends(cluster, jobs["with an exclusion"], "COMPLETED")
+    assert [cluster.field(jobs["with an exclusion"], name) for name in ("ExcNodeList", "Restarts")] == ["n1,n2", "2"]
+    assert "n2 has been blamed for two failures, but" in assert_ends(cluster, jobs["no others"], "FAILED")
+    assert [cluster.field(jobs["no others"], name) for name in ("ExcNodeList", "Restarts")] == ["(null)", "1"]
 
 
 def test_the_successor_of_a_failed_job_is_cancelled(cluster, doomed):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import slurm
+from polyenc.cli import COMMANDS
 from polyenc_core.errors import UserError
 from polyenc_core.processes import own_command
 from slurm.script import join
@@ -100,7 +102,7 @@ def test_flags_win_over_the_profile_and_add_to_its_lists(dry_run):
         "--srun",
         "label",
     )
-    script = dry_run(*flags, "--", "doctor", POLYENC_SLURM_PROFILE=str(EXAMPLE_PROFILE)).out
+    script = dry_run(*flags, "--gpus-per-node", 1, "--", "doctor", POLYENC_SLURM_PROFILE=str(EXAMPLE_PROFILE)).out
     wanted = {"partition": "debug", "account": "my-project", "time": "24:00:00", "mail-type": "END,FAIL"}
     assert wanted.items() <= directives(script).items()
     assert "module load cuda\nmodule load gcc\nexport NCCL_SOCKET_IFNAME=eth0\nexport GLOO_SOCKET_IFNAME=ib0" in script
@@ -113,6 +115,59 @@ def test_a_command_of_one_task_takes_only_what_it_can_use_from_the_profile(dry_r
     assert (found["nodes"], found["ntasks-per-node"], found["account"]) == ("1", "1", "007")
     assert not {"gpus-per-node", "signal"} & found.keys()
     assert directives(dry_run("--profile", "site.yaml", "--", "doctor").out)["gpus-per-node"] == "a100:8"
+
+
+def test_a_job_without_gpus_takes_the_cpu_section(dry_run, conversations, tmp_path):
+    (tmp_path / "site.yaml").write_text(f"gpus_per_node: 8\n{EXAMPLE_PROFILE.read_text()}")
+
+    def asked(*argv):
+        script = dry_run("--profile", "site.yaml", *argv).out
+        return [*map(directives(script).get, ("partition", "constraint", "mem", "account")), "module load" in script]
+
+    on_cpus = ["cpu", None, "64G", "my-project", False]
+    assert (
+        asked("--", "tokenizer", conversations, "--out", "T") == on_cpus
+    assert asked("--gpus-per-node", 0, "--", "doctor") == on_cpus
+    )
+    assert asked("--", "doctor") == ["gpu", "a100", "256G", "my-project", True]
+    assert asked("--partition", "debug", "--", "tokenizer", conversations, "--out", "T") == ["debug", *on_cpus[1:]]
+
+
+@pytest.mark.slow
+def test_a_dry_run_of_the_paper_checks_and_lists_every_job_and_writes_nothing(conversations, task_files, tmp_path):
+    env = {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "POLYENC_SLURM_PROFILE": EXAMPLE_PROFILE,
+        **dict.fromkeys(("WIKIPEDIA", "BOOKS", "REDDIT"), conversations),
+        "UBUNTU_TRAIN": task_files[0],
+        "HEADS": "bi",
+    }
+
+    def dry_run(**more):
+        command = ["bash", EXAMPLE_PROFILE.with_name("paper.sh"), "--dry-run", "the paper"]
+        return subprocess.run(command, env=env | more, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+
+    ended = dry_run()
+    assert ended.returncode == 0 and "warning" not in ended.stderr and not list(tmp_path.iterdir()), ended.stderr
+    jobs = re.findall(r"(?m)^([a-z]+).* --partition=(\w+)", ended.stdout)
+    on_gpus = ["pretrain"] * 2 + ["finetune"] * 2 + ["evaluate"]
+    assert sorted(jobs) == sorted([("tokenizer", "cpu"), *[("shard", "cpu")] * 10, *((job, "gpu") for job in on_gpus)])
+    mistaken = dry_run(BOOKS="boks")
+    assert mistaken.returncode == 2 and "boks does not exist" in mistaken.stderr and not mistaken.stdout
+
+
+def test_every_command_with_an_input_has_it_checked(no_slurm, tmp_path):
+    lines = [
+        "tokenizer /no/input --out O", "shard /no/input --out O", "pretrain --data /no/input --out O",
+        "finetune --train /no/input --out O", "export /no/input --out O", "evaluate /no/input", "inspect /no/input",
+        "index /no/input /no/input --out O", "rank /no/input --index /no/input", "serve /no/input --index /no/input",
+        "mine /no/input --data /no/input --out O", "import-parlai /no/input --out O",
+    ]  # fmt: skip
+    assert {line.split()[0] for line in lines} == COMMANDS.keys() - {"submit", "demo", "doctor"}
+    for line in lines:
+        argv = ("submit", "--dry-run", "--srun", "input=none", "--", *line.split())
+        assert "/no/input" in refusal(*argv, env=no_slurm, cwd=tmp_path), line
 
 
 def test_inputs_of_an_after_job_may_be_missing(dry_run):
@@ -148,11 +203,8 @@ def test_a_hub_model_is_fetched_into_the_jobs_cache(no_slurm, conversations, tmp
         ("--after 3 -- shard TEXT --tokenizer ./later --out S --format nope", "nope"),
         ("-- shard TEXT --out SHARDS", "other inputs or settings"),
         ("-- shard TEXT --out S --tokenizer SHARDS --cased", "Drop one"),
-        ("-- tokenizer nowhere --out T", "nowhere does not exist"),
-        ("-- export nowhere --out M", "nowhere does not exist"),
         ("--after 3 -- finetune --init ./later --train TEXT --out R --set x=1", "there is no key 'x'"),
         ("-- finetune --init ./nowhere --train TEXT --out R", "./nowhere does not exist"),
-        ("-- finetune --train nowhere --out R", "nowhere does not exist"),
         ("-- evaluate ./nowhere --data TEXT", "./nowhere does not exist"),
         ("-- evaluate SHARDS --data TEXT --answers nowhere", "nowhere does not exist"),
         ("-- evaluate SHARDS --nproc 2", "Leave out --nproc"),
@@ -160,7 +212,10 @@ def test_a_hub_model_is_fetched_into_the_jobs_cache(no_slurm, conversations, tmp
         ("-- index SHARDS TEXT --out I", "not a finished fine-tuned model"),
         ("-- rank SHARDS --candidates TEXT", "--srun input=FILE"),
         ("--gpus-per-node 2 -- index SHARDS TEXT --out I", "uses one GPU"),
-        ("-- inspect nowhere", "nowhere does not exist"),
+        ("--assume I -- serve ./nowhere --index I", "./nowhere does not exist"),
+        ("--assume M -- serve M --index SHARDS", "index"),
+        ("--assume M -- evaluate M --rankings TEXT/F", "is not a writable folder"),
+        ("--assume later -- pretrain --data latter --out R", "latter does not exist"),
         ("--nodes 2 -- shard TEXT --out S", "--array N spreads it"),
         ("--gpus-per-node 1 -- tokenizer TEXT --out T", "uses no GPU"),
         ("-- doctor --set size=tiny", "Add --train"),
@@ -190,7 +245,16 @@ def test_a_mistake_is_found_before_anything_is_queued(no_slurm, small_shards, co
     assert [path.name for path in tmp_path.iterdir()] == ["bin"]
 
 
-@pytest.mark.parametrize(("text", "message"), [("partiton: gpu", "Did you mean 'partition'?"), ("mem: lots", "64G")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("partiton: gpu", "Did you mean 'partition'?"),
+        ("mem: lots", "64G"),
+        ("cpu: short", "cpu is a section"),
+        ("cpu: {constrant: null}", "section cpu: there is no key 'constrant'"),
+        ("cpu: {gpus-per-node: 1}", "for jobs without GPUs"),
+    ],
+)
 def test_a_mistake_in_a_profile_names_the_file(tmp_path, text, message):
     (tmp_path / "site.yaml").write_text(text)
     with pytest.raises(UserError, match=rf"site\.yaml.*{re.escape(message)}"):
