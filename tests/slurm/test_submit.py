@@ -125,10 +125,8 @@ def test_a_job_without_gpus_takes_the_cpu_section(dry_run, conversations, tmp_pa
         return [*map(directives(script).get, ("partition", "constraint", "mem", "account")), "module load" in script]
 
     on_cpus = ["cpu", None, "64G", "my-project", False]
-    assert (
-        asked("--", "tokenizer", conversations, "--out", "T") == on_cpus
+    assert asked("--", "tokenizer", conversations, "--out", "T") == on_cpus
     assert asked("--gpus-per-node", 0, "--", "doctor") == on_cpus
-    )
     assert asked("--", "doctor") == ["gpu", "a100", "256G", "my-project", True]
     assert asked("--partition", "debug", "--", "tokenizer", conversations, "--out", "T") == ["debug", *on_cpus[1:]]
 
