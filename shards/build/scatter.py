@@ -64,8 +64,11 @@ class _Reading:
         self._item.check_unchanged()
         source = InputFile(self._path, self._config)
         if has_segments(source, self._item.format):
-            return self._by_segments(resumed)
-        return self._by_records(source, resumed.get("records", 0))
+            tally = self._by_segments(resumed)
+        else:
+            tally = self._by_records(source, resumed.get("records", 0))
+        self._item.check_unchanged()  # Or the manifest would name content that was not read.
+        return tally
 
     def _by_segments(self, resumed: Json) -> Tally:
         tally = FileTally(self._path, self._item.format, self._config.max_bad_share, strict=False)

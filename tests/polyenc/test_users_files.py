@@ -56,7 +56,7 @@ def test_overwriting_a_run_removes_only_what_it_wrote(stored, has_record):
     assert users_files(run) == expected and train.read_bytes() == (stored / "pairs.jsonl").read_bytes()
     assert {name for name in contents(run) if ".kept" in name} == set(MOVED.values())
     assert Checkpoints(run / "checkpoints").steps() == [1] and len(list(run.glob("tensorboard/events*"))) == 1
-    assert not list(run.glob(".*"))
+    assert not list(run.glob(".*")) and [path.name for path in run.glob("traces/*")] == ["start-1"]
 
 
 def test_lengthening_a_run_keeps_an_edited_card_and_notes_in_an_old_checkpoint(stored):

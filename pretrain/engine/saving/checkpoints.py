@@ -9,8 +9,18 @@ from typing import Any
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError, reading
 from polyenc_core.retries import retrying
-from polyenc_core.storage import Json, fingerprint, flush_to_disk, is_plain_name, remove, sha256_of
-from polyenc_core.written_files import BY_NAME, KEPT, Record, files_in, free_name, keep, parse_record, unchanged
+from polyenc_core.storage import Json, fingerprint, flush_to_disk, is_plain_name, remove
+from polyenc_core.written_files import (
+    BY_NAME,
+    KEPT,
+    Record,
+    Written,
+    files_in,
+    free_name,
+    keep,
+    parse_record,
+    unchanged,
+)
 from pretrain.formats import CHECKPOINT
 
 _NAME = re.compile(r"step-(\d+)")
@@ -33,8 +43,7 @@ def _file_damage(path: Path, size: int, checksum: str | None) -> str | None:
     with reading(path):
         if not path.is_file():
             return "is missing"
-        is_whole = path.stat().st_size == size and (checksum is None or sha256_of(path) == checksum)
-        return None if is_whole else "does not match its checksum"
+        return None if Written(size, checksum).matches(path) else "does not match its checksum"
 
 
 def _for_each(action: Callable[[Any], object], items: Iterable[Any]) -> None:

@@ -13,6 +13,7 @@ from polyenc_core.written_files import (
     KEPT,
     Record,
     files_in,
+    free_name,
     keep,
     move,
     parse_record,
@@ -31,6 +32,9 @@ _LOGS = (
     "valid-scores.npz",
     "tensorboard/events.out.tfevents.*",
     "traces/steps-*.pt.trace.json",
+    "traces/start-*/time.jsonl",
+    "traces/start-*/stack_*.txt",
+    "traces/start-*/rank_*",
 )
 # These are in the record of run.json.
 _RECORDED = ("blueprint", "config.yaml", "report.json", "valid.jsonl")
@@ -95,11 +99,11 @@ def check_replaceable(run: Path, inputs: Iterable[str]) -> None:
 def move_out(run: Path, replaced: Path) -> None:
     """It can be repeated, and `move_back` undoes it."""
     replaced.mkdir(exist_ok=True)
-    if not (replaced / RUN.marker).exists():
+    if not RUN.is_at(replaced):
         shutil.copy2(run / RUN.marker, replaced / RUN.marker)
     RUN.write(run, {**RUN.read(run), "discarded": True})  # First, so that a half-moved run is never resumed.
     for name in (names := in_the_way(run)):
-        move(run / name, replaced / name)
+        move(run / name, free_name(replaced / name))
     remove_empty_folders(run, names)
 
 

@@ -130,16 +130,23 @@ class RunFolder:
     def recording(self, path: Path) -> Iterator[None]:
         """Around the writing of a file or a new folder, which joins the run's record. A user's file there is kept."""
         name = path.relative_to(self.path).as_posix()
-        with writing(path):
-            record = retrying(partial(run_files.recorded_files, self.path))
-            if (files := self.description().get("files")) is None:
-                files = describe_files(self.path, sorted(unchanged(self.path, record)))
-            if path.is_file() and not (name in record and retrying(partial(record[name].matches, path))):
+
+        def make_way() -> Json:
+            record = run_files.recorded_files(self.path)
+            if path.is_file() and not (name in record and record[name].matches(path)):
                 keep(path)
+            stored: Json | None = self.description().get("files")
+            return describe_files(self.path, sorted(unchanged(self.path, record))) if stored is None else stored
+
+        def written() -> Json:
+            names = [f"{name}/{inside}" for inside in files_in(path)] if path.is_dir() else [name] * path.exists()
+            return describe_files(self.path, names)
+
+        with writing(path):
+            files = retrying(make_way)
         yield
         with reading(path):
-            names = [f"{name}/{inside}" for inside in files_in(path)] if path.is_dir() else [name] * path.exists()
-            self.update(files=files | retrying(partial(describe_files, self.path, names)))
+            self.update(files=files | retrying(written))
 
     def last_settings(self) -> Values:
         """Every key, as the last start had it."""
