@@ -23,6 +23,7 @@ from polyenc_core.written_files import (
     describe_files,
     files_in,
     is_behind_link,
+    is_taken,
     keep,
     parse_record,
     present,
@@ -225,7 +226,7 @@ def _make_way(prepared: Path, target: Path, kind: FolderKind) -> set[str]:
     """Returns the files of `target` that may be deleted. Those that were changed move to other names."""
     record, new = kind.written(target), files_in(prepared)
     old = set(present(target, record)) - {JOURNAL}
-    taken = (name for name in new if os.path.lexists(target / name) or is_behind_link(target, name))
+    taken = (name for name in new if is_taken(target / name) or is_behind_link(target, name))
     if foreign := [name for name in taken if name not in old]:
         raise UserError(
             f"{target} holds {', '.join(foreign)}, which polyenc did not write and will not replace. "

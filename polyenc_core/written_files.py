@@ -5,7 +5,6 @@ A description holds it as `files`: each path below the folder, with its size and
 
 import itertools
 import math
-import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -90,13 +89,18 @@ def describe_files(folder: Path, names: Iterable[str], known: Mapping[str, Writt
     }
 
 
+def is_taken(path: Path) -> bool:
+    """Unlike `os.path.lexists`, it does not take a fault of storage for a no."""
+    return path.is_symlink() or path.exists()
+
+
 def is_behind_link(folder: Path, name: str) -> bool:
     return any((folder / parent).is_symlink() for parent in PurePosixPath(name).parents[:-1])
 
 
 def present(folder: Path, record: Record) -> list[str]:
     """The recorded files that are there, changed or not. What lies behind a link belongs to another folder."""
-    return [name for name in record if os.path.lexists(folder / name) and not is_behind_link(folder, name)]
+    return [name for name in record if is_taken(folder / name) and not is_behind_link(folder, name)]
 
 
 def unchanged(folder: Path, record: Record) -> set[str]:
@@ -111,7 +115,7 @@ def move(source: Path, target: Path) -> None:
 
 def free_name(path: Path) -> Path:
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
-    return next(candidate for candidate in itertools.chain([path], numbered) if not os.path.lexists(candidate))
+    return next(candidate for candidate in itertools.chain([path], numbered) if not is_taken(candidate))
 
 
 def keep(path: Path, target: Path | None = None) -> None:

@@ -4,6 +4,7 @@ The branch copies what it needs when it first starts. From then on it resumes as
 """
 
 import dataclasses
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -202,7 +203,8 @@ def _copy_model_config(parent: RunFolder, run: RunFolder, config: TrainingConfig
     with run.recording(run.model_config), new_folder(run.model_config) as tmp_folder:
         for path in filter(Path.is_file, parent.model_config.iterdir()):
             copy_file(path, tmp_folder / path.name)
-        model_config = AutoConfig.from_pretrained(tmp_folder)
+        # `from_pretrained` would take a file that is out of reach for an absent one.
+        model_config = AutoConfig.for_model(**json.loads((tmp_folder / "config.json").read_bytes()))
         set_dropout(model_config, *config.dropouts)
         model_config.save_pretrained(tmp_folder)
 

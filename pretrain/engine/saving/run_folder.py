@@ -129,6 +129,9 @@ class RunFolder:
     @contextmanager
     def recording(self, path: Path) -> Iterator[None]:
         """Around the writing of a file or a new folder, which joins the run's record. A user's file there is kept."""
+        if not RUN.is_at(self.path):  # No run has begun, so there is no record.
+            yield
+            return
         name = path.relative_to(self.path).as_posix()
 
         def make_way() -> Json:
