@@ -10,7 +10,7 @@ from finetune.tasks.examples import Example, TaskOptions, TaskReader, TaskTally,
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile, expand_inputs
-from shards.text.splits import TEST, TRAIN, VALID, Split, matching
+from shards.text.splits import TRAIN, VALID, Split
 from shards.text.tables import open_table
 from shards.text.tally import Tally, report_columns
 
@@ -86,9 +86,6 @@ def read_examples(name: str, options: TaskOptions, split: Split = TRAIN) -> Iter
     """The examples of a file, folder or glob. Of a data set with several splits, only those of `split`."""
     tally = TaskTally(strict=not options.skip_bad_rows)
     paths = expand_inputs([name], split, log)
-    names = [path.name for path in paths]
-    if matching(names, TRAIN) and (held_out := matching(names, TEST)):
-        warn(f"{name} holds training files and {held_out[0]}, and all are read as one set. Name only those you mean.")
     unanswered, first = 0, ""
     for number, path in enumerate(paths):
         for example in examples_in(InputFile(path, options, split), options, tally):

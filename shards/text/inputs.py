@@ -18,14 +18,14 @@ from shards.text.encodings import UTF8, guess_encoding
 from shards.text.json_values import Member, json_items, outline, parse_json
 from shards.text.opening import HEAD_BYTES, detect_encoding, open_bytes, read_head, read_lines
 from shards.text.options import ReadOptions
-from shards.text.splits import TRAIN, Split, choose_parts, describe_choice, parts_of
+from shards.text.splits import TRAIN, Split, choose_parts, describe_choice, is_markdown, of_split, parts_of
 from shards.text.tally import BadRecord, Limit, Tally
 
 Container = Literal["text", "parquet", "arrow", "sheet", "tar", "binary"]
 # What comes along in a download without being data.
 _NOT_DATA = re.compile(
     r"(?i)(\..*|__MACOSX|~\$.*|thumbs\.db|desktop\.ini|(readme|license|licence|_success|sha\d*sums?|md5sums?)(\.\w+)?"
-    r"|dataset_infos?\.json|.*\.(md5|sha\d*|torrent))"
+    r"|dataset_infos?\.json|.*\.(md5|sha\d*|torrent|png|jpe?g|gif|svg|webp|ico))"
 )
 _CONVOKIT_EXTRAS = {"corpus.json", "index.json", "users.json", "speakers.json", "conversations.json"}
 _SAVED_DATASET_EXTRAS = re.compile(r"state\.json|dataset_dict\.json|cache-.*\.arrow")
@@ -37,14 +37,27 @@ _JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
 _HEAD_LINES = 2000
 
 
-def _files_below(folder: Path, seen: set[Path], split: Split | None, tell: Callable[[str], None]) -> list[Path]:
+def _in_split(paths: list[Path], split: Split | None, tell: Callable[[str], None], where: object) -> list[Path]:
+    names = dict.fromkeys(path.name for path in paths)
+    chosen = dict.fromkeys(of_split(names, split)) if split else names
+    if choice := describe_choice(chosen, names):
+        tell(f"{where}: {choice}")
+    return [path for path in paths if path.name in chosen]
+
+
+def _files_below(
+    folder: Path, seen: set[Path], split: Split | None, tell: Callable[[str], None], is_manual: bool
+) -> list[Path]:
     """Links may lead in a circle, and the folder may hold what polyenc made of it."""
     if folder.resolve() in seen or SHARDS.is_at(folder) or TOKENIZER.is_at(folder):
         return []
     seen.add(folder.resolve())
     extras = _CONVOKIT_EXTRAS if any(folder.glob("utterances.json*")) else set()
     paths = [
-        path for path in sorted(folder.iterdir()) if not _NOT_DATA.fullmatch(path.name) and path.name not in extras
+        path
+        for path in sorted(folder.iterdir())
+        if path.name not in extras
+        and (not _NOT_DATA.fullmatch(path.name) or (is_manual and path.name.lower() == "readme.md"))
     ]
     if split is not None and (parts := parts_of(folder)):
         chosen = choose_parts(parts, split)
@@ -53,7 +66,24 @@ def _files_below(folder: Path, seen: set[Path], split: Split | None, tell: Calla
             tell(f"{folder}: {choice}")
     elif is_saved_dataset(folder):
         paths = [path for path in paths if not _SAVED_DATASET_EXTRAS.fullmatch(path.name)]
-    return [file for path in paths for file in (_files_below(path, seen, split, tell) if path.is_dir() else [path])]
+    else:
+        paths = _in_split(paths, split, tell, folder)
+    below = (_files_below(path, seen, split, tell, is_manual) if path.is_dir() else [path] for path in paths)
+    return list(itertools.chain.from_iterable(below))
+
+
+def _files_of(name: str, matches: list[Path], split: Split | None, tell: Callable[[str], None]) -> list[Path]:
+    """In a manual of Markdown pages, a README is a page too, and `training` and `testing` are chapters."""
+
+    def files(split: Split | None, is_manual: bool) -> list[Path]:
+        paths = _in_split(matches, split, tell, name)
+        below = (_files_below(path, set(), split, tell, is_manual) if path.is_dir() else [path] for path in paths)
+        return list(itertools.chain.from_iterable(below))
+
+    every = files(None, is_manual=False)
+    if 2 * sum(is_markdown(file.name) for file in every) > len(every):
+        return files(None, is_manual=True)
+    return files(split, is_manual=False) if split else every
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -72,11 +102,7 @@ def expand_inputs(
         if not matches:
             raise UserError(f"{name} does not exist, and matches no file. Check the path.")
         try:
-            found = [
-                file
-                for path in map(Path, matches)
-                for file in (_files_below(path, set(), split, tell) if path.is_dir() else [path])
-            ]
+            found = _files_of(name, list(map(Path, matches)), split, tell)
         except OSError as error:
             raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.") from None
         if not found:
@@ -160,7 +186,7 @@ class InputFile:
         if self.container == "binary":
             raise UserError(
                 f"{self.path} is not text, nor any other format that polyenc reads. "
-                "Leave it out, or convert it to JSON Lines or CSV."
+                "Convert it to JSON Lines or CSV, or leave it out: in a folder, name the others, as in 'FOLDER/*.csv'."
             )
         return named
 
@@ -213,7 +239,7 @@ class InputFile:
             except BadRecord:
                 continue
             if isinstance(value, list) and self.first_line.startswith("[") and not self.is_json_array:
-                value = {"turns": value} if value and all(isinstance(item, str | dict) for item in value) else None
+                value = {"turns": value} if value and isinstance(value[0], str | dict | list) else None
             if isinstance(value, dict) and value:
                 objects.append(value)
         return objects if 4 * len(objects) >= len(lines) else []

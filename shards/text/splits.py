@@ -12,6 +12,7 @@ _TEST = ("test", "testing", "eval", "evaluation", "holdout", "heldout")
 TEST: Split = (*_TEST, *VALID)
 VALID_OR_TEST: Split = (*VALID, *_TEST)
 DOCUMENTS: Split = ("corpus",)
+_NO_TOPICS = ("test", "valid", "val", "holdout", "heldout")
 # As in `test set` and `test-00000-of-00004.csv.gz`.
 _FILLER = re.compile(r"set|data|split|of|[ct]sv|jsonl?|txt|xlsx?|ods|parquet|arrow|tar|gz|bz|xz|zst")
 
@@ -27,9 +28,9 @@ def matching(names: Collection[str], split: Split) -> list[str]:
 
 
 def _split_and_rest(name: str) -> tuple[str, str]:
-    """The word of a name that may be a split's, and its other words. A page of a manual belongs to no split."""
+    """The word of a name that may be a split's, and its other words."""
     words = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if not _FILLER.fullmatch(word)]
-    found = "" if is_markdown(name) else next((word for word in words if word in (*TRAIN, *TEST)), "")
+    found = next((word for word in words if word in (*TRAIN, *TEST)), "")
     return found, " ".join(word for word in words if word != found)
 
 
@@ -40,20 +41,21 @@ def of_split(names: Collection[str], split: Split) -> list[str]:
     ['shop-train.csv']
     >>> of_split(["Payroll", "Training", "Test drives"], TRAIN)
     ['Payroll', 'Training', 'Test drives']
+    >>> of_split(["Payroll", "Leave", "Travel", "Desks", "Training", "Evaluation", "test"], TRAIN)
+    ['Payroll', 'Leave', 'Travel', 'Desks', 'Training', 'Evaluation']
     """
-    parsed = {name: _split_and_rest(name) for name in names}
-    training = {name: rest for name, (word, rest) in parsed.items() if word in TRAIN}
-    held_out = {name: rest for name, (word, rest) in parsed.items() if word in TEST}
-    has_twins = not set(training.values()).isdisjoint(held_out.values())
-    has_plain_name = "train" in names or any(not rest and parsed[name][0] != "dev" for name, rest in held_out.items())
-    are_all_named = bool(training and held_out) and len(training) + len(held_out) == len(names)
-    if has_twins or has_plain_name or are_all_named:
-        for wanted in split:
-            if found := [name for name, (word, _) in parsed.items() if word == wanted]:
-                return found
-        if "train" in split and len(held_out) < len(names):
-            return [name for name in names if name not in held_out]
-    return list(names)
+    words, rests = ({name: _split_and_rest(name)[part] for name in names} for part in (0, 1))
+    trained = {rests[name] for name in names if words[name] in TRAIN}
+    # Such as `test` alone, or `shop-test` beside `shop-train`.
+    plain = {name for name in names if words[name] in TEST and rests[name] in ("", *trained)}
+    if 2 * sum(map(bool, words.values())) < len(names):  # Most are topics, and so may Training and Evaluation be.
+        twins = {rests[name] for name in names if words[name] == "train"}
+        certain = {name for name in plain if words[name] in _NO_TOPICS or rests[name] in twins}
+        words = {name: word if name in certain else "" for name, word in words.items()}
+    elif not (plain or "train" in names or (all(words.values()) and trained)):
+        return list(names)
+    found = ([name for name in names if words[name] == wanted] for wanted in (*split, *[""] * ("train" in split)))
+    return next(filter(None, found), list(names))
 
 
 def beir_file(folder: Path, name: str) -> Path | None:

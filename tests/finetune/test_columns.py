@@ -248,12 +248,18 @@ def _beir(saved):
     return saved(documents, "set/corpus.jsonl").parent
 
 
+def _folder(saved):
+    for split, part in (("train", TRIPLES[:4]), ("dev", TRIPLES[4:])):
+        path = saved(delimited([("q", "a", "negative"), *part]), f"set/{split}/part.csv")
+    return path.parent.parent
+
+
 def _tabs(saved):
     header = [("q", "a", "negative")]
     return saved(workbook([], validation=header + TRIPLES[4:], train=header + TRIPLES[:4]))
 
 
-@pytest.mark.parametrize("write", [_personachat, _saved_dataset, _beir, _tabs])
+@pytest.mark.parametrize("write", [_personachat, _saved_dataset, _beir, _tabs, _folder])
 def test_splits_stay_apart(saved, capsys, write):
     path = write(saved)
     assert read(path) == WITH_NEGATIVES[:4]
@@ -296,3 +302,10 @@ def test_inspect_counts_the_whole_file(saved, monkeypatch):
     assert (numbers, "line 4" in found["refused"]["finetune"]) == ([None, None, None, 1], True)
     monkeypatch.setattr(inspect_input, "COUNTED_CHARACTERS", 50)
     assert counts(json_lines(OBJECTS))[1]["counted"] == "the first 50 characters"
+
+
+def test_inspect_counts_a_folder_of_several_formats(saved):
+    for name in ("a", "b"):
+        saved(f"chat_id,text\n1,hi {name}\n1,hello\n", f"inputs/{name}.csv")
+    found = describe_input(saved("# Buses\n\nIt came. It left.", "inputs/page.md").parent, {})
+    assert (found["format"], found["pairs"]) == ("chat, markdown", 3)

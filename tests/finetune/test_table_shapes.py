@@ -125,6 +125,7 @@ SHAPES = {
     "a key for each chat": (json.dumps({q: {"messages": said(q, a)} for q, a, _ in TRIPLES}, indent=1), None),
     "speakers and texts": (rows(lambda q, a, _: {"turns": [["customer", q], ["agent", a]]}), None),
     "names and texts": (table("id dialog", lambda q, a, _: (1, [[f"Rider {q[12]}", q], [f"Desk {q[12]}", a]])), None),
+    "bare speakers and texts": (rows(lambda q, a, _: [["Customer:", q], ["Agent:", a]]), None),
     "speakers in a history": (rows(lambda q, a, _: {"context": [["user", q]], "response": a}), None),
     "a reply with Ubuntu's marks": (
         table("Context Utterance Label", lambda q, a, _: (f"{q} __eou__ __eot__", f"{a} __eou__", 1.0)),
@@ -276,8 +277,9 @@ def test_episodes_are_sharded_as_conversations(saved, content):
         judged("question answer ok", "x", ""),
         judged("question answer label", 1, 0).replace("label", ""),
         rows(lambda *triple: triple),
+        json_lines([q, text, int(text == a)] for q, a, w in TRIPLES for text in (a, w)),
     ],
-    ids=["inverted", "status", "marks", "no name", "lists"],
+    ids=["inverted", "status", "marks", "no name", "lists", "labelled lists"],
 )
 def test_following_the_advice_gives_the_negatives(saved, content):
     with pytest.raises(UserError) as error:

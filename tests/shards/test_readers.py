@@ -8,6 +8,7 @@ from polyenc_core.errors import UserError
 from shards.readers import READERS, plain
 from shards.text.inputs import expand_inputs
 from shards.text.sentences import split_sentences
+from shards.text.splits import TEST, TRAIN
 from tests.shards.sets import read, texts_of
 from tests.shards.writers import (
     COMPRESSORS,
@@ -304,3 +305,28 @@ def test_files_folders_and_globs(saved, tmp_path):
     assert expand_inputs([str(tmp_path / name) for name in ("a", "b/x*.txt", "b/x1.txt", "c[1].txt", "kit")]) == wanted
     with pytest.raises(UserError, match=r"b/z\* does not exist"):
         expand_inputs([str(tmp_path / "b/z*")])
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        ("train-10.csv", "test.csv"),
+        ("faq.csv", "validation.csv"),
+        ("wiki.train.raw", "wiki.valid.raw"),
+        ("train_self.txt", "valid_both.txt"),
+        ("train-00000-of-00002.parquet train-00001-of-00002.parquet", "test-00000-of-00001.parquet"),
+        ("a.txt b.txt c.txt d.txt test-pilot.txt the-last-train.txt", "test.txt"),
+        ("a.csv b.csv c.csv train.csv", "dev.csv"),
+    ],
+)
+def test_held_out_files_are_not_trained_on(saved, tmp_path, trained, held_out):
+    training, test = [saved("x", name) for name in trained.split()], saved("x", held_out)
+    for name in (str(tmp_path), f"{tmp_path}/*"):
+        assert (expand_inputs([name], TRAIN), expand_inputs([name], TEST)) == (training, [test])
+    assert expand_inputs([str(test), *map(str, training)], TRAIN) == [test, *training]
+
+
+def test_every_page_of_a_manual_is_read(saved, tmp_path):
+    pages = [saved("x", name) for name in ("README.md", "test/index.md", "train/README.md", "train/more.md")]
+    saved("x", "train/figure.png")
+    assert expand_inputs([str(tmp_path)], TRAIN) == pages
