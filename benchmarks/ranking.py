@@ -26,12 +26,13 @@ from finetune.ranking.indexing import encode_texts
 from finetune.ranking.model import build_model
 from finetune.ranking.ranker import Ranker
 from finetune.ranking.search import exact_search
-from finetune.ranking.stored import StoredModel, choose_device, load_model
+from finetune.ranking.stored import StoredModel, load_model
 from finetune.ranking.texts import TextFormat
 from finetune.tasks import read_examples
 from finetune.tasks.example_set import ExampleSet
 from finetune.tasks.examples import Example, TaskOptions
 from polyenc_core.console import format_bytes, say, show_table
+from pretrain.devices import choose_device
 from shards.locating import locate_model
 from shards.tokenizer import TextTokenizer
 

@@ -16,7 +16,7 @@ from finetune.tasks import has_random_negatives, has_validation_split
 from finetune.tasks.examples import TaskOptions
 from finetune.tasks.shape import FEW_ANSWERS, TaskShape
 from polyenc_core.settings import Rule, one_of, setting
-from pretrain.engine.config import TrainingConfig
+from pretrain.engine.config import ENGINE_RULES, TrainingConfig
 
 # Small enough for a CPU, trained to match sentences, and it knows some fifty languages, Korean among them.
 DEFAULT_INIT = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -167,6 +167,7 @@ ENCODER_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
     ),
 }
 DATA_RULES: dict[str, Rule["FinetuneConfig", Facts]] = {
+    **ENGINE_RULES,
     "global_batch_size": Rule(
         f"{_by_head('global_batch_size')}; at most all examples",
         lambda config, facts: min(config.head.defaults["global_batch_size"], facts.examples),

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from polyenc_core.settings import Rule, one_of, setting
-from pretrain.engine.config import TrainingConfig
+from pretrain.engine.config import ENGINE_RULES, TrainingConfig
 from pretrain.engine.schedules import SCHEDULES
 from pretrain.model.encoders import NEW_CONFIGS
 from pretrain.objectives import MIXTURES, OBJECTIVES
@@ -55,6 +55,7 @@ def _learning_rate(config: "PretrainConfig", facts: Facts) -> float:
 
 # The paper's recipe, scaled down where the corpus or the model is small.
 RULES: dict[str, Rule["PretrainConfig", Facts]] = {
+    **ENGINE_RULES,
     "encoder": Rule("bert, or that of --init", lambda config, _: None if config.init else "bert"),
     "objectives": Rule(
         "alternate, or mlm if the encoder has no head for next prediction",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pretrain.config import PretrainConfig
 from pretrain.engine.job import ModelShape
-from pretrain.model.encoder import encode, pack_layers
+from pretrain.model.encoder import encode, pack_layers, runs_padded
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.encoders.family import PretrainingHead
 from pretrain.model.packing import Packed, to_device
@@ -25,7 +25,8 @@ def shape_of(model_config: Any, config: PretrainConfig, sets: list[ShardSet]) ->
     with torch.device("meta"):
         parameters = pretraining_class(model_config.to_dict())(model_config).num_parameters()
     longest, logits = max(shard_set.max_tokens for shard_set in sets), config.mask_share * model_config.vocab_size
-    return ModelShape(parameters, model_config.num_hidden_layers, model_config.hidden_size, longest, logits)
+    layers, width = model_config.num_hidden_layers, model_config.hidden_size
+    return ModelShape(parameters, layers, width, longest, logits, runs_padded(model_config))
 
 
 @dataclass(frozen=True)

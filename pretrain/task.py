@@ -94,10 +94,13 @@ class PretrainTask(Task):
     def load(self, step: int) -> PairBatch:
         return self._corrupted(partial(self._stream.batch, step), self._cycle[step % len(self._cycle)])
 
+    def _passes(self, batch: PairBatch, micro_batch_tokens: int) -> int:
+        return chunks_needed([batch.lengths], micro_batch_tokens, self.shape.is_padded)
+
     def count(self, batch: PairBatch, micro_batch_tokens: int) -> list[int]:
         """The passes that it needs, and then each objective's number of targets."""
         targets = (_count(name, batch) for name in self._objectives)
-        return [chunks_needed(len(batch.tokens), micro_batch_tokens), *targets]
+        return [self._passes(batch, micro_batch_tokens), *targets]
 
     def accumulate(self, engine: Engine, batch: PairBatch, counts: NDArray[np.float64]) -> StepWork:
         device, trained = self._ranks.device, self._cycle[(engine.step_number - 1) % len(self._cycle)]
@@ -128,10 +131,11 @@ class PretrainTask(Task):
         if in_batch := {name: row for name in trained if (row := OBJECTIVES[name].in_batch)}:
             ((name, row),) = in_batch.items()
             differentiate = symmetric_loss(row, batch, count_by_rank[name], self._ranks)
-            sums = cached_backward(engine, [Side(batch.lengths, batch.select)], passes, differentiate, forward=forward)
+            side = Side(batch.lengths, batch.select, is_padded=self.shape.is_padded)
+            sums = cached_backward(engine, [side], passes, differentiate, forward=forward)
             total = {(name, measure): value for measure, value in _named(sums).items()}
         else:
-            for number, chunk in enumerate(split_by_length(batch.lengths, passes)):
+            for number, chunk in enumerate(split_by_length(batch.lengths, passes, self.shape.is_padded)):
                 engine.seed_dropout(number)
                 engine.backward(reduce(torch.add, forward(batch.select(chunk))[1]), last=number == passes - 1)
         total |= zip(logged, totals, strict=True)
@@ -149,7 +153,7 @@ class PretrainTask(Task):
     def _held_out_sums(self, module: nn.Module, name: str, batch: PairBatch, micro_batch_tokens: int) -> list[float]:
         """This rank's sum for each of an objective's measures."""
         row, device, own = OBJECTIVES[name], self._ranks.device, np.zeros(len(OBJECTIVES[name].measures))
-        chunks = split_by_length(batch.lengths, max(1, chunks_needed(len(batch.tokens), micro_batch_tokens)))
+        chunks = split_by_length(batch.lengths, max(1, self._passes(batch, micro_batch_tokens)), self.shape.is_padded)
         micro_batches = (batch.select(chunk) if len(chunk) else _filler([2]) for chunk in chunks)
         all_inputs = (PretrainingInputs.of(texts, self._objectives, device) for texts in micro_batches)
         if row.in_batch:  # All held-out pairs are each other's negatives, whichever rank has them.
@@ -184,9 +188,8 @@ class PretrainTask(Task):
                 texts |= row.show(few, logits, self._tokenizer)
         return Validation(metrics, texts)
 
-    def worst_case_loss(self, module: nn.Module, tokens: int) -> Tensor:
-        longest = self.shape.longest_text
-        batch = _filler([longest] * max(1, tokens // longest), self._config.mask_share)
+    def probe_loss(self, module: nn.Module, lengths: list[int]) -> Tensor:
+        batch = _filler(lengths, self._config.mask_share)
         inputs = PretrainingInputs.of(batch, self._objectives, self._ranks.device)
         outputs = module(inputs)
         losses = [sums["loss"] for sums in _sums(outputs, inputs).values()]

@@ -16,7 +16,7 @@ from finetune.ranking.texts import Texts
 from finetune.ranking.vectors import CandidateVectors, TokenVectors
 from polyenc_core.arrays import Ints
 from polyenc_core.console import warn
-from pretrain.model.encoder import encode, pack_layers, use_cpu_kernels
+from pretrain.model.encoder import encode, pack_layers, runs_padded, use_cpu_kernels
 from pretrain.model.packing import Packed, chunks_needed, split_by_length, to_device, token_indices
 
 # Tokens in one pass without gradients. On a CPU, larger ones fall out of the cache.
@@ -30,8 +30,7 @@ def pack(texts: Texts, device: torch.device) -> Packed:
 
 def _without_padding(vectors: Tensor, packed: Packed) -> Tensor:
     """[texts, longest, width] to [tokens, width]."""
-    text_of_token = (packed.positions == 0).cumsum(0) - 1
-    return vectors.flatten(0, 1).index_select(0, text_of_token * vectors.shape[1] + packed.positions)
+    return vectors.flatten(0, 1).index_select(0, packed.text_of_token * vectors.shape[1] + packed.positions)
 
 
 class HeadWeights(nn.Module):
@@ -50,6 +49,7 @@ class RankingModel(nn.Module):
         for tower in towers:
             pack_layers(tower)
         self.towers = nn.ModuleDict(dict(zip(config.tower_names, towers, strict=True)))
+        self.is_padded = runs_padded(towers[0].config)
         self.width = config.vector_width(towers[0].config.hidden_size)
         self.head = HeadWeights()
         for name, value in config.head.initial_weights(config, towers[0].config.hidden_size, code_range).items():
@@ -86,8 +86,8 @@ class RankingModel(nn.Module):
     def _encode(self, side: Callable[[Packed], Sequence[Tensor]], texts: Texts, tokens: int | None) -> list[Tensor]:
         """The results of `side`, in the order of the texts. A pass takes about `tokens` tokens."""
         device, fallback = self.device, self._fp32_towers
-        count = chunks_needed(int(texts.lengths.sum()), tokens or INFERENCE_TOKENS.get(device.type, 2048))
-        chunks = [rows for rows in split_by_length(texts.lengths, max(1, count)) if len(rows)]
+        count = chunks_needed([texts.lengths], tokens or INFERENCE_TOKENS.get(device.type, 2048), self.is_padded)
+        chunks = [rows for rows in split_by_length(texts.lengths, max(1, count), self.is_padded) if len(rows)]
         passes = [side(pack(texts.take(rows), device)) for rows in chunks]
         rows = np.concatenate(chunks)
         order = to_device(

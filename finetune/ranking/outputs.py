@@ -40,7 +40,7 @@ class Outputs:
             return sum_by_text(rows, self.packed) / self.lengths[:, None]
         kept = (positions >= skipped) | (positions.roll(-1) == 0)  # A text's last output always counts.
         if pooling == "max":
-            text_of_token = ((positions == 0).cumsum(0) - 1)[:, None].expand_as(rows)
+            text_of_token = self.packed.text_of_token[:, None].expand_as(rows)
             lowest = rows.new_full((len(self.lengths), rows.shape[1]), -torch.inf)
             return lowest.scatter_reduce(0, text_of_token, rows.masked_fill(~kept[:, None], -torch.inf), "amax")
         if pooling == "mean-first":

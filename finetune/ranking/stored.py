@@ -18,9 +18,9 @@ from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
 from finetune.ranking.onnx_model import load_onnx
 from finetune.ranking.prompts import OWN_PROMPTS, GivenPrompts
 from polyenc_core.console import warn
-from polyenc_core.errors import UserError, first_line
+from polyenc_core.errors import UserError
 from polyenc_core.storage import fingerprint, sha256_of
-from pretrain.devices import default_device
+from pretrain.devices import choose_device
 from pretrain.model.loading import load_pretrained
 from pretrain.model.model_files import usable_positions
 from shards.locating import locate_model
@@ -47,17 +47,6 @@ def weight_checksums(folder: Path, head_config: HeadConfig) -> dict[str, str]:
         *(path for name in head_config.tower_names for path in (folder / name).glob("*.safetensors")),
     ]
     return {path.relative_to(folder).as_posix(): sha256_of(path) for path in sorted(paths)}
-
-
-def choose_device(device: str | torch.device | None) -> torch.device:
-    if device is None:
-        return default_device()
-    try:
-        return torch.zeros(1, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(
-            f"The device '{device}' cannot be used ({first_line(error)[:100]}). Choose cpu, or a GPU such as cuda:0."
-        ) from None
 
 
 def locate_ranker(model: str | Path) -> tuple[Path, HeadConfig | None]:

@@ -13,6 +13,7 @@ from finetune.ranking.texts import TextFormat, Texts
 from finetune.tasks.example_set import ExampleSet
 from polyenc_core.arrays import Ints
 from polyenc_core.draws import Keys, below, derive, key_of, permutation
+from shards.blocks import concatenated_ranges
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class CrossBatch:
     @property
     def example_tokens(self) -> Ints:
         return np.diff(self.pairs.tokens.bounds[self.bounds])
+
+    def pairs_of(self, examples: list[int]) -> Texts:
+        return self.pairs.take(concatenated_ranges(self.bounds[examples], np.diff(self.bounds)[examples]))
 
 
 # The purposes of draws, each with a stream of its own: those of an epoch, and those of an example.

@@ -21,12 +21,13 @@ from finetune.ranking.cosine_encoder import cosine_encoder
 from finetune.ranking.head_config import InferencePrecision
 from finetune.ranking.model import DualEncoder
 from finetune.ranking.prompts import GivenPrompts
-from finetune.ranking.stored import StoredModel, choose_device, load_model
+from finetune.ranking.stored import StoredModel, load_model
 from finetune.tasks.evaluation_set import EvaluationSet
 from finetune.training.starting_model import read_configs, starting_tower
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, write_json
+from pretrain.devices import choose_device
 from pretrain.engine.saving.run_folder import RunFolder
 
 

@@ -24,11 +24,9 @@ from pretrain.engine.gradient_cache import (
     cached_backward,
     cross_entropy,
     in_batch_loss,
-    joined_over_ranks,
 )
 from pretrain.engine.zero.engine import Engine
-from pretrain.model.packing import chunks_needed, to_device
-from shards.blocks import concatenated_ranges
+from pretrain.model.packing import Packed, chunks_needed, to_device
 
 Batch = DualBatch | FaqBatch | CrossBatch
 
@@ -39,8 +37,10 @@ def filler(lengths: list[int]) -> Texts:
 
 
 def _side(texts: Texts, engine: Engine, per_token: bool = False) -> Side:
-    device = engine.ranks.device
-    return Side(texts.lengths, lambda rows: pack(texts.take(rows) if len(rows) else filler([2]), device), per_token)
+    def inputs(rows: Ints) -> Packed:
+        return pack(texts.take(rows) if len(rows) else filler([2]), engine.ranks.device)
+
+    return Side(texts.lengths, inputs, per_token, bool(engine.module.is_padded))
 
 
 def _loss_by_text_vectors(scoring: Dual, batch: DualBatch, batch_size: int, ranks: Ranks) -> Differentiate:
@@ -55,8 +55,7 @@ def _loss_by_text_vectors(scoring: Dual, batch: DualBatch, batch_size: int, rank
 def _loss_by_token_vectors(scoring: Dual, batch: DualBatch, batch_size: int, ranks: Ranks) -> Differentiate:
     """Ranks exchange their candidates' tokens end to end, and so first their lengths."""
     targets, excluded = (to_device(array, ranks.device) for array in (batch.targets, batch.excluded))
-    own_lengths = to_device(batch.candidates.lengths, ranks.device)
-    lengths = joined_over_ranks(own_lengths, batch.first_candidate, excluded.shape[1], ranks).cpu().numpy()
+    lengths = np.concatenate(ranks.gather(batch.candidates.lengths))
 
     def score(contexts: Encoded, candidates: Tensor) -> Tensor:
         return scoring.scores(ContextVectors(*contexts), TokenVectors.of(candidates, lengths))
@@ -110,19 +109,18 @@ def cross_gradient(engine: Engine, batch: CrossBatch, batch_size: int, passes: l
     sizes, groups = np.diff(batch.bounds), _whole_examples(batch, engine.micro_batch_tokens)
     sums = Sums(*torch.zeros(2, device=engine.ranks.device))
     for number, count in enumerate(passes):
-        examples = np.array(groups[number] if number < len(groups) else [], np.int64)
-        pairs = _side(batch.pairs.take(concatenated_ranges(batch.bounds[examples], sizes[examples])), engine)
+        examples = groups[number] if number < len(groups) else []
+        pairs = _side(batch.pairs_of(examples), engine)
         loss = partial(_loss_by_example, sizes[examples], batch_size)
         sums = sums.plus(cached_backward(engine, [pairs], count, loss, sum(passes[:number]), number == len(passes) - 1))
     return sums
 
 
-def passes_needed(batch: Batch, limit: int) -> list[int]:
+def passes_needed(batch: Batch, limit: int, padded: bool) -> list[int]:
     """For each group of examples that is differentiated together."""
     if not isinstance(batch, CrossBatch):
-        return [chunks_needed(int(batch.lengths.sum()), limit)]
-    tokens = batch.example_tokens
-    return [chunks_needed(int(tokens[group].sum()), limit) for group in _whole_examples(batch, limit)]
+        return [chunks_needed([batch.contexts.lengths, batch.candidates.lengths], limit, padded)]
+    return [chunks_needed([batch.pairs_of(group).lengths], limit, padded) for group in _whole_examples(batch, limit)]
 
 
 def accumulate_gradient(engine: Engine, batch: Batch, batch_size: int, passes: list[int]) -> Sums:

@@ -59,7 +59,7 @@ class FinetuneTask(Task):
         return self._batches.rank_batch(step, self._ranks.rank, self._ranks.size)
 
     def count(self, batch: Batch, micro_batch_tokens: int) -> list[int]:
-        return passes_needed(batch, micro_batch_tokens)
+        return passes_needed(batch, micro_batch_tokens, self.shape.is_padded)
 
     def accumulate(self, engine: Engine, batch: Batch, counts: NDArray[np.float64]) -> StepWork:
         size, passes = self._config.global_batch_size, [int(most) for most in counts.max(0) if most]
@@ -86,8 +86,7 @@ class FinetuneTask(Task):
         summary = figures(outcomes, self._valid)
         return Validation({"loss": loss, **{name: summary[name] for name in METRICS if name in summary}})
 
-    def worst_case_loss(self, module: nn.Module, tokens: int) -> Tensor:
-        longest = self.shape.longest_text
-        texts, other = (pack(filler(own), self._ranks.device) for own in ([longest] * max(1, tokens // longest), [2]))
+    def probe_loss(self, module: nn.Module, lengths: list[int]) -> Tensor:
+        texts, other = (pack(filler(side), self._ranks.device) for side in (lengths, [2]))
         loss: Tensor = (module(texts, other) if isinstance(module, DualEncoder) else module(texts))[0][0].sum()
         return loss

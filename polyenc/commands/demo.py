@@ -85,12 +85,15 @@ def _open_folder(out: Path) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
+    from pretrain.devices import default_device
+
     out: Path = args.out
     train, held_out, task = out / "train.jsonl", out / "held-out.jsonl", out / "task.jsonl"
     tokenizer, shards, pretrained, bert, poly, index = (
         out / name for name in ("tokenizer", "shards", "pretrain", "bert", "poly", "index")
     )
     overwrite = " --overwrite" if args.overwrite else ""
+    default_device()  # A GPU that torch cannot use would otherwise stop the demo minutes later.
     _open_folder(out)
     say("1. Text to shards. The text is Chit-Chat, unfiltered conversations between students.")
     if not (train.exists() and held_out.exists()):

@@ -1,15 +1,17 @@
 """The keys that pre-training and fine-tuning share."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from polyenc_core.settings import Settings, one_of, setting
+from polyenc_core.settings import Rule, Settings, one_of, setting
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.schedules import SCHEDULES
 from pretrain.engine.trackers import TRACKERS
 
 Precision = Literal["bf16", "fp16", "fp32"]
+# Of both kinds of training.
+ENGINE_RULES: dict[str, Rule[Any, Any]] = {"reduce_in_fp32": Rule("true", lambda *_: True)}
 
 
 class TrainingConfig(Settings):
@@ -38,6 +40,7 @@ class TrainingConfig(Settings):
     plateau_factor: float = setting(
         0.4, "plateau multiplies the learning rate by this when validation loss stalls.", gt=0, le=1
     )
+    reduce_in_fp32: bool = setting(False, "In bf16, sum the ranks' gradients in fp32, which sends twice the bytes.")
     skip_steps: int = setting(0, "Pass over this many steps' batches at the run's start.", flag="N", ge=0)
 
     nproc: int | None = setting(

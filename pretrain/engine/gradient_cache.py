@@ -31,6 +31,8 @@ class Side(NamedTuple):
     inputs: Callable[[Ints], Any]
     # Whether the module returns a row for each token.
     per_token: bool = False
+    # Whether it pads the texts of a pass to their longest.
+    is_padded: bool = False
 
     def output_rows(self, texts: Ints) -> Ints:
         return token_indices(self.lengths, texts) if self.per_token else texts
@@ -72,7 +74,7 @@ def cached_backward(
     first_pass: int = 0, ends_step: bool = True, forward: Forward | None = None,
 ) -> Sums:  # fmt: skip
     """Add a loss's gradient to the engine's. Every rank must give the same number of `passes`."""
-    device, chunks = engine.ranks.device, [split_by_length(side.lengths, passes) for side in sides]
+    device, chunks = engine.ranks.device, [split_by_length(side.lengths, passes, side.is_padded) for side in sides]
     rows = [list(map(side.output_rows, own)) for side, own in zip(sides, chunks, strict=True)]
 
     def run(chunk: int) -> tuple[Sequence[Encoded], list[Tensor]]:

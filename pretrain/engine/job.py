@@ -50,6 +50,7 @@ class ModelShape:
     longest_text: int
     # Floats that one token adds outside the layers, such as vocabulary logits.
     head_floats: float = 0
+    is_padded: bool = False
 
 
 class Task(ABC):
@@ -86,8 +87,8 @@ class Task(ABC):
         """`module` is whole on each rank, so ranks may do unequal work."""
 
     @abstractmethod
-    def worst_case_loss(self, module: nn.Module, tokens: int) -> Tensor:
-        """A loss over this many tokens of the longest texts, for measuring memory."""
+    def probe_loss(self, module: nn.Module, lengths: list[int]) -> Tensor:
+        """A loss over made-up texts of these lengths, for measuring memory."""
 
 
 @dataclass(frozen=True)

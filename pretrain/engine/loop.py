@@ -19,7 +19,7 @@ from polyenc_core.retries import retrying
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.divergence import Diverged
-from pretrain.engine.fast_paths import choose_fast_paths
+from pretrain.engine.fast_paths import choose_fast_paths, is_compiled
 from pretrain.engine.job import Job, Task
 from pretrain.engine.loader import loading
 from pretrain.engine.memory import fit_micro_batch, reuse_freed_memory
@@ -64,9 +64,9 @@ class _Loop:
         self.saved_step, damaged = state.newest_whole(run, ranks)
         if self.saved_step is not None:
             load_weights(task.module, StoredTensors(run.checkpoints.path(self.saved_step)))
+        fast_paths = choose_fast_paths(task.module, self.config, zero, ranks)  # First, since they change the memory.
         fitted: dict[str, int] = ranks.on_first(lambda: run.description()["micro_batch_tokens"])
         micro_batch_tokens = self.config.micro_batch_tokens or _micro_batch_tokens(fitted, job, task, ranks, zero)
-        fast_paths = choose_fast_paths(task.module, self.config, zero, ranks, micro_batch_tokens)
         self.engine = Engine(task.module, self.config, zero, ranks, micro_batch_tokens)
         self.progress = TrainingState()
         if (step := self.saved_step) is not None:
@@ -247,8 +247,8 @@ def _raise_if_error(batch: object) -> None:
 def _micro_batch_tokens(fitted: dict[str, int], job: Job, task: Task, ranks: Ranks, zero: ZeroConfig) -> int:
     """Fitted once for each layout and then stored, since dropout and rounding depend on it."""
     device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
-    recompute = job.config.activation_checkpointing
-    key = ranks.on_first(lambda: f"{ranks.size} x {device}, {zero}{', recomputing' if recompute else ''}")
+    modes = ", recomputing" * job.config.activation_checkpointing + ", compiled" * is_compiled(task.module)
+    key = ranks.on_first(lambda: f"{ranks.size} x {device}, {zero}{modes}")
     if key not in fitted:
         fitted[key] = fit_micro_batch(task, zero, ranks, job.config)
     return fitted[key]

@@ -16,9 +16,10 @@ from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.zero.config import ZeroConfig
 from pretrain.engine.zero.engine import DTYPES
 
-# Beyond these sizes a device gets no faster.
-LARGEST_MICRO_BATCH = {"cuda": 65_536, "cpu": 16_384}
-_PROBE_TOKENS = 1024
+# A CPU gets no faster beyond this. A GPU takes the largest recipe's batch whole, since in-batch negatives that take
+# several passes cost a second forward pass.
+LARGEST_MICRO_BATCH = {"cuda": 163_840, "cpu": 16_384}
+_PROBE_TOKENS = (2048, 8192, 32_768)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -42,36 +43,45 @@ def state_bytes(shape: ModelShape, zero: ZeroConfig, ranks: int, config: Trainin
 def activation_bytes(shape: ModelShape, zero: ZeroConfig, recompute: bool, on_gpu: bool) -> float:
     """An estimate for one token."""
     # Without a fused kernel, attention keeps its probabilities, and a byte of dropout for each.
-    attention = 0 if on_gpu else 1.25 * shape.longest_text * shape.width / 64
+    attention = 0 if on_gpu and not shape.is_padded else 1.25 * shape.longest_text * shape.width / 64
     layer = 20 * shape.width + attention
     layers = layer + shape.layers * shape.width if recompute else shape.layers * layer
     return layers * DTYPES[zero.precision].itemsize + shape.head_floats * 4
 
 
-def _measure_activation_bytes(task: Task, zero: ZeroConfig, device: torch.device) -> float:
-    module = copy.deepcopy(task.module).to(device, DTYPES[zero.precision]).train()
-    small = max(_PROBE_TOKENS, task.shape.longest_text)
-    peaks = []
-    for tokens in (small, 2 * small, 4 * small):  # The first also allocates the gradients.
+def _measure_activation_bytes(task: Task, zero: ZeroConfig, device: torch.device, free: float) -> float:
+    """For one token, from the largest probe that is sure to fit. A pass's fixed costs count too, so it errs high."""
+    module, longest = copy.deepcopy(task.module).to(device, DTYPES[zero.precision]).train(), task.shape.longest_text
+
+    def per_token(tokens: int, length: int) -> float:
+        lengths, before = [longest, *[length] * max(1, tokens // length)], torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
-        task.worst_case_loss(module, tokens).backward()
-        peaks.append(torch.cuda.max_memory_allocated(device))
-    del module
-    torch.cuda.empty_cache()
-    return max(1.0, (peaks[2] - peaks[1]) / (2 * small))
+        task.probe_loss(module, lengths).backward()
+        return (torch.cuda.max_memory_allocated(device) - before) / sum(lengths)
+
+    # Padded attention grows with the texts' length. The fused kernels' buffers, and some heads', with their number.
+    text_lengths = [longest] if task.shape.is_padded else [longest, max(2, longest // 8)]
+    with torch.random.fork_rng([device]):
+        measured = per_token(0, longest)  # This one also allocates the gradients.
+        for tokens in _PROBE_TOKENS:
+            if 0 < measured * (tokens + longest) < free:
+                measured = max(per_token(tokens, length) for length in text_lengths)
+    return measured
 
 
 def fit_micro_batch(task: Task, zero: ZeroConfig, ranks: Ranks, config: TrainingConfig) -> int:
-    """The most tokens that every rank can take in one pass."""
-    shape, device, recompute = task.shape, ranks.device, config.activation_checkpointing
+    """The most tokens that every rank can take in one pass, with the padding if there is any."""
+    shape, device = task.shape, ranks.device
+    per_token = activation_bytes(shape, zero, config.activation_checkpointing, on_gpu=device.type == "cuda")
     if device.type == "cuda":
-        per_token = activation_bytes(shape, zero, recompute, on_gpu=True)
-        if zero.stage < 3:  # Measuring needs the whole model on the device.
-            # With small probes the peak may lie in the weights' gradients, so the estimate is a floor.
-            per_token = max(per_token, _measure_activation_bytes(task, zero, device))
-        free = 0.8 * torch.cuda.mem_get_info(device)[0]  # The rest is for fragmentation and communication buffers.
+        torch.cuda.empty_cache()
+        free = 0.85 * torch.cuda.mem_get_info(device)[0]  # The rest is for fragmentation and communication buffers.
+        # Measuring needs the whole model and its gradients on the device, which under ZeRO-3 may be too much.
+        spare = free - 2 * shape.parameters * DTYPES[zero.precision].itemsize
+        if spare > 4 * per_token * shape.longest_text:
+            per_token = _measure_activation_bytes(task, zero, device, spare) or per_token
+            torch.cuda.empty_cache()
     else:
-        per_token = activation_bytes(shape, zero, recompute, on_gpu=False)
         free = 0.6 * psutil.virtual_memory().available / ranks.on_this_host
     needed = state_bytes(shape, zero, ranks.size, config)
     tokens = min(LARGEST_MICRO_BATCH[device.type], int((free - needed) / per_token) - shape.longest_text)

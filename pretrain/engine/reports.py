@@ -66,16 +66,15 @@ def show_settings(job: Job, flags: Collection[str]) -> None:
 
 def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) -> float:
     """`on_gpu` describes another machine; without it the plan is for this one. Returns a rank's bytes on its host."""
-    import torch
-
+    from pretrain.devices import default_device
     from pretrain.engine.memory import LARGEST_MICRO_BATCH, activation_bytes, state_bytes
     from pretrain.engine.zero.config import zero_config
     from pretrain.engine.zero.engine import check_with_deepspeed, zero_config_on
 
     config = job.config
     if on_gpu is None:
-        on_gpu = torch.cuda.is_available()
-        zero = zero_config_on(torch.device("cuda" if on_gpu else "cpu"), config, alone=ranks == 1)
+        device = default_device()
+        on_gpu, zero = device.type == "cuda", zero_config_on(device, config, alone=ranks == 1)
     else:
         zero = zero_config(config, "bf16" if on_gpu else "fp32", on_gpu, alone=ranks == 1)
         check_with_deepspeed(zero, config)

@@ -17,6 +17,7 @@ _PEAK_FLOPS = {
     "A100": 312e12,
     "V100": 125e12,
 }
+_PRODUCT_SECONDS = 0.002
 
 
 class Stopwatch:
@@ -57,10 +58,18 @@ def peak_flops(device: torch.device, dtype: torch.dtype, cpu_kernels: bool = Tru
         name = torch.cuda.get_device_name(device)
         if known := next((flops for model, flops in _PEAK_FLOPS.items() if model in name), None):
             return known
-    size = 8192 if device.type == "cuda" else 768 if dtype == torch.float32 else 128
-    matrix, watch, times = torch.ones(size, size, device=device, dtype=dtype), Stopwatch(device), []
-    for _ in range(5):
-        with watch:
-            (linear if cpu_kernels else torch.nn.functional.linear)(matrix, matrix, None)
-        times.append(watch.take())
-    return 2 * size**3 / min(times)
+    product = linear if cpu_kernels else torch.nn.functional.linear
+
+    def seconds(matrix: torch.Tensor) -> float:
+        with (watch := Stopwatch(device)):
+            product(matrix, matrix, None)
+        return watch.take()
+
+    # A small product understates a fast device, and a large one takes minutes where half precision is emulated.
+    rate, size = 0.0, 8192 if device.type == "cuda" else 128
+    while True:
+        matrix = torch.ones(size, size, device=device, dtype=dtype)
+        quickest = min(seconds(matrix) for _ in range(5))
+        rate, size = max(rate, 2 * size**3 / quickest), 2 * size
+        if quickest > _PRODUCT_SECONDS or size > 8192:
+            return rate

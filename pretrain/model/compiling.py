@@ -15,11 +15,11 @@ _CHECKED_TOKENS = {"cuda": 32_768, "cpu": 1024}
 _LENGTHS = (2, 7, 33, 70, 144)
 
 
-def compile_problem(layer: PackedLayer, device: torch.device, dtype: torch.dtype, tokens: int) -> str | None:
+def compile_problem(layer: PackedLayer, device: torch.device, dtype: torch.dtype) -> str | None:
     """Compile this layer's graph. Returns why it cannot stand in for the uncompiled layer, if it cannot."""
     layer = copy.deepcopy(layer).to(device, dtype).train()
     layer.is_compiled, layer.checkpoints_activations = True, False
-    lengths = np.repeat(_LENGTHS, max(1, min(tokens, _CHECKED_TOKENS[device.type]) // sum(_LENGTHS)))
+    lengths = np.repeat(_LENGTHS, _CHECKED_TOKENS[device.type] // sum(_LENGTHS))
     packed = Packed.of(np.zeros(lengths.sum()), np.zeros(lengths.sum()), lengths, device)
 
     def run(stance: str) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Dropout for compiled code."""
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor, nn
 
@@ -14,9 +16,14 @@ def draw_keys(rows: int, columns: int, device: torch.device) -> DropoutKeys:
     return draw(rows), draw(columns)
 
 
+def is_active(module: nn.Module | None) -> TypeGuard[nn.Dropout]:
+    """A layer that lacks a dropout has None or an identity in its place."""
+    return isinstance(module, nn.Dropout) and module.p > 0
+
+
 def apply_dropout(module: nn.Module | None, values: Tensor, keys: DropoutKeys | None) -> Tensor:
-    """Compiled code gives `keys`. A layer that lacks this dropout has None or an identity in its place."""
-    if not isinstance(module, nn.Dropout):
+    """Compiled code gives `keys`."""
+    if not is_active(module):
         return values
     return keyed_dropout(values, module.p, *keys) if keys else module(values)
 
@@ -26,8 +33,6 @@ def keyed_dropout(values: Tensor, probability: float, row_keys: Tensor, column_k
 
     The compiler's own generator differs from torch's, so its graphs could be neither checked nor safely replayed.
     """
-    if not probability:
-        return values
     bits = row_keys[:, None] + column_keys
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         # The mask makes the shift unsigned, and the factor is written as a signed int32.

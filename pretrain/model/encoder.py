@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError
@@ -16,9 +17,16 @@ from pretrain.model.layers import PackedLayer
 from pretrain.model.packing import Packed
 from pretrain.model.vocabulary_loss import AlignedDecoder
 
+# cuDNN's attention, an H100's first choice, makes a new plan for each shape, and our shapes hardly repeat.
+_UNPLANNED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
 
 def _encoder(config: Any) -> Encoder:
     return encoder_for({**vars(config), "model_type": config.model_type})  # `to_dict` is too slow for every pass.
+
+
+def runs_padded(config: Any) -> bool:
+    return _encoder(config).packing is None
 
 
 def set_dropout(config: Any, hidden: float, attention: float) -> None:
@@ -49,6 +57,7 @@ def use_cpu_kernels(model: nn.Module) -> None:
 
 def tune_for_training(model: Any, activation_checkpointing: bool, cpu_kernels: bool) -> None:
     """Call it after `pack_layers`."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # Also for what a backward pass computes again.
     if cpu_kernels:
         limit_onednn_cache()
         use_cpu_kernels(model)
@@ -74,15 +83,16 @@ def encode(model: Any, packed: Packed, positions: Tensor | None = None) -> Tenso
 
 
 def _encode_padded(model: Any, packed: Packed) -> Tensor:
-    lengths = [length for texts, length in packed.runs for _ in range(texts)]
+    texts, places = len(packed.bounds) - 1, packed.text_of_token * packed.longest + packed.positions
 
     def padded(row: Tensor, value: int = 0) -> Tensor:
-        return nn.utils.rnn.pad_sequence(list(row.split(lengths)), batch_first=True, padding_value=value)
+        return row.new_full((texts * packed.longest,), value).index_copy(0, places, row).view(texts, -1)
 
-    mask = padded(torch.ones_like(packed.tokens))
-    segments = {"token_type_ids": padded(packed.segments)} if getattr(model.config, "type_vocab_size", 0) > 1 else {}
-    output = model(input_ids=padded(packed.tokens, model.config.pad_token_id or 0), attention_mask=mask, **segments)
-    return torch.as_tensor(output.last_hidden_state)[mask.bool()]
+    inputs = {"token_type_ids": padded(packed.segments)} if getattr(model.config, "type_vocab_size", 0) > 1 else {}
+    inputs["input_ids"] = padded(packed.tokens, model.config.pad_token_id or 0)
+    with sdpa_kernel(_UNPLANNED_ATTENTION):
+        output = model(**inputs, attention_mask=padded(torch.ones_like(packed.tokens)))
+    return torch.as_tensor(output.last_hidden_state).flatten(0, 1).index_select(0, places)
 
 
 def training_flops(config: Any, lengths: Ints, outputs: int | None = None) -> float:

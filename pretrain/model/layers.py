@@ -3,22 +3,30 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrain.model.attention import flash_kernel, flash_problem, portable_attention
+from pretrain.model.attention import AttentionChoice, choose_attention, flash_kernel
 from pretrain.model.cpu_kernels.attention import cpu_attention
 from pretrain.model.dropout import DropoutKeys, draw_keys
 from pretrain.model.packing import Packed
 
+Result = TypeVar("Result")
+
 
 @cache
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _compiled(function: Callable[..., Result]) -> Callable[..., Result]:
     # Only marked sizes vary. Otherwise a process's second model would get its dropout probabilities as inputs.
     # The mix-order fusion guards on the number of tokens, so a small batch would compile a graph that is unchecked.
     return torch.compile(function, dynamic=False, options={"triton.mix_order_reduction": False})
+
+
+def _vary_in_length(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
 class PackedLayer(nn.Module, ABC):
@@ -27,9 +35,9 @@ class PackedLayer(nn.Module, ABC):
     A subclass says what comes before attention, and what comes after it.
     """
 
-    # The probability in attention, and the columns of each of the two other dropouts.
+    # The probability in attention, and the columns of each of the two other dropouts: 0 if it is off.
     _attention_dropout: float
-    _dropout_widths: tuple[int, int]
+    _dropout_widths: Sequence[int]
 
     def __init__(self, original: nn.Module, width: int, heads: int, window: int | None = None) -> None:
         """With a `window`, a token attends to that many tokens on each side."""
@@ -47,7 +55,7 @@ class PackedLayer(nn.Module, ABC):
         return ()
 
     @abstractmethod
-    def _query_key_value(self, hidden: Tensor, features: Sequence[Tensor], for_flash: bool) -> Sequence[Tensor]:
+    def _query_key_value(self, hidden: Tensor, features: Sequence[Tensor]) -> Sequence[Tensor]:
         """Each is [tokens, heads, width]."""
 
     @abstractmethod
@@ -59,8 +67,8 @@ class PackedLayer(nn.Module, ABC):
         """Equal for the layers of a model that share their kernels and their compiled graph."""
         return self._window, *map(type, self.children())
 
-    def flash_problem(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        return flash_problem(device, dtype, self.width // self._heads, self._window is not None)
+    def choose_attention(self, device: torch.device, dtype: torch.dtype) -> AttentionChoice:
+        return choose_attention(device, dtype, self.width // self._heads, self._window is not None)
 
     def forward(self, hidden: Tensor, packed: Packed, positions: Tensor | None = None) -> Tensor:
         """[tokens, width] to the same, or to the outputs at `positions` alone."""
@@ -68,16 +76,13 @@ class PackedLayer(nn.Module, ABC):
         arguments = (hidden, packed) if positions is None else (hidden, packed, positions)
         if self.checkpoints_activations and self.training and torch.is_grad_enabled():
             # The kernel's check runs only once, so inside a checkpoint its tensors would be missing from the replay.
-            self.flash_problem(hidden.device, hidden.dtype)
+            self.choose_attention(hidden.device, hidden.dtype)
             # The reentrant kind makes ZeRO reduce a gradient twice.
             return torch.as_tensor(checkpoint(run, *arguments, use_reentrant=False))
         return run(*arguments)
 
     def _run(self, hidden: Tensor, packed: Packed, positions: Tensor | None = None) -> Tensor:
-        if self.flash_problem(hidden.device, hidden.dtype):
-            attended = self._portable_attention(hidden, packed)
-        else:
-            attended = self._flash_attention(hidden, self._position_features(packed), packed.bounds, packed.longest)
+        attended = self._attend(self._query_key_value(hidden, self._position_features(packed)), packed)
         if positions is not None:
             attended, hidden = attended.index_select(0, positions), hidden.index_select(0, positions)
         return self._after_attention(attended, hidden, (None, None))
@@ -89,32 +94,31 @@ class PackedLayer(nn.Module, ABC):
             with torch.enable_grad():
                 output = self._run_compiled(hidden.detach().requires_grad_(), packed)
             return output if torch.is_grad_enabled() else output.detach()
-        keys = [draw_keys(len(hidden), width, hidden.device) for width in self._dropout_widths]
-        for tensor in (hidden, *(row_keys for row_keys, _ in keys)):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        if self.flash_problem(hidden.device, hidden.dtype):
-            # The portable attention's shapes never repeat, so it stays outside the graph.
-            attended = self._portable_attention(hidden, packed)
-            torch._dynamo.maybe_mark_dynamic(attended, 0)
+        keys = [draw_keys(len(hidden), width, hidden.device) if width else None for width in self._dropout_widths]
+        features = self._position_features(packed)
+        _vary_in_length(hidden, *features, *(row_keys for row_keys, _ in filter(None, keys)))
+        if self.choose_attention(hidden.device, hidden.dtype).why_not_flash:
+            # The other kinds cannot be traced, so they run between two graphs.
+            attended = self._attend(_compiled(type(self)._query_key_value)(self, hidden, features), packed)
+            _vary_in_length(attended)
             return _compiled(type(self)._after_attention)(self, attended, hidden, keys)
         # The compiler would take a plain number for a constant, so the longest length travels as a tensor's size.
-        longest, features = hidden.new_empty(max(2, packed.longest), 0), self._position_features(packed)
-        for tensor in (packed.bounds, longest, *features):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return _compiled(PackedLayer._whole)(self, hidden, features, packed.bounds, longest, keys)
+        longest = hidden.new_empty(max(2, packed.longest), 0)
+        _vary_in_length(packed.bounds, longest)
+        return _compiled(PackedLayer._with_flash)(self, hidden, features, packed.bounds, longest, keys)
 
-    def _whole(
-        self, hidden: Tensor, features: Sequence[Tensor], bounds: Tensor, longest: Tensor, keys: Sequence[DropoutKeys]
-    ) -> Tensor:
-        return self._after_attention(self._flash_attention(hidden, features, bounds, longest.shape[0]), hidden, keys)
+    def _with_flash(
+        self, hidden: Tensor, features: Sequence[Tensor], bounds: Tensor, longest: Tensor,
+        keys: Sequence[DropoutKeys | None],
+    ) -> Tensor:  # fmt: skip
+        query, key, value = self._query_key_value(hidden, features)
+        options = self._attention_dropout, query.shape[-1] ** -0.5, self._window
+        attended = flash_kernel(query, key, value, bounds, longest.shape[0], *options)
+        return self._after_attention(attended.flatten(1), hidden, keys)
 
-    def _portable_attention(self, hidden: Tensor, packed: Packed) -> Tensor:
-        query, key, value = self._query_key_value(hidden, self._position_features(packed), for_flash=False)
-        dropout = self._attention_dropout if self.training else 0.0
-        attention = cpu_attention if self.uses_cpu_kernels and dropout and hidden.is_cpu else portable_attention
+    def _attend(self, query_key_value: Sequence[Tensor], packed: Packed) -> Tensor:
+        (query, key, value), dropout = query_key_value, self._attention_dropout if self.training else 0.0
+        attention = self.choose_attention(query.device, query.dtype).attention
+        if self.uses_cpu_kernels and dropout and query.is_cpu:
+            attention = cpu_attention
         return attention(query, key, value, packed, dropout, query.shape[-1] ** -0.5, self._window).flatten(1)
-
-    def _flash_attention(self, hidden: Tensor, features: Sequence[Tensor], bounds: Tensor, longest: int) -> Tensor:
-        query, key, value = self._query_key_value(hidden, features, for_flash=True)
-        dropout, scale = self._attention_dropout if self.training else 0.0, query.shape[-1] ** -0.5
-        return flash_kernel(query, key, value, bounds, longest, dropout, scale, self._window).flatten(1)

@@ -10,5 +10,4 @@ def sum_by_text(rows: Tensor, packed: Packed) -> Tensor:
     """[tokens, width] to [texts, width]."""
     if rows.is_cuda:  # There `index_add` adds atomically, in an order that changes the last bits from run to run.
         return torch.segment_reduce(rows, "sum", lengths=packed.bounds.diff().long(), unsafe=True)
-    text_of_token = (packed.positions == 0).cumsum(0) - 1
-    return rows.new_zeros(len(packed.bounds) - 1, rows.shape[1]).index_add(0, text_of_token, rows)
+    return rows.new_zeros(len(packed.bounds) - 1, rows.shape[1]).index_add(0, packed.text_of_token, rows)

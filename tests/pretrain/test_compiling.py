@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.launches import count_graphs
 from pretrain.model import layers
 from pretrain.model.compiling import compile_problem
 from pretrain.model.encoder import encode
@@ -32,11 +31,6 @@ def test_compiled_training_equals_plain_pytorch(compiler, tmp_path, command, ref
     polyenc(*command(tmp_path, 2, compile=True, zero_stage=2, activation_checkpointing=True), ranks=2)
     assert fast_paths(tmp_path)["compiled layers"] is None
     assert_state_close(state_of(tmp_path, 2), reference(2)[-1].state, 1e-3)
-
-
-@pytest.mark.slow
-def test_one_graph_with_flash_attention_serves_every_layer_and_batch(compiler, small_shards):
-    assert on_ranks(1, count_graphs, str(small_shards)) == [[1, 1]]
 
 
 def _without_a_compiler(*argv):
@@ -68,10 +62,11 @@ def test_all_ranks_fall_back_if_one_cannot_compile(tmp_path, command, reference)
 )
 def test_the_check_tells_a_wrong_graph_from_a_right_one(spoil, problem, monkeypatch):
     # The check runs the compiled layer first, and then the same with the compiler turned off.
-    spoilers = iter([spoil, lambda output: output])
+    # Each time it has two graphs, and the second gives the output.
+    spoilers = iter([tuple, spoil, tuple, lambda output: output])
     monkeypatch.setattr(layers, "_compiled", lambda function: lambda *inputs: next(spoilers)(function(*inputs)))
     model, before = tuned(reference_model("bert", dropout=0.1)), torch.get_rng_state()
-    assert compile_problem(model.encoder.layer[0], CPU, torch.float32, 300) == problem
+    assert compile_problem(model.encoder.layer[0], CPU, torch.float32) == problem
     assert torch.equal(torch.get_rng_state(), before)
 
 

@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 
-from finetune.ranking.stored import choose_device
 from polyenc.cli import main
 from polyenc_core.errors import UserError
 from pretrain import devices
+from pretrain.devices import choose_device
 from tests.processes import started, wait_for_all
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)"
@@ -33,7 +33,7 @@ def test_the_cpu_is_taken_only_where_no_gpu_was_meant(env, has_driver, reason, m
     monkeypatch.setattr(os, "environ", env)
     monkeypatch.setattr(devices, "_NVIDIA_DRIVER", tmp_path if has_driver else tmp_path / "absent")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # As after DeepSpeed is imported.
     monkeypatch.setattr(torch.cuda, "init", fail)
     assert choose_device("cpu").type == "cpu"
     if message is None:

@@ -12,13 +12,13 @@ from transformers import AutoConfig, AutoModel, BertForPreTraining
 
 from polyenc import UserError
 from pretrain.model import vocabulary_loss
-from pretrain.model.attention import disagreement, portable_attention
+from pretrain.model.attention import disagreement, efficient_attention, portable_attention
 from pretrain.model.cpu_kernels.attention import cpu_attention
 from pretrain.model.cpu_kernels.dropout import QuickDropout, draw_kept
 from pretrain.model.dropout import draw_keys, keyed_dropout
 from pretrain.model.encoder import encode, pack_layers, set_dropout, training_flops, tune_for_training
 from pretrain.model.encoders import ENCODERS
-from pretrain.model.packing import Packed, split_by_length
+from pretrain.model.packing import Packed, chunks_needed, split_by_length
 from pretrain.model.vocabulary_loss import summed_loss
 from pretrain.pretraining_model import PretrainingInputs, PretrainingModel
 from shards.shard_set import ShardSet
@@ -280,3 +280,28 @@ def test_chunks_hold_each_text_once_and_about_equal_tokens():
         assert len(chunks) == count
         assert sorted(np.concatenate(chunks)) == list(range(100))
         assert max(lengths[chunk].sum() for chunk in chunks) <= lengths.sum() / count + lengths.max()
+
+
+@pytest.mark.parametrize("limit", [400, 1000, 26_485])
+def test_padded_passes_stay_within_the_limit(limit):
+    sides = [np.array([362, *[20] * 128]), np.random.default_rng(0).integers(1, 30, 129)]
+    count = chunks_needed(sides, limit, padded=True)
+    for more in (0, 3):  # Another rank may need more passes.
+        chunks = [split_by_length(lengths, count + more, padded=True) for lengths in sides]
+        assert all(sorted(np.concatenate(side)) == list(range(129)) for side in chunks)
+        for rows in zip(*chunks, strict=True):
+            tokens = sum(len(taken) * lengths[taken].max(initial=0) for lengths, taken in zip(sides, rows, strict=True))
+            assert tokens <= limit + 362
+    assert count <= 3 + 2 * sum(map(sum, sides)) // limit
+
+
+@pytest.mark.parametrize("window", [0, 3, 64, 100])
+@pytest.mark.parametrize("lengths", [[1], [64], [5, 200, 1, 70, 44]])
+def test_banded_attention_is_attention_within_the_window_and_the_text(lengths, window):
+    inputs = torch.randn(3, sum(lengths), 2, 8, dtype=torch.float64, requires_grad=True)
+    packed, position = texts(np.array(lengths)), torch.arange(sum(lengths))
+    text = torch.repeat_interleave(torch.tensor(lengths))
+    is_seen = (text[:, None] == text) & ((position[:, None] - position).abs() <= window)
+    weights = torch.einsum("qhd,khd->hqk", *inputs[:2]).masked_fill(~is_seen, -torch.inf).softmax(-1)
+    both = efficient_attention(*inputs, packed, 0.0, 1.0, window), torch.einsum("hqk,khd->qhd", weights, inputs[2])
+    torch.testing.assert_close(*((output, *torch.autograd.grad(output.sin().sum(), inputs)) for output in both))

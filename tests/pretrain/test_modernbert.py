@@ -49,7 +49,7 @@ def test_other_configs_give_the_stock_outputs_and_gradients(keys, monkeypatch):
 def test_the_cpu_kernel_keeps_the_window():
     """It runs only with dropout, so the probability is too small to drop anything."""
     stock, packed = reference_model("modernbert", dropout=1e-12), texts()
-    with mock.patch.object(layers, "portable_attention", None):
+    with mock.patch.object(attention, "scaled_dot_product_attention", None):
         found = encode(tuned(stock), packed)
     torch.testing.assert_close(found, stock_outputs(stock, packed, LENGTHS), rtol=1e-4, atol=1e-4)
 
@@ -73,11 +73,11 @@ def test_flops_leave_out_the_pairs_beyond_the_window():
 
 def _compiled_error_and_graphs():
     flash.install()
-    layers.flash_problem = lambda *_: None
+    layers.choose_attention = lambda *_: attention.AttentionChoice(attention.flash_attention, None)
     stock, dtype = reference_model("modernbert", num_hidden_layers=4, initializer_range=0.1), torch.float16
     model, errors = tuned(stock).to(dtype), []
     variants = {layer.variant: layer for layer in model.layers}.values()
-    assert [compile_problem(layer, CPU, dtype, 300) for layer in variants] == [None] * 3
+    assert [compile_problem(layer, CPU, dtype) for layer in variants] == [None] * 3
     graphs = [torch._dynamo.utils.counters["stats"]["unique_graphs"]]
     for layer in model.layers:
         layer.is_compiled = True

@@ -41,7 +41,7 @@ def _is_lost_rank(error: BaseException) -> bool:
 
 
 def _device(placement: Placement) -> torch.device:
-    if (device := default_device()).type == "cpu":
+    if (device := default_device(placement.local_rank)).type == "cpu":
         return device
     count = torch.cuda.device_count()
     # Slurm may show each task only its own GPU.

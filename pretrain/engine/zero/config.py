@@ -195,8 +195,9 @@ def zero_config(
             section["offload_optimizer"] = {**section["offload_optimizer"], "pin_memory": False}
     zero = ZeroConfig(
         {
-            # bf16 has too few digits to add up many micro-batches.
+            # bf16 has too few digits to add up many micro-batches, or many ranks.
             **({"data_types": {"grad_accum_dtype": "fp32"}} if precision == "bf16" else {}),
+            **({"communication_data_type": "fp32"} if precision == "bf16" and config.reduce_in_fp32 else {}),
             **content,
             "zero_optimization": section,
             "bf16": {**content.get("bf16", {}), "enabled": precision == "bf16"},

@@ -10,7 +10,14 @@ from pretrain.engine.config import TrainingConfig
 from pretrain.engine.optimizers import OPTIMIZERS
 
 
+def has_odd_size(parameter: Tensor) -> bool:
+    """Whether, in half precision, it would push whatever follows it off a multiple of 16 bytes."""
+    return parameter.numel() % 8 > 0
+
+
 def build_optimizer(parameters: list[nn.Parameter], config: TrainingConfig) -> Any:
+    # ZeRO lays a group's weights end to end. Compiled kernels fault on misaligned ones, and tensor cores slow down.
+    parameters = sorted(parameters, key=has_odd_size)
     decayed = [p for p in parameters if p.ndim > 1 or not config.weight_decay]
     others = [p for p in parameters if p.ndim <= 1 and config.weight_decay]
     groups = [

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrain.model.dropout import DropoutKeys, apply_dropout
+from pretrain.model.dropout import DropoutKeys, apply_dropout, is_active
 from pretrain.model.encoders.family import Parts
 from pretrain.model.layers import PackedLayer
 
@@ -15,11 +15,13 @@ class BertLayer(PackedLayer):
     def __init__(self, original: nn.Module, config: Any, parts: Callable[[Any], Parts]) -> None:
         super().__init__(original, config.hidden_size, config.num_attention_heads)
         self._parts = parts
-        self._attention_dropout, self._dropout_widths = parts(self).attention_dropout.p, (self.width, self.width)
+        self._attention_dropout = parts(self).attention_dropout.p
+        ends = parts(self).attention_end, parts(self).feed_forward_end
+        self._dropout_widths = [self.width if is_active(dropout) else 0 for _, dropout, _ in ends]
 
-    def _query_key_value(self, hidden: Tensor, features: Sequence[Tensor], for_flash: bool) -> Sequence[Tensor]:
+    def _query_key_value(self, hidden: Tensor, features: Sequence[Tensor]) -> Sequence[Tensor]:
         linears = self._parts(self).query_key_value
-        if not for_flash:
+        if not hidden.is_cuda:
             return [linear(hidden).unflatten(1, (self._heads, -1)) for linear in linears]
         # One product for Q, K and V. Joining the weights costs far less than reading `hidden` three times.
         weight = torch.cat([linear.weight for linear in linears])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.models.modernbert.modeling_modernbert import ModernBertRotaryEmbedding
 
-from pretrain.model.dropout import DropoutKeys, apply_dropout
+from pretrain.model.dropout import DropoutKeys, apply_dropout, is_active
 from pretrain.model.layers import PackedLayer
 from pretrain.model.packing import Packed, to_device
 
@@ -17,6 +17,12 @@ from pretrain.model.packing import Packed, to_device
 @cache
 def _on_device(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
     return to_device(np.array(frequencies, np.float32), device)
+
+
+def _rotary_tables(packed: Packed, frequencies: tuple[float, ...], scale: float) -> Sequence[Tensor]:
+    angles = packed.positions[:, None, None] * _on_device(frequencies, packed.positions.device)
+    tables = angles.cos(), angles.sin()
+    return tables if scale == 1 else [scale * table for table in tables]
 
 
 def _rotated(heads: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
@@ -35,7 +41,10 @@ class ModernBertLayer(PackedLayer):
         window = config.sliding_window if kind == "sliding_attention" else None
         super().__init__(original, config.hidden_size, config.num_attention_heads, window)
         self._attention_dropout = config.attention_dropout
-        self._dropout_widths = (self.width, config.intermediate_size)
+        self._dropout_widths = [
+            width if is_active(dropout) else 0
+            for dropout, width in ((self.attn.out_drop, self.width), (self.mlp.drop, config.intermediate_size))
+        ]
         # Plain numbers, since DeepSpeed rounds buffers to half precision, and the error grows with the position.
         with torch.device("cpu"):
             rotary = ModernBertRotaryEmbedding(config)
@@ -45,13 +54,13 @@ class ModernBertLayer(PackedLayer):
         self._rotary_scale = getattr(rotary, f"{kind}_attention_scaling")
 
     def _position_features(self, packed: Packed) -> Sequence[Tensor]:
-        angles = packed.positions[:, None, None] * _on_device(self._frequencies, packed.positions.device)
-        features = angles.cos(), angles.sin()
-        return features if self._rotary_scale == 1 else [self._rotary_scale * feature for feature in features]
+        return packed.once(_rotary_tables, self._frequencies, self._rotary_scale)
 
-    def _query_key_value(self, hidden: Tensor, features: Sequence[Tensor], for_flash: bool) -> Sequence[Tensor]:
+    def _query_key_value(self, hidden: Tensor, features: Sequence[Tensor]) -> Sequence[Tensor]:
         query, key, value = self.attn.Wqkv(self.attn_norm(hidden)).unflatten(1, (3, self._heads, -1)).unbind(1)
-        return _rotated(query, *features), _rotated(key, *features), value
+        parts = _rotated(query, *features), _rotated(key, *features), value
+        # Attention keeps its inputs, and `value` would keep the unrotated parts alive. Compiled, this is one kernel.
+        return torch.stack(parts, 1).unbind(1) if torch.compiler.is_compiling() else parts
 
     def _after_attention(self, attended: Tensor, hidden: Tensor, keys: Sequence[DropoutKeys | None]) -> Tensor:
         hidden = hidden + apply_dropout(self.attn.out_drop, self.attn.Wo(attended), keys[0])
