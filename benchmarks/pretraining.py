@@ -15,7 +15,7 @@ from statistics import harmonic_mean
 import numpy as np
 
 from benchmarks.contenders import FREES_MEMORY, contender, one_device, per_second, polyenc_loop, race, trainer_loop
-from polyenc_core.console import format_bytes, say, show_table
+from polyenc_core.console import format_bytes, log, say, show_table
 from polyenc_core.processes import usable_cores
 from pretrain.config import PretrainConfig
 from shards.shard_set import ShardSet
@@ -23,6 +23,7 @@ from shards.stream.batches import PairStream
 
 OURS, PADDED, GROUPED = "polyenc", "Trainer, padded", "Trainer, grouped by length"
 COMPILED = "Trainer, grouped and compiled"
+PEERS = {"padded": PADDED, "grouped": GROUPED, "compiled": COMPILED}
 PRODUCT_SECONDS = 3
 RECIPES = {"bert": {"objectives": "joint"}, "modernbert": {"objectives": "mlm", "dropout": 0}}
 # An operator counts under the first pattern that its name matches.
@@ -127,29 +128,24 @@ def speed(args, device, folder):
     batch_tokens = round(pairs * shards.manifest["train"]["tokens"] / shards.manifest["train"]["pairs"])
     batches = peer_batches(shards, batch_tokens, pairs, args.rounds * steps, steps, config.objectives == "joint")
     write_model_config(folder / "blueprint", config, [shards])
-    variants = {OURS: {}}
-    if on_gpu:
-        variants[f"{OURS}, not compiled"] = {"compile": False}
-        batches[COMPILED] = batches[GROUPED]
-    if args.padded_only:
-        batches = {PADDED: batches[PADDED]}
+    batches[COMPILED] = batches[GROUPED]
+    batches = {
+        PEERS[name]: batches[PEERS[name]] for name in args.against or (PEERS if on_gpu else ["padded", "grouped"])
+    }
     rates, options = ProductRates(device, DTYPES[precision]), {"threads": usable_cores(), "env": one_device()}
-    with ExitStack() as stack:
-        contenders = {}
-        for number, (name, keys) in enumerate(variants.items()):
-            # One pass a step, as for Trainer.
-            keys = {**keys, "micro_batch_tokens": 9 * batch_tokens, "zero_stage": json.dumps(args.zero_stage)}
-            words = pretrain_words(args, folder / str(number), batch_tokens, **keys)
-            contenders[name] = stack.enter_context(contender(polyenc_loop, words, **options))
+    # One pass a step, as for Trainer.
+    keys = {"micro_batch_tokens": 9 * batch_tokens, "zero_stage": json.dumps(args.zero_stage)}
+    with contender(polyenc_loop, pretrain_words(args, folder / "run", batch_tokens, **keys), **options) as loop:
         turns, against = defaultdict(list), {}
         for name, own in batches.items():  # One peer at a time, since three BERT-bases would not fit in 24 GB.
             with contender(trainer_loop, folder / "blueprint", own, precision, name == COMPILED, **options) as peer:
-                raced = race({**contenders, name: peer}, args.rounds, steps, rates.sample)
+                raced = race({OURS: loop, name: peer}, args.rounds, steps, rates.sample)
             against[name] = per_second(raced[OURS]) / per_second(raced[name])
+            log(f"{against[name]:.2f} times the speed of {name}.")
             for each, taken in raced.items():
                 turns[each] += taken
-        profiled = contenders[OURS].take_turn(3 * steps, profiled=True)
-        save_seconds = contenders[OURS].take_turn(0).seconds
+        profiled = loop.take_turn(3 * steps, profiled=True)
+        save_seconds = loop.take_turn(0).seconds
     say(f"\n{config.encoder}-{config.size}, {precision}; {pairs} pairs or {batch_tokens:,} tokens a step.")
     padding = {name: padding_share(own[steps:-1]) for name, own in batches.items()}
     show_table(
@@ -160,18 +156,31 @@ def speed(args, device, folder):
         ("contender", "tokens/s", "padding", "peak memory"),
     )
     show_profile(profiled)
-    ours, flops = turns[OURS], {name: per_second(turns[name], "flops") for name in variants}
+    ours, peer = turns[OURS], next(iter(batches))
     return [
         *((f"Speed against {name}", f"{ratio:.2f} times") for name, ratio in against.items()),
         *(
-            (f"{name}: useful FLOP/s of the {kind}, {rate / 1e9:,.0f} G", f"{flops[name] / rate:.0%}")
-            for name in variants
+            (f"Useful FLOP/s of the {kind}, {rate / 1e9:,.0f} G", f"{per_second(ours, 'flops') / rate:.0%}")
             for kind, rate in rates.by_name().items()
         ),
         ("Time waiting for data", f"{per_second(ours, 'waited'):.2%}"),
         (f"Time lost to checkpoints ({save_seconds:.1f} s each)", f"{save_seconds / config.save_minutes / 60:.2%}"),
-        (f"Peak memory against {PADDED}", f"{ours[-1].peak_bytes / turns[PADDED][-1].peak_bytes:.2f}"),
+        (f"Peak memory against {peer}", f"{ours[-1].peak_bytes / turns[peer][-1].peak_bytes:.2f}"),
     ]
+
+
+def half_precision(args, device, folder):
+    """Whether bf16 pays on this device. On a CPU it can only with AMX or AVX512-BF16."""
+    with ExitStack() as stack:
+        contenders = {}
+        for name in ("fp32", "bf16"):
+            words = pretrain_words(args, folder / name, 32_000 if device.type == "cuda" else 2048, precision=name)
+            contenders[name] = stack.enter_context(
+                contender(polyenc_loop, words, threads=usable_cores(), env=one_device())
+            )
+        single, half = race(contenders, args.rounds, args.steps or 1).values()
+        show_profile(contenders["bf16"].take_turn(1, profiled=True))
+    return [("bf16 against fp32", f"{per_second(half) / per_second(single):.2f} times")]
 
 
 def scaling(args, device, folder):

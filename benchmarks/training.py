@@ -12,14 +12,14 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.communication import communication
 from benchmarks.finetuning import finetuning
-from benchmarks.pretraining import scaling, speed
+from benchmarks.pretraining import PEERS, half_precision, scaling, speed
 from polyenc_core.console import say, show_table
 from polyenc_core.processes import usable_cores
 from pretrain.config import SIZES
 from pretrain.model.encoders import NEW_CONFIGS
 
 # Each prints its details, and returns its rows of the summary.
-PARTS = {part.__name__: part for part in (speed, scaling, finetuning, communication)}
+PARTS = {part.__name__: part for part in (speed, half_precision, scaling, finetuning, communication)}
 
 
 def main():
@@ -30,7 +30,7 @@ def main():
     parser.add_argument("--size", choices=SIZES, help="Default: base; for fine-tuning on a CPU, small.")
     parser.add_argument("--encoder", choices=NEW_CONFIGS, default="bert", help="For the parts speed and scaling.")
     parser.add_argument("--zero-stage", type=int, help="For the race with Trainer. Default: polyenc's own.")
-    parser.add_argument("--padded-only", action="store_true", help="Leave out Trainer with batches grouped by length.")
+    parser.add_argument("--against", choices=PEERS, action="append", help="Trainer's set-up. Default: each.")
     parser.add_argument("--rounds", type=int, default=5, help="Turns of each contender. Default: 5.")
     parser.add_argument("--scaling-rounds", type=int, default=2, help="The same for two ranks against one. Default: 2.")
     parser.add_argument("--steps", type=int, help="Steps in a turn. Default: 1, or 20 on a GPU.")

@@ -9,11 +9,12 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 from tests.corpora import topic_pairs, write_conversations, write_lines
-from tests.gpu.choice import hide_gpus
+from tests.gpu.choice import IS_NULL, hide_gpus
 from tests.needs import hub_model
 from tests.processes import polyenc
 
 hide_gpus()
+collect_ignore = [] if IS_NULL else ["cuda"]
 
 
 def pytest_collection_modifyitems(items):

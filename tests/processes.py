@@ -77,8 +77,8 @@ def with_nobody_reading(descriptor, *argv):
 
 
 def _start_process(gpu, *args):
-    # CUDA does not survive a fork, and any library may initialise it. So a real GPU gets a new interpreter.
-    context = multiprocessing.get_context("spawn") if gpu and choice.IS_REAL else _CONTEXT
+    # CUDA does not survive a fork, and any library may initialise it. So CUDA itself gets a new interpreter.
+    context = multiprocessing.get_context("spawn") if gpu and not choice.IS_SIMULATED else _CONTEXT
     process, server = context.Process(target=_in_child, args=args), _SIMULATING_SERVER if gpu else forkserver
     with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
         process.start()

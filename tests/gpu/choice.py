@@ -1,11 +1,11 @@
-"""Which GPU the tests use: the simulated one, or with POLYENC_TEST_GPU=real the machine's own."""
+"""Which GPU the tests use: by POLYENC_TEST_GPU the simulated one, the null one of tests/cuda, or the real one."""
 
 import os
 
 _CHOICE = os.environ.get("POLYENC_TEST_GPU", "simulated")
-if _CHOICE not in ("real", "simulated"):
-    raise ValueError(f"POLYENC_TEST_GPU is '{_CHOICE}'. Set it to real or simulated.")
-IS_REAL = _CHOICE == "real"
+if _CHOICE not in ("real", "null", "simulated"):
+    raise ValueError(f"POLYENC_TEST_GPU is '{_CHOICE}'. Set it to real, null or simulated.")
+IS_REAL, IS_NULL, IS_SIMULATED = (name == _CHOICE for name in ("real", "null", "simulated"))
 # Keeps CUDA_VISIBLE_DEVICES as pytest was given it, also for pytest-xdist's workers.
 _GIVEN = "POLYENC_TEST_VISIBLE_DEVICES"
 

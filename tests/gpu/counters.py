@@ -16,8 +16,8 @@ class Collective(NamedTuple):
     blocking: bool
 
 
-# Operators that launch a kernel, by name. On a real GPU some launch several.
-kernels = Counter()
+# By name.
+operators = Counter()
 # Times that the host waits for the GPU, by cause and line: "tolist ranking/ranker.py:92".
 syncs = Counter()
 # By `Collective`.
@@ -27,7 +27,7 @@ _NOT_CALLERS = (str(Path(torch.__file__).parent), str(Path(__file__).with_name("
 
 
 def reset():
-    for counter in (kernels, syncs, collectives):
+    for counter in (operators, syncs, collectives):
         counter.clear()
 
 
@@ -38,17 +38,7 @@ def count_sync(cause):
     syncs[f"{cause} {'/'.join(Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno}"] += 1
 
 
-def totals():
-    return {
-        "kernels": kernels.total(),
-        "flash_attention": kernels["_flash_attention_forward"],
-        "syncs": syncs.total(),
-        "nccl": sum(count for kind, count in collectives.items() if kind.backend == "nccl"),
-        "gloo": sum(count for kind, count in collectives.items() if kind.backend == "gloo"),
-        "blocking_gloo": sum(count for kind, count in collectives.items() if kind.backend == "gloo" and kind.blocking),
-    }
-
-
 def print_totals():
-    if kernels:
-        print(f"simulated GPU: {json.dumps(totals())}", file=sys.stderr)
+    if operators:
+        calls = {"flash_attention": operators["_flash_attention_forward"]}
+        print(f"simulated GPU: {json.dumps(calls)}", file=sys.stderr)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -75,7 +74,7 @@ def install(gpus):
 
     stream = Stream()
     constants = {
-        "get_device_name": CARD.name, "is_current_stream_capturing": False,
+        "get_device_name": CARD.name, "get_arch_list": [], "is_current_stream_capturing": False,
         "current_stream": stream, "default_stream": stream, "stream": contextlib.nullcontext(),
         "mem_get_info": (CARD.total_memory - 2**30, CARD.total_memory), "memory_stats": {},
         "memory_allocated": 0, "max_memory_allocated": 0, "memory_reserved": 0, "max_memory_reserved": 0,
@@ -99,6 +98,3 @@ def install(gpus):
     torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop = _returning(None), _returning(None)
     torch.cuda.nccl.version = _returning((2, 28, 9))
     torch.UntypedStorage.is_pinned = _returning(True)
-    # polyenc looks for the driver before it spends seconds on importing torch.
-    exists = Path.exists
-    Path.exists = lambda path, **options: str(path) == "/dev/nvidiactl" or exists(path, **options)

@@ -18,10 +18,6 @@ from tests.gpu import counters, nccl
 # a GPU tensor, and takes the device of any tensor that it makes meanwhile from that one.
 state = SimpleNamespace(index=0, paused=False, in_gpu_call=False)
 
-_WITHOUT_KERNEL = {
-    "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_", "resize_",
-    "_local_scalar_dense",
-}  # fmt: skip
 # The host needs their result, or its size.
 _SYNCING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
 # Their indices may be on the CPU.
@@ -82,19 +78,6 @@ def _count_syncs(name, args):
         counters.count_sync(name)
 
 
-def _kernels_launched(operator, name, args, result):
-    outputs = list(_tensors_in([result]))
-    if operator.is_view or name in _WITHOUT_KERNEL or (outputs and not any(map(torch.numel, outputs))):
-        return 0
-    if name.startswith("_foreach_"):
-        # CUDA falls back to a kernel for each tensor unless all have one type. Only a copy may convert.
-        lists = [arg for arg in args if isinstance(arg, list | tuple)]
-        groups = lists if name == "_foreach_copy_" else [lists]
-        if any(len({tensor.dtype for tensor in _tensors_in(group)}) > 1 for group in groups):
-            return len(args[0])
-    return 1
-
-
 def _computed(operator, args, kwargs):
     """Products of halves add up in fp32, as on tensor cores. A CPU's own are many times slower."""
     if operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and len({arg.dtype for arg in args}) == 1:
@@ -114,14 +97,13 @@ class Operators(TorchDispatchMode):
                 nccl.check_and_count(operator, args, kwargs, list(map(on_gpu, tensors)))
                 return operator(*args, **kwargs)
             if not (any(map(on_gpu, tensors)) if tensors else state.in_gpu_call):
-                if name.startswith("_flash_attention"):
+                if name.startswith(("_flash_attention", "_efficient_attention")):
                     raise NotImplementedError(f"Could not run '{operator}' with arguments from the 'CPU' backend.")
                 return operator(*args, **kwargs)
             _check_devices(operator, name, args, tensors)
             _count_syncs(name, args)
             result = _computed(operator, args, kwargs)
-            if launched := _kernels_launched(operator, name, args, result):
-                counters.kernels[name] += launched
+            counters.operators[name] += 1
             return result if operator._schema.is_mutable or operator.is_view else _tagged(result)
 
 
@@ -137,7 +119,6 @@ def _moved(tensor, device, dtype=None, non_blocking=False, copy=False):
         return tensor.to(dtype or tensor.dtype, copy=copy)
     if not non_blocking:
         counters.count_sync("copy")
-    counters.kernels["memcpy"] += 1
     return _Transfer.apply(tensor, _is_cuda(device), dtype or tensor.dtype)
 
 
@@ -169,8 +150,6 @@ def _created(function, name, args, kwargs, device):
         return result
     if name in _FROM_HOST_DATA:
         counters.count_sync("copy")
-    if name not in _WITHOUT_KERNEL:
-        counters.kernels[name] += 1
     return _tagged(result)
 
 

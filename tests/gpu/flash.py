@@ -1,4 +1,4 @@
-"""CUDA's variable-length flash attention for the CPU: its checks of the arguments, and its mathematics."""
+"""CUDA's variable-length attention kernels for the CPU: their checks of the arguments, and their mathematics."""
 
 import itertools
 from functools import cache
@@ -8,11 +8,12 @@ import torch
 from tests.gpu.cuda import CARD
 
 
-def _check(query, key, value, bounds, key_bounds, longest, is_causal):
+def _check(query, key, value, bounds, key_bounds, longest, is_causal, is_flash):
     width = query.shape[-1]
     needs = {
-        "an Ampere GPU or a newer one": CARD.major >= 8,
-        "fp16 or bf16": query.dtype == key.dtype == value.dtype and query.dtype in (torch.float16, torch.bfloat16),
+        "an Ampere GPU or a newer one": CARD.major >= 8 or not is_flash,
+        "one type": query.dtype == key.dtype == value.dtype,
+        "fp16 or bf16": query.dtype in (torch.float16, torch.bfloat16) or not is_flash,
         "contiguous int32 bounds": bounds.dtype == key_bounds.dtype == torch.int32 and bounds.is_contiguous(),
         "a contiguous last dimension": query.stride(-1) == key.stride(-1) == value.stride(-1) == 1,
         "a head size that is a multiple of 8, up to 256": width % 8 == 0 and width <= 256,
@@ -23,7 +24,7 @@ def _check(query, key, value, bounds, key_bounds, longest, is_causal):
     }
     for need, is_met in needs.items():
         if not is_met:
-            raise RuntimeError(f"FlashAttention needs {need}")
+            raise RuntimeError(f"The attention kernel needs {need}")
 
 
 def _outside_window(length, left, right):
@@ -49,9 +50,9 @@ def _by_head(*tensors):
 
 def _forward(
     query, key, value, bounds, key_bounds, longest, longest_key, dropout, is_causal, debug,
-    *, scale=None, window_size_left=None, window_size_right=None,
+    *, scale=None, window_size_left=None, window_size_right=None, is_flash=True,
 ):  # fmt: skip
-    _check(query, key, value, bounds, key_bounds, min(longest, longest_key), is_causal)
+    _check(query, key, value, bounds, key_bounds, min(longest, longest_key), is_causal, is_flash)
     seed, output = int(torch.randint(2**31, ())) if dropout else 0, torch.empty_like(query)
     q, k, v = _by_head(query, key, value)
     window = window_size_left, window_size_right
@@ -64,9 +65,9 @@ def _forward(
 
 def _backward(
     gradient, query, key, value, output, log_sum_exp, bounds, key_bounds, longest, longest_key, dropout, is_causal,
-    random_state, unused, *, scale=None, window_size_left=None, window_size_right=None,
+    random_state, unused, *, scale=None, window_size_left=None, window_size_right=None, is_flash=True,
 ):  # fmt: skip
-    _check(query, key, value, bounds, key_bounds, min(longest, longest_key), is_causal)
+    _check(query, key, value, bounds, key_bounds, min(longest, longest_key), is_causal, is_flash)
     by_query, by_key, by_value = map(torch.empty_like, (query, key, value))
     g, q, k, v = _by_head(gradient, query, key, value)
     scale, window = scale or q.shape[-1] ** -0.5, (window_size_left, window_size_right)
@@ -79,10 +80,28 @@ def _backward(
     return by_query, by_key, by_value
 
 
+def _efficient_forward(query, key, value, bias, *rest, scale=None):
+    assert bias is None
+    output, log_sum_exp, *state, _ = _forward(query[0], key[0], value[0], *rest, scale=scale, is_flash=False)
+    return output[None], log_sum_exp, *state, *rest[2:4]
+
+
+def _efficient_backward(
+    gradient, query, key, value, bias, output, bounds, key_bounds, longest, longest_key, log_sum_exp, dropout,
+    seed, offset, mask_type, bias_needs_gradient, *, scale=None,
+):  # fmt: skip
+    tensors = (tensor[0] for tensor in (gradient, query, key, value, output))
+    sizes = bounds, key_bounds, longest, longest_key
+    gradients = _backward(*tensors, log_sum_exp, *sizes, dropout, mask_type, seed, offset, scale=scale, is_flash=False)
+    return *(part[None] for part in gradients), None
+
+
 @cache  # The kernels stay registered for as long as the library object lives.
 def install():
     """This also works without the rest of the simulation, on plain CPU tensors."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", _forward, "CPU")
     library.impl("_flash_attention_backward", _backward, "CPU")
+    library.impl("_efficient_attention_forward", _efficient_forward, "CPU")
+    library.impl("_efficient_attention_backward", _efficient_backward, "CPU")
     return library

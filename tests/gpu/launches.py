@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from polyenc.cli import main
-from pretrain.model import layers
+from pretrain.model.layers import PackedLayer
 from tests.gpu import choice
 from tests.processes import on_ranks
 
@@ -44,26 +44,22 @@ def on_gpus(count, function, *args):
 
 @contextmanager
 def attention_calls():
-    """Counts the uncompiled layers' calls on a GPU, by ("flash" or "portable", the type's name)."""
-    calls = Counter()
+    """Counts the uncompiled layers' calls on a GPU, by ("flash", "efficient" or "portable", the type's name)."""
+    calls, run = Counter(), PackedLayer._run
 
-    def counting(kind, attention):
-        def counted(query, *args):
-            if query.is_cuda:
-                calls[kind, {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}[query.dtype]] += 1
-            return attention(query, *args)
+    def counted(layer, hidden, *args):
+        if hidden.is_cuda:
+            attention = layer.choose_attention(hidden.device, hidden.dtype).attention
+            precision = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}[hidden.dtype]
+            calls[attention.__name__.removesuffix("_attention"), precision] += 1
+        return run(layer, hidden, *args)
 
-        return counted
-
-    with (
-        mock.patch.object(layers, "flash_kernel", counting("flash", layers.flash_kernel)),
-        mock.patch.object(layers, "portable_attention", counting("portable", layers.portable_attention)),
-    ):
+    with mock.patch.object(PackedLayer, "_run", counted):
         yield calls
 
 
 def attention_for(precision):
-    return {("portable" if precision == "fp32" else "flash", precision)}
+    return {("efficient" if precision == "fp32" else "flash", precision)}
 
 
 class Ran(NamedTuple):

@@ -1,13 +1,8 @@
 """A simulated GPU, on which polyenc and DeepSpeed take their CUDA branches with a CPU-only torch.
 
-    simulated.install()
-    counters.reset()
-    ...
-    counters.totals()
-
-It refuses mixed devices, NumPy views of GPU tensors and CPU tensors in NCCL, and counts kernels, host syncs and
-collectives. It cannot show races between streams, real kernels, real memory, compiled code or NCCL itself, and
-only the thread that installed it sees it.
+It computes real values, refuses mixed devices, NumPy views of GPU tensors and CPU tensors in NCCL, and counts host
+syncs and collectives. Only the thread that installed it sees it. Launches, memory and compiled code are the business
+of the null GPU, in tests/cuda.
 """
 
 import importlib

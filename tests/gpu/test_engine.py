@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.launches import count_steps
 from polyenc.cli import main
 from pretrain.engine.zero.engine import Engine
 from pretrain.model.layers import PackedLayer
+from tests.gpu import counters
 from tests.gpu.launches import on_gpus, run_commands, simulated_only
 from tests.pretrain.runs import content_of, logged, state_of, steps_saved
 from tests.pretrain.test_watching import traced_steps
@@ -73,7 +73,21 @@ def test_the_profiler_traces_a_gpu_run_that_is_shorter_than_asked(tmp_path, comm
     assert traced_steps(tmp_path) == ("steps-1-2.pt.trace.json", ["ProfilerStep#1", "ProfilerStep#2"])
 
 
+def host_collectives_by_step(words):
+    counts, step = [], Engine.step
+
+    def counted(engine, lr):
+        counts.append(sum(count for kind, count in counters.collectives.items() if kind.backend == "gloo"))
+        counters.reset()
+        return step(engine, lr)
+
+    with mock.patch.object(Engine, "step", counted):
+        run_commands({"run": words})
+    return counts
+
+
 @simulated_only
 @pytest.mark.slow
-def test_a_step_makes_one_exchange_between_hosts(tmp_path, small_shards):
-    assert on_gpus(2, count_steps, str(small_shards), tmp_path, "tiny", 2)["blocking_gloo"] == 1
+def test_a_step_makes_one_exchange_between_hosts(tmp_path, command):
+    words = command(tmp_path, 4, precision="bf16", zero_stage=2, compile=False, nproc=2)
+    assert on_gpus(2, host_collectives_by_step, words)[1:] == [1, 1, 1]

@@ -6,10 +6,11 @@ import json
 import pytest
 import torch
 
-from pretrain.model.attention import disagreement, flash_attention
+from pretrain.model.attention import disagreement, efficient_attention, flash_attention
 from tests.gpu.launches import attention_for, need_gpus, on_gpus, real_only, run_commands
 from tests.pretrain.runs import assert_state_close, logged, state_of
-from tests.processes import polyenc
+from tests.pretrain.test_compiling import fast_paths
+from tests.processes import on_ranks, polyenc
 
 pytestmark = pytest.mark.gpu
 # fp32 products are TF32.
@@ -77,14 +78,16 @@ def test_the_probe_gives_the_figure_of_evaluate_on_a_cpu(ranks, stage, tmp_path,
     assert logged(tmp_path, "probe_recall@1", "validation.jsonl")[-1] == pytest.approx(figures["recall@1"], abs=0.04)
 
 
-def flash_problems():
-    dtypes = (torch.bfloat16, torch.float16)
-    cases = itertools.product(dtypes, (32, 64), (False, True))
-    return {disagreement(flash_attention, torch.device("cuda"), *case) for case in cases}
+def kernel_problems():
+    kernels = [
+        (kernel, dtype) for kernel in (flash_attention, efficient_attention) for dtype in (torch.bfloat16, torch.half)
+    ]
+    cases = itertools.product([*kernels, (efficient_attention, torch.float32)], (32, 64), (False, True))
+    return {disagreement(kernel, torch.device("cuda"), dtype, *case) for (kernel, dtype), *case in cases}
 
 
-def test_flash_attention_equals_the_portable_one():
-    assert on_gpus(1, flash_problems) == {None}
+def test_the_attention_kernels_equal_the_portable_one():
+    assert on_gpus(1, kernel_problems) == {None}
 
 
 @pytest.mark.slow
@@ -120,3 +123,26 @@ def test_checkpointed_layers_use_flash_attention(stage, tmp_path, command, refer
     assert ran.attention == attention_for("bf16"), ran.err
     expected = [step.grad_norm for step in reference(2)]
     assert logged(tmp_path, "grad_norm") == pytest.approx(expected, rel=TOLERANCES["bf16"])
+
+
+@pytest.mark.slow
+def test_the_main_job_gives_the_cpus_values_on_the_reddit_sample(tmp_path, samples):
+    shards, task = tmp_path / "shards", samples / "ubuntu-v2"
+    polyenc("shard", samples / "reddit", "--out", shards, "--vocab-size", 1000, "--max-tokens", 160)
+
+    def commands(out, *flags):
+        pretrain = ["pretrain", "dialogue", "--data", shards, "--size", "tiny", "--out", out / "run", *flags]
+        pretrain += ["--set=schedule=constant", "--set=warmup_steps=2", "--set=valid_tokens=500", "--log-steps", 1]
+        finetune = ["finetune", "--train", task / "train.csv", "--init", tmp_path / "gpu/run", "--out", out / "ranker"]
+        finetune += ["--steps", 2, "--global-batch-size", 8, "--dropout", 0, "--log-steps", 1, *flags]
+        evaluate = ["evaluate", tmp_path / "gpu/ranker", "--data", task / "valid.csv", "--json"]
+        return dict(enumerate([[*pretrain, "--steps", 2], [*pretrain, "--steps", 4], finetune, evaluate]))
+
+    on_gpu = on_gpus(1, run_commands, commands(tmp_path / "gpu", "--nproc", 1))
+    (on_cpu,) = on_ranks(1, run_commands, commands(tmp_path / "cpu"))
+    assert "from step 2" in on_gpu[1].err
+    for run in ("run", "ranker"):
+        assert fast_paths(tmp_path / "gpu" / run) == {"flash attention": None, "compiled layers": None}
+        for key in ("loss", "grad_norm"):
+            assert logged(tmp_path / "gpu" / run, key) == pytest.approx(logged(tmp_path / "cpu" / run, key), rel=0.05)
+    assert json.loads(on_gpu[3].out)["mrr"] == pytest.approx(json.loads(on_cpu[3].out)["mrr"], abs=0.02)

@@ -76,7 +76,7 @@ def check_older_gpu(run, expected, generation, precision):
     cuda.CARD.major = generation
     with attention_calls() as calls:
         assert_close(Ranker.load(run).score(CONTEXTS, REPLIES), expected, precision)
-    assert set(calls) == {("portable", precision)}
+    assert set(calls) == {("efficient", precision)}
 
 
 @simulated_only
@@ -93,7 +93,7 @@ def check_syncs(runs):
             counters.reset()
             work(count)
             counts.append(counters.syncs.total())
-        assert counts[1] == counts[2] > 0 and "index_add" not in counters.kernels, counters.syncs
+        assert counts[1] == counts[2] > 0 and "index_add" not in counters.operators, counters.syncs
 
     poly, cross = map(Ranker.load, runs)
     syncs(lambda count: poly.score([[text] for text in REPLIES[:count]], REPLIES[:2]))

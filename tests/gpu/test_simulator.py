@@ -45,14 +45,11 @@ def mixed_devices_are_refused():
         gpu.pin_memory()
 
 
-def kernels_and_syncs_are_counted():
-    gpu, half = torch.ones(2, device="cuda"), torch.ones(2, dtype=torch.bfloat16, device="cuda")
+def syncs_are_counted():
+    gpu = torch.ones(2, device="cuda")
     counters.reset()
     torch.ones(2).exp().pin_memory().to("cuda", non_blocking=True)
     (gpu + gpu).view(1, 2).detach()
-    torch._foreach_copy_([gpu] * 3, [half] * 3)
-    torch._foreach_add_([gpu] * 3, [half] * 3)
-    assert counters.kernels == {"memcpy": 1, "add": 1, "_foreach_copy_": 1, "_foreach_add_": 3}
     assert not counters.syncs
     float(gpu[0]), bool(gpu[0]), gpu.tolist(), gpu.cpu(), gpu[gpu > 0], gpu.nonzero(), torch.ones(2).cuda()
     assert counters.syncs.total() == 7 and all("gpu/test_simulator.py" in line for line in counters.syncs)
@@ -91,7 +88,7 @@ def flash_attention_checks_its_arguments():
     [
         results_and_gradients_stay_on_the_gpu,
         mixed_devices_are_refused,
-        kernels_and_syncs_are_counted,
+        syncs_are_counted,
         nccl_takes_only_gpu_tensors,
         flash_attention_checks_its_arguments,
     ],

@@ -1,0 +1,1 @@
+"""Tests on the null GPU, which `make test-cuda` runs."""
