@@ -119,7 +119,7 @@ def disagreement(
     packed = Packed.of(np.zeros(lengths.sum()), np.zeros(lengths.sum()), lengths, device)
     noise = torch.randn(4, int(lengths.sum()), 2, width, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
-    def run(attention: Attention, precision: torch.dtype, dropout: float) -> list[Tensor]:
+    def run(attention: Callable[..., Tensor], precision: torch.dtype, dropout: float) -> list[Tensor]:
         # As in a layer, they are slices of one product.
         inputs = noise[:3].transpose(0, 1).contiguous().to(precision).requires_grad_().unbind(1)
         output = attention(*inputs, packed, dropout, width**-0.5, _CHECKED_WINDOW if has_window else None)

@@ -1,9 +1,9 @@
 """A layer on packed texts: which attention it takes, and how it is checkpointed and compiled."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,9 @@ from pretrain.model.cpu_kernels.attention import cpu_attention
 from pretrain.model.dropout import DropoutKeys, draw_keys
 from pretrain.model.packing import Packed
 
-Result = TypeVar("Result")
-
 
 @cache
-def _compiled(function: Callable[..., Result]) -> Callable[..., Result]:
+def _compiled(function: Callable[..., Any]) -> Callable[..., Tensor]:
     # Only marked sizes vary. Otherwise a process's second model would get its dropout probabilities as inputs.
     # The mix-order fusion guards on the number of tokens, so a small batch would compile a graph that is unchecked.
     return torch.compile(function, dynamic=False, options={"triton.mix_order_reduction": False})
@@ -116,7 +114,7 @@ class PackedLayer(nn.Module, ABC):
         attended = flash_kernel(query, key, value, bounds, longest.shape[0], *options)
         return self._after_attention(attended.flatten(1), hidden, keys)
 
-    def _attend(self, query_key_value: Sequence[Tensor], packed: Packed) -> Tensor:
+    def _attend(self, query_key_value: Iterable[Tensor], packed: Packed) -> Tensor:
         (query, key, value), dropout = query_key_value, self._attention_dropout if self.training else 0.0
         attention = self.choose_attention(query.device, query.dtype).attention
         if self.uses_cpu_kernels and dropout and query.is_cpu:
