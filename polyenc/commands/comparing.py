@@ -19,9 +19,12 @@ _ABSENT = "-"
 
 def describe_with_goodput(run: RunFolder, verify: bool) -> Json:
     description = describe_run(run, verify)
-    loses_steps = description["state"] in ("stopped", "diverged")
-    kept_step = (description["diverged"] or {}).get("from_step", description["resume_step"] or 0)
-    return {**description, "goodput": goodput(run, kept_step if loses_steps else math.inf)}
+    kept_step = math.inf
+    if description["state"] == "stopped":
+        kept_step = description["resume_step"] or 0
+    elif description["state"] == "diverged":
+        kept_step = description["diverged"]["from_step"]
+    return {**description, "goodput": goodput(run, kept_step)}
 
 
 def goodput_rows(found: Json | None) -> Json:

@@ -167,9 +167,11 @@ def test_inspect_accounts_for_the_whole_time_of_each_start(tmp_path, command):
     assert first["training"] >= 2 and first["lost_steps"] == 0 and min(first["saving"], first["validation"]) > 0
 
     shutil.rmtree(tmp_path / "checkpoints/step-4")
+    RunFolder(tmp_path).update(finished=None)  # As a kill before the last save leaves it.
+    lost = inspected()[1]["lost_steps"]
     polyenc(*command(tmp_path, 5))
     found, both = inspected()
-    assert found["starts"] == 2 and 1 <= both["lost_steps"] <= first["training"] - 1
+    assert found["starts"] == 2 and 1 <= lost <= first["training"] - 1 and both["lost_steps"] == pytest.approx(lost)
     rows = [" ".join(line.split()) for line in polyenc("inspect", tmp_path).out.splitlines()]
     assert f"goodput {found['shares']['training']:.1%}" in rows
     assert f"time for lost steps {found['shares']['lost_steps']:.1%}" in rows
