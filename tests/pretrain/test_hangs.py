@@ -10,6 +10,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from polyenc.cli import main
 from polyenc_core import retries
@@ -126,3 +127,14 @@ def test_first_times_slow_data_and_retries_are_no_hang(tmp_path, command):
     with started(_with_faults, faults, *command(tmp_path, 9, save_steps=7), ranks=2) as children:
         ended = wait_for_all(children)
     assert [rank.value for rank in ended] == [0, 0], ended
+
+
+def _gpu_error():
+    raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
+
+
+def test_a_rank_whose_gpu_fails_names_its_own_host(tmp_path, command):
+    env = {"POLYENC_SUSPECTS_FOLDER": str(tmp_path / "suspects"), "SLURMD_NODENAME": "n7"}
+    with started(_with_faults, {(STEP, 0): {1: _gpu_error}}, *command(tmp_path / "run", 1), env=env) as (child,):
+        assert "ECC error" in child.wait().err
+    assert (tmp_path / "suspects/0").read_text() == "n7\n"
