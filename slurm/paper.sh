@@ -42,7 +42,8 @@ submit() {
     local after=() id
     for id in $1; do after+=(--after "$id"); done
     if [[ $dry_run ]]; then
-        plan+=$(polyenc submit --dry-run "${assumed[@]}" "${@:3}" | list_jobs)$'\n'
+        # The scripts are not shown, so neither is the note about their logs.
+        plan+=$(polyenc submit --dry-run "${assumed[@]}" "${@:3}" 2> >(grep -v '^This script logs' >&2) | list_jobs)$'\n'
         assumed+=(--assume "$2") job=''
     else
         job=$(polyenc submit "${after[@]}" "${@:3}")

@@ -148,6 +148,7 @@ def test_a_dry_run_of_the_paper_checks_and_lists_every_job_and_writes_nothing(co
 
     ended = dry_run()
     assert ended.returncode == 0 and "warning" not in ended.stderr and not list(tmp_path.iterdir()), ended.stderr
+    assert "This script" not in ended.stderr
     jobs = re.findall(r"(?m)^([a-z]+).* --partition=(\w+)", ended.stdout)
     on_gpus = ["pretrain"] * 2 + ["finetune"] * 2 + ["evaluate"]
     assert sorted(jobs) == sorted([("tokenizer", "cpu"), *[("shard", "cpu")] * 10, *((job, "gpu") for job in on_gpus)])
