@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -43,15 +44,19 @@ def has_random_negatives(name: str, options: TaskOptions) -> bool:
 
 
 def has_validation_split(name: str, options: TaskOptions) -> bool:
-    """Whether this one folder, workbook or JSON file holds both a training and a validation set."""
+    """Whether this one folder, glob, workbook or JSON file holds both a training and a validation set."""
 
     def parts(split: Split) -> set[object]:
-        if not Path(name).is_file():
+        source = InputFile(Path(name), options, split)
+        if not source.path.is_file():
             return set(expand_inputs([name], split))
-        table = open_table(InputFile(Path(name), options, split), lambda table: table.name and table.head)
+        has_parts = source.container == "sheet" or source.json_members
+        table = open_table(source, lambda table: table.name and table.head) if has_parts else None
         return {part.name for part in table.parts or [table]} if table else set()
 
-    return bool(valid := parts(VALID)) and valid.isdisjoint(parts(TRAIN))
+    with suppress(UserError):  # It may be gone, or not be written yet.
+        return bool(valid := parts(VALID)) and valid.isdisjoint(parts(TRAIN))
+    return False
 
 
 def examples_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:

@@ -15,7 +15,7 @@ from shards.readers.turns import may_respond
 from shards.text.columns import Columns, account_for, advice, rows_with_columns
 from shards.text.inputs import InputFile
 from shards.text.missing import missing_columns
-from shards.text.roles import Named, columns_for, find_roles, has_named_columns
+from shards.text.roles import COLUMN_NAMES, Named, columns_for, find_roles, has_named_columns
 from shards.text.tables import Table, cell_text, name_text, open_table
 from shards.text.tally import BadRecord, Tally
 
@@ -64,7 +64,8 @@ def _recognises(source: InputFile) -> bool:
         return False
     if "parent" in named or len(find_roles(table.header, named, "context", "response", others=False)) == 2:
         return "parent" in named
-    is_chat = columns_for("conversation", table.header, named, others=False)
+    is_in_one_chat = "conversation" in named or table.name.rpartition(".")[2] in COLUMN_NAMES["turns"]
+    is_chat = is_in_one_chat or columns_for("conversation", table.header, named, others=False)
     return _linked_column(table, named)[1] > (0.4 if is_chat else 0)
 
 

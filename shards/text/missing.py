@@ -47,9 +47,8 @@ def conversation_advice(source: InputFile) -> str:
 
 def likeliest_table(source: InputFile) -> Table | None:
     tables = plain_readings(source)
-    tables = [
-        table for table in tables if table.name
-    ] or tables  # The rows under a key, and not the object around them.
+    # The rows under a key, and not the object around them.
+    tables = [table for table in tables if table.name] or tables
     return next((table for table in tables if len(table.header) > 1), tables[0] if tables else None)
 
 

@@ -22,7 +22,7 @@ from shards.text.lists import as_list
 from shards.text.opening import MAX_RECORD_SIZE
 from shards.text.options import column_key
 from shards.text.parquet import parquet_columns, parquet_rows
-from shards.text.roles import COLUMN_NAMES, NOT_ONLY_TURNS, column_numbers, columns_for, find_roles
+from shards.text.roles import COLUMN_NAMES, NOT_ONLY_TURNS, column_numbers, columns_for
 from shards.text.sheets import Unformatted, read_sheets
 from shards.text.speakers import are_speakers
 from shards.text.splits import describe_choice, is_markdown, of_split
@@ -129,11 +129,8 @@ def _under_key(source: InputFile, path: str) -> Iterator[Table]:
     rows, key = _of_items(source, lambda: source.json_items(f"{path}.item"), path), _key(path.rpartition(".")[2])
     named = source.options.named_columns
     is_turns = columns_for("turns", [key], named) and (key != NOT_ONLY_TURNS or "turns" in named)
-    if (
-        is_turns
-        and "speaker" in find_roles(rows.header, {}, "speaker")
-        and {*COLUMN_NAMES["text"], "value"} & {*rows.header}
-    ):
+    has_texts = not {*COLUMN_NAMES["text"], "value"}.isdisjoint(rows.header)
+    if is_turns and has_texts and columns_for("speaker", rows.header, {}):
         yield Table([key], lambda _: ((line, {key: turns}) for line, turns in source.json_items(path)), name=path)
     yield rows
 

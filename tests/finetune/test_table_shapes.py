@@ -311,6 +311,7 @@ def test_each_pattern_of_an_intent_is_a_context(saved):
 
 def test_a_chat_that_is_one_object(saved):
     messages = [{"from": who, "text": text} for q, a, _ in TRIPLES[:2] for who, text in (("ann", q), ("desk", a))]
+    messages = [message | {"id": n, "reply_to_message_id": 1 if n == 3 else None} for n, message in enumerate(messages)]
     path = saved(json.dumps({"name": "Desk", "messages": messages}, indent=1))
     assert sharded(path) == [(Q[0], A[0]), (A[0], Q[1]), (Q[1], A[1])]
     assert read(path, reply_role="desk") == [(Q[:1], A[:1], []), ([Q[0], A[0], Q[1]], A[1:2], [])]
