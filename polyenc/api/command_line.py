@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -53,6 +54,12 @@ def _reworded(folder: str, line: str) -> str:
     return re.sub(rf"{re.escape(folder)}/([\w-]+)\.jsonl?", r"<\1>", line)
 
 
+def _redacts(given: Given) -> bool:
+    """Such rows stay in memory. Redacting each cell instead would also change ids, times and labels."""
+    recipe = Path(given.get("recipe") or "")
+    return bool(given.get("redact")) or (recipe.is_file() and b"redact" in recipe.read_bytes())
+
+
 def read_here(read: Callable[[str, Options], Read], settings: type[Options], given: Given, name: str) -> Read:
     """Read the input `name` in this process. The other keywords are settings."""
     data = given.pop(name)
@@ -60,20 +67,21 @@ def read_here(read: Callable[[str, Options], Read], settings: type[Options], giv
     options = settings.build(values)
     if is_location(data):
         return read(_text(name, data), options)
-    with tempfile.TemporaryDirectory(prefix="polyenc-") as folder:
+    with tempfile.TemporaryDirectory(prefix="polyenc-") as folder, ExitStack() as stack:
         try:
-            return read(str(save_rows(data, Path(folder), name)), options)
+            return read(str(save_rows(data, Path(folder), name, stack if _redacts(given) else None)), options)
         except UserError as error:
             raise UserError(_reworded(folder, str(error))) from None
 
 
 def call(command: Sequence[str], settings: type[Settings], given: Given, inputs: Given, positional: Given) -> str:
     """Run `command`, and return its stdout. The values of `inputs` and `positional` may be data in memory."""
-    with tempfile.TemporaryDirectory(prefix="polyenc-") as folder:
+    with tempfile.TemporaryDirectory(prefix="polyenc-") as folder, ExitStack() as stack:
+        in_memory = stack if _redacts(given | positional) else None
 
         def saved(values: Given) -> Given:
             return {
-                name: value if is_location(value) else save_rows(value, Path(folder), name)
+                name: value if is_location(value) else save_rows(value, Path(folder), name, in_memory)
                 for name, value in values.items()
                 if value is not None
             }

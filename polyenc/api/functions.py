@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune.config import FinetuneConfig
-from finetune.tasks.examples import RowOptions, TaskOptions
-from finetune.tasks.sheets import read_sheet
+from finetune.tasks.examples import TaskOptions
 from polyenc.api.arguments import (
-    CandidateArguments,
     EvaluateArguments,
     FinetuneArguments,
     PretrainArguments,
     ShardArguments,
 )
-from polyenc.api.command_line import call, is_location, read_here
+from polyenc.api.command_line import call, is_location
 from polyenc.api.signatures import Given, with_keywords
 from polyenc_core.console import write
 from polyenc_core.errors import UserError
@@ -111,9 +109,3 @@ def evaluate(given: Given) -> dict[str, Any]:
     printed = call(["evaluate", "--json"], TaskOptions, given, inputs, {"model": model})
     # Libraries may have printed before it. The line itself can hold U+2028, at which `splitlines` would cut.
     return dict(json.loads(printed.rstrip("\n").rpartition("\n")[2]))
-
-
-@with_keywords(CandidateArguments, RowOptions)
-def read_candidates(given: Given) -> dict[Any, str]:
-    """Candidates by their ids, as `polyenc index` reads them, for `Ranker.index`. A sheet keeps its questions."""
-    return read_here(read_sheet, RowOptions, given, "candidates")

@@ -1,9 +1,13 @@
 """Data that a program holds in memory, saved as JSON Lines so that the same readers and checks apply as to a file."""
 
+import ctypes
 import datetime
 import json
 import math
+import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -97,9 +101,24 @@ def is_dataset_dict(data: object) -> bool:
     return isinstance(data, Mapping) and hasattr(data, "column_names")
 
 
-def save_rows(data: Any, folder: Path, name: str) -> Path:
-    """A file in `folder`. The same data gives the same bytes, so that a run knows it again."""
+def _link_to_memory(path: Path, lifetime: ExitStack) -> None:
+    """What is written to `path` then reaches no file system, and is gone even if this process is killed."""
+    # conda's Python has no os.memfd_create. 1 is MFD_CLOEXEC.
+    descriptor = ctypes.CDLL(None).memfd_create(path.name.encode(), 1) if sys.platform == "linux" else -1
+    if descriptor < 0:
+        raise UserError(f"This system cannot keep {path.stem} off the disk until it is redacted. Give it as a path.")
+    lifetime.callback(os.close, descriptor)
+    path.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
+
+
+def save_rows(data: Any, folder: Path, name: str, in_memory: ExitStack | None = None) -> Path:
+    """A file in `folder`, or a link there to memory that lasts until `in_memory` closes.
+
+    The same data gives the same bytes, so that a run knows it again.
+    """
     path, lines = (f"{name}.json", _splits) if is_dataset_dict(data) else (f"{name}.jsonl", _lines)
+    if in_memory:
+        _link_to_memory(folder / path, in_memory)
     with writing(folder / path), (folder / path).open("w", encoding="ascii") as file:
         file.writelines(lines(data, name))
     return folder / path

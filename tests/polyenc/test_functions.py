@@ -172,6 +172,26 @@ def test_a_mistake_is_raised_in_the_commands_words_and_leaves_nothing(small_enco
         polyenc.finetune(train=frame, out=tmp_path / "run")
 
 
+@pytest.mark.parametrize("by_recipe", [False, True])
+def test_rows_that_are_to_be_redacted_reach_no_disk(by_recipe, tmp_path, monkeypatch):
+    rows, scratch = [{"context": "I am ann@x.org", "response": "hi ann@x.org there"}], tmp_path / "tmp"
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+
+    def look(*_):
+        (path,) = scratch.glob("*/*")
+        assert str(path.readlink().readlink()).startswith("/memfd:")
+        assert json.loads(subprocess.check_output(["cat", path])) == rows[0]
+        raise Parsed
+
+    monkeypatch.setattr(command_line, "run_command", look)
+    (tmp_path / "recipe.yaml").write_text("redact: ['\\S+@\\S+']")
+    keywords = {"recipe": tmp_path / "recipe.yaml"} if by_recipe else {"redact": [r"\S+@\S+"]}
+    with pytest.raises(Parsed):
+        polyenc.finetune(train=rows, out=tmp_path / "run", **keywords)
+    assert list(polyenc.read_candidates(["hi ann@x.org there"], redact=[r"\S+@\S+"]).values()) == ["hi there"]
+
+
 def test_a_frame_trains_as_its_file_does_and_resumes(forked, small_encoder, tmp_path):
     file, frame, common = (
         write_lines(tmp_path / "train.jsonl", ROWS),
@@ -274,6 +294,7 @@ def test_a_notebook_trains_twice_with_bars_and_is_left_as_it_was(small_encoder, 
 @pytest.mark.slow
 def test_a_thread_can_shard_and_the_child_ends_with_its_caller(conversations, tmp_path, capsys):
     frame, options = pd.read_json(conversations, lines=True), {"out": tmp_path / "set", "vocab_size": 320, "workers": 1}
+    options["redact"] = ["cats"]
     thread = threading.Thread(target=polyenc.shard, args=[frame], kwargs=options)
     thread.start()
     thread.join()
