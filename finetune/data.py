@@ -175,7 +175,8 @@ class TaskData:
 
     @classmethod
     def split(cls, file: TrainingFile, config: FinetuneConfig) -> Self:
-        whole, is_held = file.examples, np.zeros(len(file.examples), bool)
+        whole = file.examples.as_questions() if config.faq else file.examples
+        is_held = np.zeros(len(whole), bool)
         # Out-of-scope questions are a sheet's negatives.
         trains = (whole.responses.lengths > 0) | config.faq
         if not trains.all():

@@ -129,9 +129,6 @@ class Ranker:
         for name, prompt in prompts._asdict().items():
             _check_type(name, prompt, str | None, "a string")
         stored = load_model(model, device, precision, prompts=prompts)
-        # transformers maps the weights' files, so they would change, or crash, when a `cp` writes into those.
-        for tensor in (*stored.model.parameters(), *stored.model.buffers()):
-            tensor.data = tensor.data.clone()
         return cls(stored, str(Path(model).resolve() if Path(model).exists() else model), prompts)
 
     def score(self, context: Context | Sequence[Context], candidates: Candidates) -> list[Any]:

@@ -1,9 +1,9 @@
 """Task readers. A new format is one module and one row of `TASK_READERS`."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from finetune.tasks import beir, corpora, dstc7, episodes, labelled, pairs, personachat
@@ -87,15 +87,32 @@ def check_answered(name: object, examples: int, unanswered: int, first: str, for
         )
 
 
+def _id_redactor(options: TaskOptions) -> Callable[[str], str]:
+    """An id that loses a part gets a number, so that two ids never become one."""
+    taken: set[str] = set()
+
+    @cache
+    def redacted(name: str) -> str:
+        new = name if (rest := options.redacted_id(name)) == name else f"{rest}#{len(taken)}"
+        while new in taken:
+            new += "#"
+        taken.add(new)
+        return new
+
+    return redacted
+
+
 def read_examples(name: str, options: TaskOptions, split: Split = TRAIN) -> Iterator[Example]:
     """The examples of a file, folder or glob. Of a data set with several splits, only those of `split`."""
     tally = TaskTally(strict=not options.skip_bad_rows)
     paths = expand_inputs([name], split, log)
-    unanswered, first = 0, ""
+    unanswered, first, redacted = 0, "", _id_redactor(options)
     for number, path in enumerate(paths):
         for example in examples_in(InputFile(path, options, split), options, tally):
             if example.is_out_of_scope:
                 unanswered, first = unanswered + 1, first or f"{path}, line {example.line}"
+            if options.redact and example.id:
+                example = dataclasses.replace(example, id=redacted(example.id))
             # Numbered dialogues start again in each file.
             is_numbered = number and example.dialogue.isdecimal()
             yield dataclasses.replace(example, dialogue=f"{number}/{example.dialogue}") if is_numbered else example

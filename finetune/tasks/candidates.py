@@ -4,7 +4,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import orjson
 
@@ -12,11 +11,11 @@ from finetune.ranking.sheet import Candidate, CandidateDict, Fields, StoredQuest
 from finetune.ranking.texts import Id
 from finetune.tasks import check_answered, report_reading
 from finetune.tasks.candidate_files import Found, found_in, has_columns
-from finetune.tasks.examples import RowOptions, TaskOptions, TaskTally
+from finetune.tasks.examples import RowOptions, TaskOptions, TaskTally, are_questions
 from polyenc_core.console import log
 from polyenc_core.errors import UserError, suggestion
 from shards.text.inputs import InputFile, expand_inputs
-from shards.text.options import clean_text, valid_unicode
+from shards.text.options import valid_unicode
 from shards.text.redaction import redacted_ids
 from shards.text.roles import column_numbers, has_named_columns
 from shards.text.splits import DOCUMENTS
@@ -29,11 +28,6 @@ def _stored(text: str, options: RowOptions) -> str:
     if options.redact:
         return options.clean(text)
     return unicodedata.normalize("NFC", valid_unicode(text).replace("\r\n", "\n").strip())
-
-
-def _redacted(options: RowOptions, name: str) -> str:
-    """An id keeps its spelling unless a pattern matches."""
-    return rest if options.redact and (rest := options.clean(name)) != clean_text(name) else name
 
 
 def _field(cell: object, options: RowOptions) -> str:
@@ -66,8 +60,7 @@ class _Collector:
 
     @property
     def keeps_questions(self) -> bool:
-        """Not the contexts of conversations. A stray one does not cost the others their questions."""
-        return self._with_questions and self.contexts > 2 * self._conversations
+        return self._with_questions and are_questions(self.contexts, self._conversations)
 
     def add(self, found: Found) -> None:
         self.contexts += bool(found.context)
@@ -113,7 +106,7 @@ class _Collector:
                     text.out_of_scope = out_of_scope
                 names.append(name if self._text_of_id else position)
                 texts.append(text)
-        unique = redacted_ids(names, partial(_redacted, self._options) if self._text_of_id else str)
+        unique = redacted_ids(names, self._options.redacted_id if self._text_of_id else str)
         return CandidateDict(zip(unique, texts, strict=True))
 
 

@@ -106,10 +106,17 @@ class ExampleSet:
         )
 
     def questions_and_answers(self) -> Iterator[tuple[str, str | None]]:
-        """Each context's last turn with each of its answers, as a sheet stores them."""
+        """Each context with each of its answers, as a sheet stores them."""
         for example in map(self.example, range(len(self))):
             answers: Iterable[str | None] = [None] if example.is_out_of_scope else example.responses
-            yield from ((example.context[-1], answer) for answer in answers)
+            yield from ((" ".join(example.context), answer) for answer in answers)
+
+    def as_questions(self) -> Self:
+        """With the turns of each context joined into one, as an index stores a question."""
+        if (self.contexts.lengths == 1).all():
+            return self
+        examples = map(self.example, range(len(self)))
+        return self.of(dataclasses.replace(example, context=[" ".join(example.context)]) for example in examples)
 
     def equals(self, other: "ExampleSet") -> bool:
         parts = (

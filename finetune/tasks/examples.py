@@ -7,7 +7,7 @@ from pathlib import Path
 from polyenc_core.errors import UserError
 from polyenc_core.settings import setting
 from shards.text.inputs import InputFile
-from shards.text.options import ReadOptions
+from shards.text.options import ReadOptions, clean_text
 from shards.text.tally import BadRecord, Tally
 
 # Each turn takes two tokens or more, so earlier ones lie beyond a context of 512.
@@ -16,6 +16,10 @@ MAX_TURNS = 256
 
 class RowOptions(ReadOptions):
     skip_bad_rows: bool = setting(False, "Count and skip rows that cannot be used, instead of stopping at the first.")
+
+    def redacted_id(self, name: str) -> str:
+        """An id keeps its spelling unless a pattern matches."""
+        return rest if self.redact and (rest := self.clean(name)) != clean_text(name) else name
 
 
 class TaskOptions(RowOptions):
@@ -62,6 +66,11 @@ class TaskTally(Tally):
         if self.strict:
             raise UserError(f"{self.where(path, line)}: {reason}. Fix or remove it, or add --set skip_bad_rows=true.")
         super().bad(path, line, reason)
+
+
+def are_questions(contexts: int, with_several_turns: int) -> bool:
+    """Whether most contexts have one turn. A few stray lists do not turn FAQ data into conversations."""
+    return contexts > 2 * with_several_turns
 
 
 def wrong_ones(candidates: list[str], responses: list[str], clean: Callable[[str], str]) -> list[str]:

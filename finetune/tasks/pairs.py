@@ -7,7 +7,7 @@ from pathlib import Path
 
 import orjson
 
-from finetune.tasks.examples import Example, TaskOptions, TaskReader, cleaned, opening_of, wrong_ones
+from finetune.tasks.examples import Example, TaskOptions, TaskReader, are_questions, cleaned, opening_of, wrong_ones
 from polyenc_core.console import log
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
@@ -82,22 +82,21 @@ def examples_with_rows(source: InputFile, options: TaskOptions, tally: Tally) ->
 
 
 def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
-    labelled, blank_lines, has_turns = [], [], False
+    labelled, first_blank, rows, conversations = [], 0, 0, 0
     for example, _, columns in examples_with_rows(source, options, tally):
-        has_turns |= len(example.context) > 1
+        rows, conversations = rows + 1, conversations + (len(example.context) > 1)
         if example.is_out_of_scope:
-            blank_lines.append(example.line)
-        # Only a sheet of questions can have some that are out of scope.
-        if blank_lines and (has_turns or options.skip_bad_rows):
-            tally.bad(source.path, blank_lines.pop(0), "the response is empty")
-            blank_lines.clear()
-            if example.is_out_of_scope:
+            if options.skip_bad_rows:
+                tally.bad(source.path, example.line, "the response is empty")
                 continue
+            first_blank = first_blank or example.line
         with tally.record_at(source.path, example.line):
             if columns.is_right is None:
                 yield example
             else:
                 labelled.append(cleaned(example, options.clean))
+    if first_blank and not are_questions(rows, conversations):  # Only FAQ data has questions that are out of scope.
+        tally.bad(source.path, first_blank, "the response is empty")
     yield from with_labelled_negatives(labelled, source)
 
 

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from finetune.tasks.example_set import ExampleSet
+from finetune.tasks.examples import are_questions
 
 # So many can all be scored for every held-out example.
 FEW_ANSWERS = 1000
@@ -24,9 +25,10 @@ class TaskShape:
     @classmethod
     def of(cls, examples: ExampleSet) -> Self:
         counts = np.unique(examples.responses.values, return_counts=True)[1]
-        has_one_turn, has_negatives = (examples.contexts.lengths == 1).all(), len(examples.negatives.values)
+        has_one_turn = are_questions(len(examples), int((examples.contexts.lengths > 1).sum()))
+        has_negatives = len(examples.negatives.values)
         shares_answers = 2 * counts[counts > 1].sum() > counts.sum()
-        return cls(len(examples), len(counts), bool(has_one_turn), bool(has_negatives), bool(shares_answers))
+        return cls(len(examples), len(counts), has_one_turn, bool(has_negatives), bool(shares_answers))
 
     @property
     def is_sheet(self) -> bool:

@@ -45,6 +45,7 @@ def load_pretrained(model_class: Any, folder: Path, **options: Any) -> Loaded:
             folder,
             dtype=torch.float32,
             use_safetensors=True,
+            disable_mmap=True,  # Mapped weights would change, or crash, when a `cp` writes into their file.
             trust_remote_code=False,
             use_kernels=False,  # By default a CUDA model would fetch kernels from the Hub, and run them.
             key_mapping=_RENAMED,

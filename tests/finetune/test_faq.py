@@ -10,6 +10,7 @@ import openpyxl
 import pytest
 import torch
 
+from finetune.data import TaskData
 from finetune.job import given_values, plan_finetuning
 from polyenc import Index, Ranker, read_candidates
 from pretrain.engine.saving.run_folder import RunFolder, read_log
@@ -213,3 +214,17 @@ def test_an_onnx_export_keeps_the_questions_and_the_calibration(tmp_path, faq, s
     found, expected = (Ranker.load(own).rank("cats", read_candidates(sheet)) for own in (tmp_path / "onnx", faq))
     assert [(own.text, own.question) for own in found] == [(own.text, own.question) for own in expected]
     assert [own.confidence for own in found] == pytest.approx([own.confidence for own in expected], abs=1e-4)
+
+
+def test_a_stray_list_of_turns_is_one_question(tmp_path, small_encoder):
+    path = write_lines(
+        tmp_path / "stray.jsonl",
+        [
+            {"question": ["cats", "purr"], "answer": answer_to("cats")},
+            *({"question": question, "answer": answer} for question, answer, _ in sheet_rows(3, 0)),
+        ],
+    )
+    config = planned(tmp_path, path, small_encoder)
+    train = TaskData.read(config).train
+    assert (config.faq, config.arch) == (True, "bi") and set(train.contexts.lengths) == {1}
+    assert "cats purr" in train.strings(train.contexts.values)

@@ -293,3 +293,13 @@ def test_an_index_that_is_being_replaced_opens_whole(tmp_path):
             seen.add((index.texts()[0], float(index.vectors[0, 0])))
         saving.result()
     assert seen and seen <= {("0", 0.0), ("1", 1.0)}
+
+
+def test_writing_into_its_files_does_not_change_a_loaded_model(tmp_path, trained):
+    folder = shutil.copytree(trained("poly") / "model", tmp_path / "model")
+    ranker = Ranker.load(folder)
+    before = ranker.score("we like cats", ["good cats", "old dogs"])
+    for path in folder.rglob("*.safetensors"):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    assert ranker.score("we like cats", ["good cats", "old dogs"]) == before

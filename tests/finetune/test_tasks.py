@@ -284,3 +284,10 @@ def test_damaged_files_give_examples_or_our_own_error(tmp_path_factory, text, ed
             assert reader()
         except UserError as error:
             assert "task.txt" in str(error)
+
+
+def test_redaction_covers_the_ids_of_examples_and_keeps_them_apart(tmp_path):
+    names = ["ann@x.org", "bo@x.org", "ann@x.org", "row 7", "#0"]
+    path = write_lines(tmp_path / "ids.jsonl", [{"id": name, "context": "hi", "response": "yo"} for name in names])
+    found = [example.id for example in read_examples(str(path), TaskOptions(redact=[r"\S+@\S+"]))]
+    assert found == ["#0", "#1", "#0", "row 7", "#0#"]
