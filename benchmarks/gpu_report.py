@@ -20,9 +20,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.contenders import one_device
+from polyenc.doctor.trial_data import write_conversations
 from polyenc_core.console import log
 from polyenc_core.processes import own_command
-from slurm.trial_data import write_conversations
 
 KERNELS_SHOWN = 30
 

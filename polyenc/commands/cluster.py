@@ -7,6 +7,7 @@ from finetune.tasks.examples import RowOptions, TaskOptions
 from polyenc.cli import Command, parse
 from polyenc.commands.data import shard_config
 from polyenc.commands.training import prepare_training
+from polyenc.doctor.checks import LAYOUT_KEYS, TIMED_KEYS, examine, trial_settings
 from polyenc.flags import add_settings, given_settings, positive
 from polyenc.serving.config import ServeConfig
 from polyenc_core.console import say
@@ -21,7 +22,6 @@ from shards.build.stages import Build
 from shards.build.vocabulary import plan_tokenizer
 from shards.config import TokenizerConfig
 from slurm import preflight, submission
-from slurm.doctor import LAYOUT_KEYS, TIMED_KEYS, examine, trial_settings
 from slurm.predecessors import Predecessors
 from slurm.site import PROFILE_VARIABLE, Site
 from slurm.work import TRAINING, Work

@@ -1,9 +1,9 @@
 import pytest
 from transformers import AutoConfig, AutoModelForMaskedLM
 
+from polyenc.doctor.trial_data import write_conversations
 from pretrain.model.encoder import set_dropout
 from shards.shard_set import ShardSet
-from slurm.trial_data import write_conversations
 from tests.processes import polyenc
 
 

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from finetune.job import plan_finetuning
 from finetune.ranking.ranker import Ranker
+from polyenc.doctor.trial_data import first_exchanges, write_conversations
+from polyenc.doctor.trial_report import Comparison, Findings, Speed
 from polyenc_core.console import log
 from polyenc_core.errors import RunFailed, writing
 from polyenc_core.processes import die_with_parent, own_command, peak_resident_bytes
@@ -32,8 +34,6 @@ from pretrain.engine.saving.tensors import WEIGHT, StoredTensors
 from pretrain.engine.start import checked
 from pretrain.engine.zero.engine import zero_config_on
 from pretrain.job import plan_pretraining
-from slurm.trial_data import first_exchanges, write_conversations
-from slurm.trial_report import Comparison, Findings, Speed
 
 _PLANS: dict[str, Callable[[Values, RunFolder], Job]] = {"pretrain": plan_pretraining, "finetune": plan_finetuning}
 _CONVERSATIONS, _VOCABULARY = 10_000, 30_000

@@ -1,4 +1,4 @@
-"""`polyenc doctor`: what each rank has, whether the ranks can work together, and what to do where they cannot."""
+"""What each rank has, whether the ranks can work together, and what to do where they cannot."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from pretrain.engine.recipes import Values
 from pretrain.engine.zero.config import zero_config
 
 if TYPE_CHECKING:
+    from polyenc.doctor.probes import AllReduce, RankFacts
     from pretrain.engine.cluster.ranks import Ranks
-    from slurm.probes import AllReduce, RankFacts
 
 MEETING_MINUTES = 5
 # Bytes a second. Below this, exchanging BERT-base's gradients takes about as long as computing them.
@@ -93,7 +93,7 @@ def _stop_on_faults(found: list[str], ranks: Ranks) -> None:
 
 
 def _try_training(folder: Path, ranks: Ranks, settings: Values) -> None:
-    from slurm.trial import try_training
+    from polyenc.doctor.trial import try_training
 
     stopping.listen()  # A run then stops at its next step, and its files are removed.
     layout, timed = ({key: settings[key] for key in keys if key in settings} for keys in (LAYOUT_KEYS, TIMED_KEYS))
@@ -104,7 +104,7 @@ def _try_training(folder: Path, ranks: Ranks, settings: Values) -> None:
 
 
 def _examine_on(ranks: Ranks, folder: Path, trial: Values | None) -> None:
-    from slurm import probes
+    from polyenc.doctor import probes
 
     facts = ranks.gather(probes.rank_facts(ranks.device))
     folder_faults = probes.shared_folder(folder, ranks)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from polyenc.cli import main
-from slurm import probes
-from slurm.doctor import cautions, faults
-from slurm.probes import AllReduce, RankFacts
-from slurm.trial_report import Comparison, Findings, Speed
+from polyenc.doctor import probes
+from polyenc.doctor.checks import cautions, faults
+from polyenc.doctor.probes import AllReduce, RankFacts
+from polyenc.doctor.trial_report import Comparison, Findings, Speed
 from tests.processes import polyenc, refusal, started, wait_for_all
 
 A100 = RankFacts("n1", "A100", "gpu-1", "bf16", 8, "torch 2.13")

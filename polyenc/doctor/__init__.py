@@ -1,0 +1,1 @@
+"""`polyenc doctor`: whether this machine or allocation can train, and how fast."""
