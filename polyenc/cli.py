@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import json
 import os
 import re
 import sys
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from polyenc import __version__
-from polyenc_core.console import log, say
+from polyenc_core.console import log, log_error, say
 from polyenc_core.errors import EXIT_UNFINISHED, STARTS_OVER, UserError, explained, suggestion
 from polyenc_core.urls import redact_text
 from pretrain.model.cpu_kernels import limit_onednn_cache
@@ -34,6 +35,22 @@ COMMANDS = {
     "inspect": ("inspect", "Describe an input file, shard set, run, model or index; or compare runs."),
     "doctor": ("cluster", "Check this machine or allocation."),
 }
+# The Python API gives a command its keys here, as JSON. The ranks inherit them, and `ps` does not show them.
+KEYS_VARIABLE = "POLYENC_KEYS"
+# What a newcomer needs. `--help` puts these first, with the arguments that a command requires.
+_FIRST_FLAGS = {
+    "tokenizer": "--vocab-size",
+    "shard": "--tokenizer --columns --max-tokens",
+    "pretrain": "--data --init --size --max-hours --dry-run",
+    "finetune": "--train --valid --init --arch --columns --dry-run",
+    "export": "--to",
+    "evaluate": "--data --candidates --mistakes",
+    "index": "--columns --fields",
+    "rank": "--index --candidates --top",
+    "serve": "--host --port",
+    "submit": "--nodes --gpus-per-node --time --partition --dry-run",
+    "doctor": "--train",
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,20 @@ class Command:
 
 
 class _Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        flags = _FIRST_FLAGS.get(self.prog.split()[-1], "").split()
+        first = [action for action in self._actions if not action.option_strings or action.required]
+        first += [self._option_string_actions[flag] for flag in flags]
+        sections = {group.title: group._group_actions for group in self._action_groups}
+        formatter = self._get_formatter()
+        formatter.add_usage(self.usage, first, self._mutually_exclusive_groups)
+        formatter.add_text(self.description)
+        for title, actions in {"start here": first, **sections}.items():
+            formatter.start_section(title)
+            formatter.add_arguments(action for action in actions if actions is first or action not in first)
+            formatter.end_section()
+        return formatter.format_help()
+
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
             flags = [flag for flag in self._option_string_actions if flag.startswith("--")]
@@ -64,9 +95,7 @@ def parse(argv: Sequence[str]) -> tuple[Command, argparse.Namespace]:
         raise UserError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
     module, text = COMMANDS[name]
     command: Command = getattr(importlib.import_module(f"polyenc.commands.{module}"), name.upper().replace("-", "_"))
-    parser = _Parser(
-        f"polyenc {name}", description=text, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = _Parser(f"polyenc {name}", description=text, allow_abbrev=False)
     command.define(parser)
     parser.add_argument("--verbose", action="store_true", help="Show other libraries' messages, and tracebacks.")
     return command, parser.parse_args(argv[1:], argparse.Namespace(command=name, argv=list(argv)))
@@ -111,12 +140,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as raised:
         if (error := explained(raised)) is None:
             raise
+        keys = json.loads(os.environ.get(KEYS_VARIABLE, "{}")).values()
+        words = [str(word) for value in (argv, *keys) for word in (value if isinstance(value, list) else [value])]
         if "--verbose" in argv:
             import traceback
 
-            log(redact_text(traceback.format_exc().rstrip(), argv))
+            log(redact_text(traceback.format_exc().rstrip(), words))
         if str(error):  # Empty where another rank has said it.
-            log(f"error: {redact_text(str(error), argv)}")
+            log_error(redact_text(str(error), words))
         return error.exit_code
     except KeyboardInterrupt:
         log(f"Interrupted. {command.interrupted if command else 'Nothing was done.'}")

@@ -1,11 +1,13 @@
 """Flags from typed settings, and back."""
 
 import argparse
-import textwrap
+import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from polyenc.cli import KEYS_VARIABLE
 from polyenc_core.errors import UserError
 from polyenc_core.settings import Settings
 from polyenc_core.urls import local_path
@@ -27,26 +29,28 @@ def help_of(settings: type[Settings], key: str) -> str:
 
 
 def add_settings(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
-    """A flag for each common key, and `--set` if there are others."""
-    others = []
-    for key in settings.model_fields:
-        value_name = settings.trait(key, "flag")
-        if value_name is None:
-            others.append(textwrap.fill(f"  {key:<26} {help_of(settings, key)}", 110, subsequent_indent=" " * 29))
+    """A flag for each common key, and `--set` if there are others. The help lists both under their headings."""
+    has_flag = {key: settings.trait(key, "flag") is not None for key in settings.model_fields}
+    headings = dict.fromkeys(map(settings.heading_of, settings.model_fields))
+    groups = {heading: parser.add_argument_group(heading) for heading in headings}
+    for key in sorted(has_flag, key=lambda key: not has_flag[key]):
+        group, text = groups[settings.heading_of(key)], help_of(settings, key).replace("%", "%%")
+        if not has_flag[key]:
+            group._group_actions.append(argparse.Action([key], key, nargs=0, help=text))  # Only for the help.
             continue
-        shape: dict[str, Any] = {"metavar": value_name} if value_name else {"action": "store_true"}
+        shape: dict[str, Any] = {"metavar": name} if (name := settings.trait(key, "flag")) else {"action": "store_true"}
         if settings.is_list(key):
             shape.update({"action": "extend", "nargs": "+"} if key in _SEVERAL_VALUES else {"action": "append"})
-        text = help_of(settings, key).replace("%", "%%")
-        parser.add_argument(settings.spelling(key), dest=f"key:{key}", default=argparse.SUPPRESS, help=text, **shape)
-    if others:
-        parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Set any key; see below.")
-        parser.epilog = "keys for --set:\n" + "\n".join(others)
+        group.add_argument(settings.spelling(key), dest=f"key:{key}", default=argparse.SUPPRESS, help=text, **shape)
+    if not all(has_flag.values()):
+        text = "Set any key, such as those listed below without dashes."
+        parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
 
 
 def given_settings(args: argparse.Namespace, settings: type[Settings]) -> dict[str, Any]:
     """The keys that the command line sets."""
-    values = {name.removeprefix("key:"): value for name, value in vars(args).items() if name.startswith("key:")}
+    values: dict[str, Any] = json.loads(os.environ.get(KEYS_VARIABLE, "{}"))
+    values |= {name.removeprefix("key:"): value for name, value in vars(args).items() if name.startswith("key:")}
     for assignment in getattr(args, "set", []):
         key, equals, text = assignment.partition("=")
         if not equals:

@@ -13,8 +13,8 @@ from polyenc_core.urls import redact_text
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 PLAIN_PROGRESS_SECONDS = 15
-# A Python function that runs a command sets this, and draws the bars itself from lines that start with the mark.
-PROGRESS_VARIABLE, PROGRESS_MARK = "POLYENC_SEND_PROGRESS", "\x1e"
+# A Python function that runs a command sets this, to "bars" if it can draw them. It reads JSON after each mark.
+CALLER_VARIABLE, CALLER_MARK = "POLYENC_CALLER", "\x1e"
 _SENT_PROGRESS_SECONDS = 0.5
 
 
@@ -52,6 +52,17 @@ def warn(message: str) -> None:
     log(f"warning: {message}")
 
 
+def _send_to_caller(**message: object) -> None:
+    write(sys.stderr, f"{CALLER_MARK}{json.dumps(message, ensure_ascii=False)}\n")
+
+
+def log_error(message: str) -> None:
+    """The message that a command ends with, and that a Python function raises."""
+    log(f"error: {message}")
+    if CALLER_VARIABLE in os.environ:
+        _send_to_caller(error=printable(redact_text(message)))
+
+
 def show_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
     from rich.console import Console
     from rich.table import Table
@@ -87,10 +98,10 @@ class ProgressBar:
     """A bar at a terminal, and an occasional plain line anywhere else."""
 
     def __init__(self, label: str, total: int, done: int = 0, visible: bool = True, plain: bool = True) -> None:
-        self._label, self._total, self._done = label, total, done
+        self._label, self._total, self._done, self._done_before = label, total, done, done
         self._plain = visible and plain
-        self._last_line = time.monotonic()
-        self._is_sent = visible and bool(os.environ.get(PROGRESS_VARIABLE))
+        self._last_line = self._started = time.monotonic()
+        self._is_sent = visible and os.environ.get(CALLER_VARIABLE) == "bars"
         self._bar = None
         if visible and sys.stderr.isatty():
             from rich import progress
@@ -117,13 +128,16 @@ class ProgressBar:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.stop()
-        self._send(is_over=True)
+        if self._is_sent:
+            _send_to_caller(bar="")
 
-    def _send(self, is_over: bool = False) -> None:
+    def _send(self) -> None:
         if self._is_sent:
             self._last_line = time.monotonic()
-            state = None if is_over else [printable(redact_text(self._label)), self._done, self._total]
-            write(sys.stderr, f"{PROGRESS_MARK}{json.dumps(state)}\n")
+            filled, new = "█" * (20 * self._done // max(1, self._total)), self._done - self._done_before
+            left = format_duration((self._total - self._done) * (self._last_line - self._started) / new) if new else "?"
+            label = printable(redact_text(self._label))[-30:]
+            _send_to_caller(bar=f"{label} |{filled:20.20}| {self._done:,} of {self._total:,}, {left} left")
 
     def advance(self, count: int = 1) -> None:
         self._done += count

@@ -60,6 +60,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
     # A key with a rule holds its declared default only until it is resolved.
     rules: ClassVar[Mapping[str, Rule[Any, Any]]] = {}
+    # In `--help`, stands over the keys that this very class declares.
+    heading: ClassVar[str]
+
+    @classmethod
+    def heading_of(cls, key: str) -> str:
+        origin = next(base for base in reversed(cls.__mro__) if key in getattr(base, "__pydantic_fields__", ()))
+        return str(vars(origin).get("heading", "other settings"))
 
     @classmethod
     def with_default(cls, key: str, default: object) -> Any:

@@ -84,6 +84,7 @@ RULES: dict[str, Rule["PretrainConfig", Facts]] = {
 
 
 class PretrainConfig(TrainingConfig):
+    heading = "the model and its data"
     rules = RULES
 
     # Inputs may move, since their content is what a run remembers.

@@ -30,6 +30,8 @@ def _subreddit_names(entries: list[str]) -> list[str]:
 
 
 class CorpusOptions(ReadOptions):
+    heading = "filtering a corpus"
+
     language: str = setting("en", "The language whose abbreviations do not end a sentence.")
     max_bad_share: float = setting(
         0.05, "Fail if more than this fraction of a file's lines is bad.", ge=0, le=1, runtime=True
@@ -66,6 +68,8 @@ class CorpusOptions(ReadOptions):
 
 
 class TokenizerConfig(CorpusOptions):
+    heading = "a new tokenizer"
+
     vocab_size: int = setting(
         32_768, "The most entries that a new tokenizer may have.", flag="N", ge=320, le=MAX_VOCAB_SIZE
     )
@@ -74,6 +78,8 @@ class TokenizerConfig(CorpusOptions):
 
 
 class ShardConfig(TokenizerConfig):
+    heading = "the shards"
+
     tokenizer: str | None = setting(None, "A folder, run or Hub id. Without it, a tokenizer is trained.", flag="MODEL")
     max_tokens: int = setting(256, "The longest pair, special tokens included.", flag="N", ge=16, le=MAX_PAIR_TOKENS)
     long_texts: bool = setting(False, "In prose, fill each pair with whole sentences, up to --max-tokens.", flag="")

@@ -43,6 +43,8 @@ def option_name(option: str) -> str:
 
 
 class Site(Settings):
+    heading = "the job"
+
     nodes: str = setting("1", "Nodes, or a range such as 2-4.", flag="N")
     gpus_per_node: str = setting("0", "GPUs on each node, each with one rank: 8, or a100:8.", flag="N")
     time: str | None = setting(None, "The time limit of each start: minutes, HOURS:MM:SS or DAYS-HOURS.", flag="T")

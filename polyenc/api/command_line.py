@@ -1,13 +1,14 @@
-"""From a function's arguments to its command's."""
+"""From a function's arguments to its command: the settings as JSON, and data in memory as files."""
 
+import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from polyenc.api.running import run_command
 from polyenc.api.signatures import Given
@@ -17,36 +18,38 @@ from shards.text.in_memory import save_rows
 
 Options = TypeVar("Options", bound=Settings)
 Read = TypeVar("Read")
-# `from` is a word of Python's own.
-_OTHER_SPELLINGS = {"from_run": "--from"}
 
 
 def is_location(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _text(key: str, value: object) -> str:
-    if isinstance(value, os.PathLike):
-        return str(os.fspath(value))
+def _plain(key: str, value: Any) -> object:
     if key == "columns" and isinstance(value, Mapping):
         return ",".join(f"{role}={name}" for role, name in value.items())
     if isinstance(value, re.Pattern) or (isinstance(value, Iterable) and not isinstance(value, str)):
         raise UserError(f"{key} cannot be a {type(value).__name__}. `help` of the function gives its type.")
-    return "null" if value is None else str(value)
+    return None if value is None else os.fspath(value) if is_location(value) else str(value)
 
 
-def _words(key: str, value: object, settings: type[Settings]) -> Iterator[str]:
-    """None leaves out a key that has a flag, and is `null` for the others, as on the command line."""
-    is_key = key in settings.model_fields
-    is_several = is_key and settings.is_list(key) and isinstance(value, Iterable) and not isinstance(value, str)
-    flag = _OTHER_SPELLINGS.get(key, f"--{key.replace('_', '-')}")
-    items = list(value) if is_several and isinstance(value, Iterable) else [value]
-    if is_key and settings.trait(key, "flag") is None:
-        yield f"--set={key}={','.join(_text(key, item) for item in items)}"
-    elif isinstance(value, bool) and not (is_key and settings.trait(key, "flag")):
-        yield from [flag] if value else []
-    elif value is not None:
-        yield from (f"{flag}={_text(key, item)}" for item in items)
+def _take_keys(given: Given, settings: type[Settings]) -> Given:
+    """Remove the settings from `given`. As on the command line, None or a switch's False leaves a flag out."""
+    keys: Given = {}
+    for key in [key for key in given if key in settings.model_fields]:
+        value, flag = given.pop(key), settings.trait(key, "flag")
+        if (value is None and flag is not None) or (value is False and flag == ""):
+            continue
+        if not settings.is_list(key):
+            keys[key] = _plain(key, value)
+        elif items := list(value) if isinstance(value, Iterable) and not is_location(value) else [value]:
+            keys[key] = [_plain(key, item) for item in items]
+    return keys
+
+
+def _flag(key: str, value: object) -> str:
+    """For an argument that is no setting, such as `out`. `from` is a keyword of Python."""
+    flag = "--from" if key == "from_run" else f"--{key.replace('_', '-')}"
+    return flag if value is True else f"{flag}={_plain(key, value)}"
 
 
 def _reworded(folder: str, line: str) -> str:
@@ -60,16 +63,16 @@ def _redacts(given: Given) -> bool:
     return bool(given.get("redact")) or (recipe.is_file() and b"redact" in recipe.read_bytes())
 
 
+def _saved(data: Any, name: str, folder: str, in_memory: ExitStack | None) -> str:
+    return str(os.fspath(data if is_location(data) else save_rows(data, Path(folder), name, in_memory)))
+
+
 def read_here(read: Callable[[str, Options], Read], settings: type[Options], given: Given, name: str) -> Read:
     """Read the input `name` in this process. The other keywords are settings."""
-    data = given.pop(name)
-    values = {key: _text(key, own) if key == "columns" else own for key, own in given.items() if own is not None}
-    options = settings.build(values)
-    if is_location(data):
-        return read(_text(name, data), options)
     with tempfile.TemporaryDirectory(prefix="polyenc-") as folder, ExitStack() as stack:
+        path = _saved(given[name], name, folder, stack if _redacts(given) else None)
         try:
-            return read(str(save_rows(data, Path(folder), name, stack if _redacts(given) else None)), options)
+            return read(path, settings.build(_take_keys(given, settings)))
         except UserError as error:
             raise UserError(_reworded(folder, str(error))) from None
 
@@ -77,15 +80,9 @@ def read_here(read: Callable[[str, Options], Read], settings: type[Options], giv
 def call(command: Sequence[str], settings: type[Settings], given: Given, inputs: Given, positional: Given) -> str:
     """Run `command`, and return its stdout. The values of `inputs` and `positional` may be data in memory."""
     with tempfile.TemporaryDirectory(prefix="polyenc-") as folder, ExitStack() as stack:
-        in_memory = stack if _redacts(given | positional) else None
-
-        def saved(values: Given) -> Given:
-            return {
-                name: value if is_location(value) else save_rows(value, Path(folder), name, in_memory)
-                for name, value in values.items()
-                if value is not None
-            }
-
-        flags = [word for key, value in (given | saved(inputs)).items() for word in _words(key, value, settings)]
-        last = [_text(name, value) for name, value in saved(positional).items()]
-        return run_command([*command, *flags, *(["--", *last] if last else [])], partial(_reworded, folder))
+        save = partial(_saved, folder=folder, in_memory=stack if _redacts(given | positional) else None)
+        others = given | {name: save(data, name) for name, data in inputs.items() if data is not None}
+        last = [save(data, name) for name, data in positional.items() if data is not None]
+        keys = json.dumps(_take_keys(others, settings))
+        flags = [_flag(key, value) for key, value in others.items() if value is not None and value is not False]
+        return run_command([*command, *flags, *(["--", *last] if last else [])], keys, partial(_reworded, folder))

@@ -79,7 +79,7 @@ def shard(given: Given) -> Path | str:
     """Turn raw text into shards for `pretrain`, as `polyenc shard` does. Returns `out`."""
     inputs = given.pop("inputs")
     is_several = isinstance(inputs, list | tuple) and not all(map(_is_row, inputs))
-    named = {f"input-{number}": own for number, own in enumerate(inputs, 1)} if is_several else {"inputs": inputs}
+    named = {f"input-{number}": data for number, data in enumerate(inputs, 1)} if is_several else {"inputs": inputs}
     write(sys.stdout, call(["shard"], ShardConfig, given, {}, named))
     out = os.fspath(given["out"])
     return str(out) if uses_fsspec(out) else local_path(out)

@@ -39,7 +39,7 @@ def with_keywords(
     declared = cast(type[Settings], arguments)
     parameters = sorted(
         (_parameter(declared, settings, key) for key in declared.model_fields),
-        key=lambda own: (own.kind, own.default is not own.empty, own.name),
+        key=lambda parameter: (parameter.kind, parameter.default is not parameter.empty, parameter.name),
     )
 
     def decorate(body: Callable[[Given], Returned]) -> Callable[Keywords, Returned]:
@@ -51,7 +51,7 @@ def with_keywords(
                 raise TypeError(f"{body.__name__}() has no keyword '{key}'. {suggestion(key, signature.parameters)}")
             return body(dict(signature.bind(*args, **keywords).arguments))
 
-        lines = "\n".join(_help_line(declared, settings, own.name) for own in parameters)
+        lines = "\n".join(_help_line(declared, settings, name) for name in signature.parameters)
         function.__doc__ = f"{inspect.getdoc(body)}\n\nArgs:\n{lines}"
         function.__signature__ = signature  # type: ignore[attr-defined]
         return function

@@ -14,7 +14,9 @@ Precision = Literal["bf16", "fp16", "fp32"]
 ENGINE_RULES: dict[str, Rule[Any, Any]] = {"reduce_in_fp32": Rule("true", lambda *_: True)}
 
 
-class TrainingConfig(Settings):
+class _Optimization(Settings):
+    heading = "length and optimizer"
+
     steps: int | None = setting(None, "Train for this many steps.", flag="N", ge=1, runtime=True)
     epochs: float | None = setting(None, "Train for this many passes over the data.", flag="N", gt=0, runtime=True)
     max_hours: float | None = setting(
@@ -43,6 +45,21 @@ class TrainingConfig(Settings):
     reduce_in_fp32: bool = setting(False, "In bf16, sum the ranks' gradients in fp32, which sends twice the bytes.")
     skip_steps: int = setting(0, "Pass over this many steps' batches at the run's start.", flag="N", ge=0)
 
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("--steps and --epochs both set the length. Give one of them")
+        return self
+
+    @property
+    def dropouts(self) -> tuple[float, float]:
+        """Of hidden states, and of attention."""
+        return self.dropout, self.dropout if self.attention_dropout is None else self.attention_dropout
+
+
+class _Hardware(Settings):
+    heading = "hardware and speed"
+
     nproc: int | None = setting(
         None, "Ranks to start on this machine.", auto="one for each GPU, or one", flag="N", ge=1, runtime=True
     )
@@ -57,22 +74,6 @@ class TrainingConfig(Settings):
     )
     loader_workers: int = setting(
         1, "Processes that load data for each rank; 0 loads in the rank.", flag="N", ge=0, runtime=True
-    )
-    save_steps: int | None = setting(None, "Save a checkpoint every N steps.", flag="N", ge=1, runtime=True)
-    save_minutes: float = setting(30, "Save a checkpoint at least this often.", flag="N", gt=0, runtime=True)
-    keep_checkpoints: int = setting(3, "How many of the newest checkpoints to keep.", flag="N", ge=1, runtime=True)
-    keep_every: int | None = setting(
-        None, "Also save a checkpoint every N steps that is never removed.", flag="N", ge=1, runtime=True
-    )
-    spike_steps: int | None = setting(
-        100, "End the run as diverged once its loss has been high for N steps; null for never.", ge=1, runtime=True
-    )
-    log_steps: int = setting(10, "Write metrics every N steps.", flag="N", ge=1, runtime=True)
-    report_to: list[str] = setting(
-        [], f"Also log the curves to {' or '.join(TRACKERS)}. May be repeated.", flag="NAME", runtime=True
-    )
-    profile_steps: int | None = setting(
-        None, "Write a torch.profiler trace of N steps to RUN/traces.", flag="N", ge=1, runtime=True
     )
     micro_batch_tokens: int | None = setting(
         None, "Tokens in one forward pass.", auto="fitted to memory", ge=1, runtime=True
@@ -90,6 +91,27 @@ class TrainingConfig(Settings):
         runtime=True,
     )
 
+
+class _Records(Settings):
+    heading = "checkpoints and logs"
+
+    save_steps: int | None = setting(None, "Save a checkpoint every N steps.", flag="N", ge=1, runtime=True)
+    save_minutes: float = setting(30, "Save a checkpoint at least this often.", flag="N", gt=0, runtime=True)
+    keep_checkpoints: int = setting(3, "How many of the newest checkpoints to keep.", flag="N", ge=1, runtime=True)
+    keep_every: int | None = setting(
+        None, "Also save a checkpoint every N steps that is never removed.", flag="N", ge=1, runtime=True
+    )
+    spike_steps: int | None = setting(
+        100, "End the run as diverged once its loss has been high for N steps; null for never.", ge=1, runtime=True
+    )
+    log_steps: int = setting(10, "Write metrics every N steps.", flag="N", ge=1, runtime=True)
+    report_to: list[str] = setting(
+        [], f"Also log the curves to {' or '.join(TRACKERS)}. May be repeated.", flag="NAME", runtime=True
+    )
+    profile_steps: int | None = setting(
+        None, "Write a torch.profiler trace of N steps to RUN/traces.", flag="N", ge=1, runtime=True
+    )
+
     @field_validator("report_to")
     @classmethod
     def _trackers_exist(cls, names: list[str]) -> list[str]:
@@ -97,13 +119,6 @@ class TrainingConfig(Settings):
             raise ValueError(f"Choose from {', '.join(TRACKERS)}; TensorBoard is always written")
         return names
 
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if self.steps and self.epochs:
-            raise ValueError("--steps and --epochs both set the length. Give one of them")
-        return self
 
-    @property
-    def dropouts(self) -> tuple[float, float]:
-        """Of hidden states, and of attention."""
-        return self.dropout, self.dropout if self.attention_dropout is None else self.attention_dropout
+class TrainingConfig(_Records, _Hardware, _Optimization):
+    """Its keys come in the reverse order of its bases."""

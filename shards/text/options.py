@@ -53,6 +53,8 @@ def clean_text(text: str) -> str:
 
 
 class ReadOptions(Settings):
+    heading = "reading the input"
+
     format: str | None = setting(None, "The input's format, where it cannot be detected from the content.", flag="NAME")
     encoding: str | None = setting(None, "Of the text files, such as cp1250, where the guess is wrong.", flag="NAME")
     columns: str | None = setting(

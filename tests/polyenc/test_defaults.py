@@ -77,7 +77,7 @@ def defaults_in_help(settings, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "1000")
     with pytest.raises(SystemExit):
         main([BARE[settings].split()[0], "--help"])
-    entries = (" ".join(entry.split()) for entry in re.split(r"\n  (?=\S)", capsys.readouterr().out))
+    entries = (" ".join(entry.split()) for entry in re.split(r"\n(?:  )?(?=\S)", capsys.readouterr().out))
     found = {entry.split()[0]: re.search(r"Default: (.*)\.$", entry) for entry in entries}
     return {key: (match := found[settings.spelling(key)]) and match[1] for key in settings.model_fields}
 

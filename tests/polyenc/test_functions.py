@@ -27,7 +27,7 @@ from finetune.tasks.candidates import read_candidates
 from finetune.tasks.examples import RowOptions, TaskOptions
 from polyenc import Ranker, UserError
 from polyenc.api import command_line
-from polyenc.cli import parse
+from polyenc.cli import KEYS_VARIABLE, parse
 from polyenc.flags import given_settings
 from pretrain.config import PretrainConfig
 from shards.config import ShardConfig
@@ -45,7 +45,9 @@ FUNCTIONS = {"shard": ShardConfig, "pretrain": PretrainConfig, "finetune": Finet
 @pytest.fixture
 def forked(monkeypatch):
     """Commands start from the fork server, which saves seconds each."""
-    monkeypatch.setattr(command_line, "run_command", lambda argv, _: processes.polyenc(*argv).out)
+    monkeypatch.setattr(
+        command_line, "run_command", lambda argv, keys, _: processes.polyenc(*argv, env={KEYS_VARIABLE: keys}).out
+    )
 
 
 class Parsed(Exception):
@@ -56,7 +58,8 @@ class Parsed(Exception):
 def parsed(monkeypatch):
     """Gives what the command line's own parser makes of a call."""
 
-    def stop(argv, _):
+    def stop(argv, keys, _):
+        monkeypatch.setenv(KEYS_VARIABLE, keys)
         raise Parsed(parse(argv)[1])
 
     def arguments(function, *args, **keywords):
@@ -97,7 +100,9 @@ def test_values_reach_the_command_as_they_were_given(parsed):
     for data in (Path("a"), "a", ("a",)):
         assert given_settings(parsed(polyenc.pretrain, data=data, out="o"), PretrainConfig) == {"data": ["a"]}
     args = parsed(polyenc.shard, [Path("a"), ROWS, "b"], out="o", cased=True, long_texts=False)
-    assert args.inputs[::2] == ["a", "b"] and given_settings(args, ShardConfig) == {"cased": True}
+    assert args.inputs[::2] == ["a", "b"] and ShardConfig.build(given_settings(args, ShardConfig)).model_dump(
+        exclude_unset=True
+    ) == {"cased": True}
     with pytest.raises(TypeError, match="Did you mean 'epochs'"):
         polyenc.finetune(out="o", epoch=1)
     for wrong, words in ((lambda: polyenc.finetune(ROWS, out="o"), "by keyword"), (lambda: polyenc.evaluate(3), "int")):
@@ -192,6 +197,12 @@ def test_rows_that_are_to_be_redacted_reach_no_disk(by_recipe, tmp_path, monkeyp
     assert list(polyenc.read_candidates(["hi ann@x.org there"], redact=[r"\S+@\S+"]).values()) == ["hi there"]
 
 
+def test_an_error_shows_no_secret_of_a_key(tmp_path, capsys):
+    with pytest.raises(UserError, match="pipe:curl") as raised:
+        polyenc.finetune(train='pipe:curl -H "Key: sécret" x', out=tmp_path / "run", init=tmp_path, verbose=True)
+    assert "cret" not in str(raised.value) + capsys.readouterr().err
+
+
 def test_a_frame_trains_as_its_file_does_and_resumes(forked, small_encoder, tmp_path):
     file, frame, common = (
         write_lines(tmp_path / "train.jsonl", ROWS),
@@ -280,10 +291,12 @@ def test_a_notebook_trains_twice_with_bars_and_is_left_as_it_was(small_encoder, 
         )
         error, shown = cell(call + "steps=100_000, patience=None, nproc=2, log_steps=1)", interrupt_at="tokens/s")
         assert error == "KeyboardInterrupt: " and "2 x cpu" in shown and "with the state saved" in shown, shown
-        assert re.search(r"Training: +\d+%\|.*\| \d+/100000 ", shown) and "\x1e" not in shown
+        assert re.search(r"Training \|.{20}\| \d+ of 100,000, ", shown) and "\x1e" not in shown
         saved = json.loads((tmp_path / "run/run.json").read_text())["saved_step"]
         error, shown = cell(f"ranker = {call} steps={saved + 2}, patience=None)\nprint(ranker.rank('cats', ['dogs']))")
-        assert not error and f"| {saved}/{saved + 2} " in shown and "BM25" in shown and "text='dogs'" in shown, shown
+        assert not error and f"| {saved} of {saved + 2}, " in shown and "BM25" in shown and "text='dogs'" in shown, (
+            shown
+        )
         changed = "print([name for name, now in state().items() if now != before[name]])"
         assert cell(changed) == (None, "[]\n")
     finally:

@@ -25,7 +25,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from polyenc_core import retries
-from polyenc_core.console import format_duration, log, write
+from polyenc_core.console import format_duration, log, log_error, write
 from polyenc_core.errors import EXIT_FAILED, EXIT_UNFINISHED
 from pretrain.engine.cluster import flight_recorder, stopping
 from pretrain.engine.cluster.network import NETWORK_ADVICE
@@ -249,7 +249,7 @@ class Heartbeat:
             idle = self._unchanged_for("progress", (self._collectives(), status.changes))
             self._finding = waiting_for, gives_up, suspects = self._find(meeting_point, status, idle)
             if gives_up:
-                self._exit(EXIT_FAILED, f"error: {self._name} gave up waiting for {waiting_for}")
+                self._exit(EXIT_FAILED, f"{self._name} gave up waiting for {waiting_for}")
             # Already now, since srun kills the others a minute after one rank has died. Storage may block the write.
             if list(suspects) != suspected:
                 threading.Thread(target=name_suspects, args=[self._placement.rank, suspects], daemon=True).start()
@@ -274,7 +274,7 @@ class Heartbeat:
         faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=2)
         try:
             with suppress(OSError):
-                log(f"{message} {self.advice}")
+                (log_error if code == EXIT_FAILED else log)(f"{message} {self.advice}")
                 if sys.stderr.isatty():
                     write(sys.stderr, _SHOW_CURSOR)  # The progress bar has hidden it.
             if code == EXIT_FAILED:
