@@ -1,4 +1,4 @@
-# Ubuntu V2 as in Humeau et al. 2020.
+# Ubuntu V2 as in Humeau et al. 2020. The recipes of the paper's other tasks extend this one.
 # A value without a mark is the paper's, or that of the models released with it for ConvAI2.
 optimizer: adamax
 lr: 5.0e-5
@@ -38,4 +38,4 @@ cross:
   epochs: 12
   reduction: first
   drawn_negatives: 15
-  hard_negatives: null
+  hard_negatives: null  # All that the file supplies.

@@ -14,18 +14,26 @@ GIVEN, PARENT, STORED, RULE, DEFAULT = "given", "parent run", "stored run", "rul
 
 
 def read_recipe(name: str | None, shipped: Path) -> Values:
+    """A recipe's keys and sections, over those of the shipped recipe that it `extends`."""
     if name is None:
         return {}
     recipes = {path.stem: path for path in shipped.glob("*.yaml")}
     if name not in recipes and not Path(name).is_file():
         raise UserError(f"{name} is neither a shipped recipe nor a file. {suggestion(name, recipes)}")
-    return read_mapping(recipes.get(name, Path(name)))
+    values = read_mapping(recipes.get(name, Path(name)))
+    if (parent := values.pop("extends", None)) is not None and str(parent) not in recipes:
+        raise UserError(f"{name} extends {parent}, which is no shipped recipe. {suggestion(str(parent), recipes)}")
+    inherited = read_recipe(parent, shipped)
+    for section, keys in values.items():
+        if isinstance(keys, dict) and isinstance(inherited.get(section), dict):
+            values[section] = overlay(inherited[section], keys)
+    return overlay(inherited, values)
 
 
 def read_sections(
     name: str | None, shipped: Path, settings: type[Settings], sections: Collection[str]
 ) -> tuple[Values, dict[str, Values]]:
-    """A recipe's own keys, and those of each section, which apply only to the head or the size of that name."""
+    """A recipe's top-level keys, and those of each section, which apply only to the head or the size of that name."""
     values = read_recipe(name, shipped)
     by_section = {section: values.pop(section, None) or {} for section in sections}
     for keys in (values, *by_section.values()):

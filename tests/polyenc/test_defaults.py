@@ -119,7 +119,7 @@ def test_a_recipe_scales_with_the_size_and_marks_every_value(recipe):
     continued = planned(f"{bare} --init start").config
     assert (continued.encoder, continued.embedding_std, continued.objectives) == (None, None, "contrastive")
     for line in (RECIPES / f"{recipe}.yaml").read_text().splitlines():
-        if re.match(r" *(?!data_kind)\w+: ", line):
+        if re.match(r" *(?!data_kind|extends)\w+: ", line):
             assert re.search("# (MEASURED|GUESS)", line), line
 
 

@@ -35,8 +35,17 @@ def test_a_recipe_is_the_papers_and_marks_every_guess(name, kind):
     assert {key: getattr(config, key) for key in PAPER} == PAPER
     assert (config.data_kind, config.global_batch_tokens, config.dropouts) == (kind, 32_000, (0.1, 0.1))
     text = (RECIPES / f"{name}.yaml").read_text()
-    for key in yaml.safe_load(text).keys() - {*PAPER, "data_kind"}:
+    for key in yaml.safe_load(text).keys() - {*PAPER, "data_kind", "extends"}:
         assert re.search(rf"^{key}:.*# GUESS|# GUESS.*\n#.*\n{key}:", text, re.MULTILINE), key
+
+
+def test_a_recipe_extends_a_shipped_one_section_by_section(tmp_path):
+    (recipe := tmp_path / "my.yaml").write_text("extends: prose\nlr: 0.5\ntiny: {epsilon: 0.1}")
+    flags = {"data": ["shards"], "size": "tiny"}
+    assert given_values(str(recipe), flags) == given_values("prose", flags) | {"lr": 0.5, "epsilon": 0.1}
+    recipe.write_text("extends: prosa")
+    with pytest.raises(UserError, match="Did you mean 'prose'"):
+        given_values(str(recipe), flags)
 
 
 def test_defaults_fit_a_small_corpus_and_flags_win_over_a_recipe(small_shards, tmp_path):
