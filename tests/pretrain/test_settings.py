@@ -42,7 +42,7 @@ def test_a_recipe_is_the_papers_and_marks_every_guess(name, kind):
 def test_a_recipe_extends_a_shipped_one_section_by_section(tmp_path):
     (recipe := tmp_path / "my.yaml").write_text("extends: prose\nlr: 0.5\ntiny: {epsilon: 0.1}")
     flags = {"data": ["shards"], "size": "tiny"}
-    assert given_values(str(recipe), flags) == given_values("prose", flags) | {"lr": 0.5, "epsilon": 0.1}
+    assert given_values(str(recipe), flags) == given_values("prose", flags) | {"lr": "0.5", "epsilon": "0.1"}
     recipe.write_text("extends: prosa")
     with pytest.raises(UserError, match="Did you mean 'prose'"):
         given_values(str(recipe), flags)
