@@ -13,16 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from finetune.config import FinetuneConfig
-from finetune.data import TaskData
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
+from finetune.data.splitting import TaskData
 from finetune.evaluation.report import collect, figures, metric_cell
-from finetune.tasks import read_examples
-from finetune.tasks.evaluation_set import EvaluationSet
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import TaskOptions
 from polyenc.commands.demo import write_conversations
 from polyenc_core.console import say, show_table
 from polyenc_core.processes import own_command
-from shards.locating import locate_model
+from pretrain.model.locating import locate_model
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 EPOCHS, BATCH, CONTEXT_TOKENS = 2, 64, 128

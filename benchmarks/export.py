@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune.ranking.ranker import Ranker
-from finetune.tasks import read_examples
-from finetune.tasks.examples import TaskOptions
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
+from finetune.search.ranker import Ranker
 from polyenc_core.console import format_bytes, show_table
 
 FORMATS = ("onnx", "onnx-int8")

@@ -9,14 +9,14 @@ from contextlib import ExitStack
 
 from benchmarks.accuracy import BERT_TINY
 from benchmarks.contenders import contender, one_device, per_second, polyenc_loop, race
-from finetune.tasks import read_examples
-from finetune.tasks.examples import Example, TaskOptions
-from finetune.tasks.pairs import write_native
+from finetune.data.examples import Example, TaskOptions
+from finetune.data.readers import read_examples
+from finetune.data.readers.pairs import write_native
 from polyenc_core.console import format_bytes, say, show_table
 from polyenc_core.processes import usable_cores
 from pretrain.architecture import HEAD_WIDTH
 from pretrain.config import SIZES
-from shards.locating import locate_model
+from pretrain.model.locating import locate_model
 
 CONTEXT_TOKENS = 360
 PEER = "sentence-transformers"

@@ -18,8 +18,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.matrix_library import give_peers_our_matrix_library
-from finetune.tasks import read_examples
-from finetune.tasks.examples import TaskOptions
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
 from polyenc_core.console import show_table
 from polyenc_core.processes import own_command
 from polyenc_core.storage import write_json

@@ -18,22 +18,22 @@ import torch
 from transformers import AutoTokenizer, BertConfig, BertModel
 
 from benchmarks.accuracy import BERT_TINY
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import Example, TaskOptions
+from finetune.data.readers import read_examples
 from finetune.evaluation.mining import with_hard_negatives
-from finetune.ranking.clusters import DEFAULT_SEARCH_SHARE, Clusters
-from finetune.ranking.head_config import HeadConfig
-from finetune.ranking.index import Index
-from finetune.ranking.indexing import encode_texts
-from finetune.ranking.model import build_model
-from finetune.ranking.ranker import Ranker
-from finetune.ranking.search import exact_search
-from finetune.ranking.stored import StoredModel, load_model
-from finetune.ranking.texts import TextFormat
-from finetune.tasks import read_examples
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import Example, TaskOptions
+from finetune.model.head_config import HeadConfig
+from finetune.model.texts import TextFormat
+from finetune.model.towers import build_model
+from finetune.search.clusters import DEFAULT_SEARCH_SHARE, Clusters
+from finetune.search.exact import exact_search
+from finetune.search.index import Index
+from finetune.search.indexing import encode_texts
+from finetune.search.ranker import Ranker
+from finetune.sources.fine_tuned import StoredModel, load_model
 from polyenc_core.console import format_bytes, say, show_table
 from pretrain.devices import choose_device
-from shards.locating import locate_model
+from pretrain.model.locating import locate_model
 from shards.tokenizer import TextTokenizer
 
 DEVICE = choose_device(None)
@@ -57,7 +57,7 @@ def interleaved(functions, items):
 
 
 def base_ranker(tower, arch, codes=1):
-    tokenizer = TextTokenizer.open(BERT_TINY)
+    tokenizer = TextTokenizer.open(locate_model(BERT_TINY))
     head_config = HeadConfig(arch, codes, "learnt", "mean", 1, True, 0.2, TextFormat(tokenizer.special_tokens, 360, 72))
     return Ranker(StoredModel(build_model(head_config, [tower]).to(DEVICE).eval(), tokenizer, "base"))
 

@@ -19,8 +19,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from finetune.tasks import read_examples
-from finetune.tasks.examples import TaskOptions
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
 from polyenc import Ranker
 from polyenc_core.console import say, show_table
 from polyenc_core.processes import own_command

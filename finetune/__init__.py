@@ -1,1 +1,1 @@
-"""Task files, the three heads, their training, metrics and ranking."""
+"""From task files and a starting model to a ranker, its metrics and its index."""

@@ -9,12 +9,12 @@ from typing import Self
 
 from pydantic import field_validator, model_validator
 
-from finetune.ranking.heads import HEADS
-from finetune.ranking.heads.head import POOLINGS, CodeKind, Head, Reduction
-from finetune.ranking.trained_parts import USUAL_LENGTH, ContrastivePretraining, TrainedParts
-from finetune.tasks import has_random_negatives, has_validation_split
-from finetune.tasks.examples import TaskOptions
-from finetune.tasks.shape import FEW_ANSWERS, TaskShape
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import has_random_negatives, has_validation_split
+from finetune.data.shape import FEW_ANSWERS, TaskShape
+from finetune.model.heads import HEADS
+from finetune.model.heads.head import POOLINGS, CodeKind, Head, Reduction
+from finetune.sources.source import USUAL_LENGTH, ContrastivePretraining, TrainedParts
 from polyenc_core.settings import Rule, one_of, setting
 from pretrain.engine.config import ENGINE_RULES, TrainingConfig
 

@@ -1,9 +1,9 @@
 """Noticing that a task is a sheet of questions and answers, and the settings that follow from it."""
 
 from finetune.config import FEW_EXAMPLES, FinetuneConfig
-from finetune.ranking.answer_config import read_answer_config
+from finetune.data.shape import TaskShape
+from finetune.model.answer_config import read_answer_config
 from finetune.starting_point import StartingPoint
-from finetune.tasks.shape import TaskShape
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from pretrain.engine.recipes import Values

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.config import DATA_RULES, ENCODER_RULES, Facts, FinetuneConfig
-from finetune.data import TaskData, TrainingFile, cached_counts, open_cached
+from finetune.data.shape import TaskShape
+from finetune.data.splitting import TaskData, TrainingFile, cached_counts, open_cached
 from finetune.faq import check_faq, implied_values
-from finetune.ranking.head_config import HeadConfig
-from finetune.ranking.heads import HEADS
-from finetune.ranking.trained_parts import contrastive_pretraining, encoder_width
+from finetune.model.head_config import HeadConfig
+from finetune.model.heads import HEADS
+from finetune.sources.source import contrastive_pretraining, encoder_width
 from finetune.starting_point import FROM_INIT, StartingPoint
-from finetune.tasks.shape import TaskShape
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.fingerprints import content_fingerprint, fingerprint
@@ -241,7 +241,7 @@ class FinetuneJob(Job):
 
     @staticmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None:
-        from finetune.training.export import export_ranker
+        from finetune.export.checkpoint import export_ranker
 
         export_ranker(run, checkpoint, out)
 

@@ -6,15 +6,15 @@ from typing import Self
 
 from finetune.config import FinetuneConfig
 from finetune.formats import RANKER, ranker_kind
-from finetune.ranking.head_config import HeadConfig, read_head_config
-from finetune.ranking.prompts import Prompts
-from finetune.ranking.texts import TextFormat
-from finetune.ranking.trained_parts import TrainedParts, own_tokenizer
+from finetune.model.head_config import HeadConfig, read_head_config
+from finetune.model.prompts import Prompts
+from finetune.model.texts import TextFormat
+from finetune.sources.source import TrainedParts, own_tokenizer
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.recipes import Values
+from pretrain.model.locating import locate_model
 from pretrain.model.model_files import describe_weights, model_fingerprint, read_encoder_config, usable_positions
-from shards.locating import locate_model
 from shards.text.options import valid_unicode
 from shards.tokenizer import TextTokenizer
 
@@ -152,7 +152,7 @@ class StartingPoint:
 
     def unused_parts(self, new: HeadConfig) -> list[str]:
         """In words, what the model was trained with and the run leaves out."""
-        from finetune.ranking.hub_models import load_tower  # Planning imports no torch.
+        from finetune.sources.hugging_face import load_tower
 
         own, parts = self.fine_tuned, self.parts
         weights = [] if own else load_tower(self.folder, f"--init {self.name}", self.encoder)[1]

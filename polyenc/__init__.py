@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from polyenc.shadowing import check_packages
 
 if TYPE_CHECKING:
-    from finetune.ranking.index import Index
-    from finetune.ranking.ranker import Ranker
-    from finetune.ranking.results import Result
+    from finetune.search.index import Index
+    from finetune.search.ranker import Ranker
+    from finetune.search.results import Result
     from polyenc.api.functions import evaluate, finetune, pretrain, shard
     from polyenc.candidates import read_candidates
     from polyenc_core.errors import UserError
@@ -23,9 +23,9 @@ __all__ = ["Index", "Ranker", "Result", "UserError", "evaluate", "finetune", "pr
 
 # Imported on first use, since torch takes seconds.
 _MODULES = {
-    "Index": "finetune.ranking.index",
-    "Ranker": "finetune.ranking.ranker",
-    "Result": "finetune.ranking.results",
+    "Index": "finetune.search.index",
+    "Ranker": "finetune.search.ranker",
+    "Result": "finetune.search.results",
     "UserError": "polyenc_core.errors",
     "read_candidates": "polyenc.candidates",
     **dict.fromkeys(("evaluate", "finetune", "pretrain", "shard"), "polyenc.api.functions"),

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 import orjson
 
-from finetune.ranking.ranker import context_turns
-from finetune.ranking.results import Result
+from finetune.search.ranker import context_turns
+from finetune.search.results import Result
 from polyenc_core.console import log, say, warn
 from polyenc_core.errors import UserError
 from shards.readers.turns import turn_of

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
-from finetune.ranking.sheet import field_names
-from finetune.tasks.examples import RowOptions
-from finetune.tasks.sheets import read_sheet
+from finetune.data.examples import RowOptions
+from finetune.data.faq import field_names
+from finetune.data.sheets import read_sheet
 from polyenc.api.arguments import CandidateArguments
 from polyenc.api.command_line import read_here
 from polyenc.api.signatures import Given, with_keywords

@@ -21,10 +21,10 @@ from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.encoders import pretraining_for
+from pretrain.model.locating import locate_model
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
 from pretrain.objectives import in_every_pass, splits_pairs
 from pretrain.probe import Probe
-from shards.locating import locate_model
 from shards.shard_set import ShardSet
 from shards.stream.batches import Cursor
 from shards.stream.word_boundaries import word_boundaries
@@ -52,7 +52,7 @@ def _check_tokenizers(sets: list[ShardSet], init: str | None) -> None:
     for shard_set in sets:
         if shard_set.tokenizer.fingerprint != sets[0].tokenizer.fingerprint:
             raise _other_tokenizer(shard_set, sets[0].location)
-    if init and TextTokenizer.open(init).fingerprint != sets[0].tokenizer.fingerprint:
+    if init and TextTokenizer.open(locate_model(init)).fingerprint != sets[0].tokenizer.fingerprint:
         raise _other_tokenizer(sets[0], init)
 
 

@@ -14,10 +14,10 @@ from pretrain.config import PretrainConfig
 from pretrain.model.encoder import set_dropout
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.loading import load_encoder
+from pretrain.model.locating import locate_model
 from pretrain.model.model_files import TEXT_LENGTH_FILE, describe_weights, unread_weight_files, usable_positions
 from pretrain.model.start_files import keep_start_files
 from pretrain.objectives import splits_pairs
-from shards.locating import locate_model
 from shards.shard_set import ShardSet
 
 

@@ -1,4 +1,4 @@
-"""The stored folders that this package writes or reads."""
+"""The stored folders that this package writes."""
 
 from polyenc_core.storage import FolderKind, Json
 
@@ -14,6 +14,3 @@ def _checksums(manifest: Json) -> Json:
 
 SHARDS = FolderKind("polyenc-shards", "manifest.json", "shard set", checksums=_checksums)
 TOKENIZER = FolderKind("polyenc-tokenizer", "polyenc.json", "tokenizer")
-# The training engine writes runs. They are known here because `shard --tokenizer` takes one.
-# Version 1 would export a fine-tuning run without its prompts and modules.
-RUN = FolderKind("polyenc-run", "run.json", "run", version=2)

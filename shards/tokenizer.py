@@ -14,8 +14,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError, first_line
+from polyenc_core.model_guard import check_self_contained
 from polyenc_core.storage import fingerprint
-from shards.locating import locate_model
 from shards.special_tokens import SpecialTokens
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -67,12 +67,10 @@ class TextTokenizer:
             raise UserError(f"Cannot read {error.filename}: {error.strerror}. Copy the whole folder again.") from None
 
     @classmethod
-    def open(cls, model: str) -> Self:
-        """The tokenizer of any folder, run, shard set or Hub id."""
-        folder = locate_model(model, weights=False)
-        folder = next(
-            (folder / name for name in ("tokenizer", "context") if (folder / name / FILES[0]).is_file()), folder
-        )
+    def open(cls, model: Path) -> Self:
+        """The tokenizer in the folder of a model or a shard set."""
+        folder = next((model / name for name in ("tokenizer", "context") if (model / name / FILES[0]).is_file()), model)
+        check_self_contained(folder, weights=False)
         if all((folder / name).is_file() for name in FILES):
             tokenizer = cls.read(folder)
             if tokenizer._config.get("saved_by") == "polyenc":

@@ -10,9 +10,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from finetune.config import FinetuneConfig
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
 from finetune.formats import INDEX
-from finetune.tasks import read_examples
-from finetune.tasks.examples import TaskOptions
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import check_target
@@ -24,10 +24,10 @@ from pretrain.engine.reports import show_plan
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked
 from pretrain.engine.zero.config import zero_config
+from pretrain.formats import RUN
+from pretrain.model.locating import locate_model
 from shards.build.plan import survey
 from shards.config import CorpusOptions
-from shards.formats import RUN
-from shards.locating import locate_model
 from shards.shard_set import ShardSet
 from shards.text.inputs import expand_inputs
 from slurm.memory import warn_if_short_of_memory
@@ -99,7 +99,7 @@ class Inputs:
 
 
 def _locate_ranker(name: str) -> None:
-    from finetune.ranking.stored import locate_ranker
+    from finetune.sources.fine_tuned import locate_ranker
 
     locate_ranker(name)
 

@@ -14,7 +14,7 @@ def skip_unless(present, reason):
 def hub_model(name):
     """The folder of a model from the Hugging Face Hub."""
     from polyenc_core.errors import UserError
-    from shards.locating import locate_model
+    from pretrain.model.locating import locate_model
 
     try:
         return locate_model(name)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.faq import NO_ANSWER, pooled_scores
 from finetune.evaluation.scoring import Scored, model_scores
+from finetune.model.answer_config import AnswerConfig
+from finetune.model.towers import CrossEncoder, DualEncoder
 from finetune.ragged import Ragged
-from finetune.ranking.answer_config import AnswerConfig
-from finetune.ranking.confidence import Floats
-from finetune.ranking.model import CrossEncoder, DualEncoder
-from finetune.ranking.sheet import NO_ANSWER, pooled_scores
-from finetune.tasks.evaluation_set import EvaluationSet
+from finetune.search.confidence import Floats
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError
 from polyenc_core.storage import replacing

@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
+from finetune.data.evaluation_set import EvaluationSet
 from finetune.evaluation.answers import Scorer, as_answers, nearest_question_scores
 from finetune.evaluation.report import collect, figures
 from finetune.evaluation.scoring import Scored
-from finetune.tasks.evaluation_set import EvaluationSet
 from polyenc_core.storage import Json
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.

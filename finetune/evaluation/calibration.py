@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.shape import FEW_ANSWERS
 from finetune.evaluation.answers import Scores
-from finetune.ranking.confidence import Calibration, Evidence, Trial
-from finetune.tasks.evaluation_set import EvaluationSet
-from finetune.tasks.shape import FEW_ANSWERS
+from finetune.search.confidence import Calibration, Evidence, Trial
 
 # With fewer, two fitted numbers would be mostly noise.
 FEWEST_ROWS = 20

@@ -10,31 +10,31 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune.data import cached_counts, open_cached
+from finetune.data.candidates import read_pool
+from finetune.data.evaluation_files import read_evaluation_set
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
+from finetune.data.splitting import cached_counts, open_cached
 from finetune.evaluation.answers import Scores, answer_scores, saved_scores
 from finetune.evaluation.baselines import baseline_figures
 from finetune.evaluation.mistakes import Mistakes, write_mistakes
 from finetune.evaluation.report import model_figures, write_ranking
 from finetune.faq import SEEN_ALL_ROWS, has_seen_held_out
 from finetune.formats import RANKER, ranker_kind
-from finetune.ranking.answer_config import read_answer_config
-from finetune.ranking.cuts import warn_of_cuts
-from finetune.ranking.head_config import InferencePrecision
-from finetune.ranking.prompts import OWN_PROMPTS, GivenPrompts
-from finetune.ranking.stored import StoredModel, load_model, locate_ranker
-from finetune.tasks import read_examples
-from finetune.tasks.candidates import read_pool
-from finetune.tasks.evaluation_files import read_evaluation_set
-from finetune.tasks.evaluation_set import EvaluationSet
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import TaskOptions
+from finetune.model.answer_config import read_answer_config
+from finetune.model.cuts import warn_of_cuts
+from finetune.model.head_config import InferencePrecision
+from finetune.model.prompts import OWN_PROMPTS, GivenPrompts
+from finetune.sources.fine_tuned import StoredModel, load_model, locate_ranker
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError, writing
 from polyenc_core.storage import Json, replacing
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.saving.run_folder import RunFolder
-from shards.formats import RUN
-from shards.locating import locate_model
+from pretrain.formats import RUN
+from pretrain.model.locating import locate_model
 
 
 def _run_of(model: str) -> RunFolder:

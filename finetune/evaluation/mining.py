@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import Example
+from finetune.model.heads.head import ContextVectors
+from finetune.model.towers import DualEncoder
+from finetune.model.vectors import compact, concatenate, to_host
 from finetune.ragged import slices
-from finetune.ranking.heads.head import ContextVectors
-from finetune.ranking.index import Index
-from finetune.ranking.indexing import BLOCK, check_approximate
-from finetune.ranking.model import DualEncoder
-from finetune.ranking.stored import StoredModel
-from finetune.ranking.vectors import compact, concatenate, to_host
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import Example
+from finetune.search.index import Index
+from finetune.search.indexing import BLOCK, check_approximate
+from finetune.sources.fine_tuned import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from finetune.data.example_set import ExampleSet
 from finetune.evaluation.answers import Scores
-from finetune.ranking.confidence import Calibration, Evidence
-from finetune.tasks.example_set import ExampleSet
+from finetune.search.confidence import Calibration, Evidence
 from polyenc_core.console import log, printable
 from polyenc_core.errors import writing
 from polyenc_core.storage import replacing

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from finetune.tasks.evaluation_files import read_evaluation_set
-from finetune.tasks.evaluation_set import EvaluationSet
-from finetune.tasks.examples import TaskOptions
+from finetune.data.evaluation_files import read_evaluation_set
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.examples import TaskOptions
 from polyenc_core.errors import UserError
 from shards.tokenizer import TextTokenizer
 
@@ -38,7 +38,7 @@ class RankingProbe:
         from finetune.evaluation.baselines import best_bm25
         from finetune.evaluation.report import collect, figures
         from finetune.evaluation.scoring import model_scores
-        from finetune.ranking.cosine_encoder import cosine_encoder, own_text_format
+        from finetune.model.cosine_encoder import cosine_encoder, own_text_format
 
         task, tokenizer = replace(self.task, ranks=ranks), TextTokenizer.read(model_config)
         text_format = own_text_format(model_config, tokenizer)

@@ -6,11 +6,11 @@ from typing import IO
 import numpy as np
 import orjson
 
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.example_set import ExampleSet
 from finetune.evaluation.answers import Scores
 from finetune.evaluation.metrics import METRICS, Outcome, confidence_thresholds, summarize, thresholds
-from finetune.ranking.confidence import Calibration, Evidence
-from finetune.tasks.evaluation_set import EvaluationSet
-from finetune.tasks.example_set import ExampleSet
+from finetune.search.confidence import Calibration, Evidence
 from polyenc_core.console import say, show_table
 from polyenc_core.errors import NotFinite
 from polyenc_core.storage import Json

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from finetune.data.evaluation_set import EvaluationSet
 from finetune.evaluation.metrics import Floats
+from finetune.model.towers import PAIRS_AT_ONCE, CrossEncoder, DualEncoder
+from finetune.model.vectors import concatenate, from_host, select, to_host
 from finetune.ragged import Ragged
-from finetune.ranking.model import PAIRS_AT_ONCE, CrossEncoder, DualEncoder
-from finetune.ranking.vectors import concatenate, from_host, select, to_host
-from finetune.tasks.evaluation_set import EvaluationSet
 from polyenc_core.arrays import Ints
 
 # For each example: its row, its candidates and their scores.

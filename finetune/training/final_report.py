@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from finetune.config import FinetuneConfig
-from finetune.data import open_cached
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.splitting import open_cached
 from finetune.evaluation.answers import Scores, answer_scores, as_answers, nearest_question_scores, saved_scores
 from finetune.evaluation.baselines import baseline_figures
 from finetune.evaluation.calibration import FEWEST_ROWS, against_a_pool, calibrate, trials
@@ -14,15 +15,14 @@ from finetune.evaluation.report import BASELINE_NAMES, model_figures, show_compa
 from finetune.evaluation.scoring import model_scores
 from finetune.faq import SEEN_ALL_ROWS, has_seen_held_out
 from finetune.formats import RANKER
+from finetune.model.answer_config import COSINE_SCALE, PLAIN_ENCODER
+from finetune.model.cosine_encoder import cosine_encoder
+from finetune.model.head_config import InferencePrecision
+from finetune.model.prompts import GivenPrompts
+from finetune.model.towers import DualEncoder
 from finetune.ragged import Ragged
-from finetune.ranking.answer_config import COSINE_SCALE, PLAIN_ENCODER
-from finetune.ranking.confidence import Trial
-from finetune.ranking.cosine_encoder import cosine_encoder
-from finetune.ranking.head_config import InferencePrecision
-from finetune.ranking.model import DualEncoder
-from finetune.ranking.prompts import GivenPrompts
-from finetune.ranking.stored import StoredModel, load_model
-from finetune.tasks.evaluation_set import EvaluationSet
+from finetune.search.confidence import Trial
+from finetune.sources.fine_tuned import StoredModel, load_model
 from finetune.training.starting_model import read_configs, starting_tower
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 
 from finetune.config import FinetuneConfig
+from finetune.data.example_set import ExampleSet
+from finetune.model.head_config import HeadConfig
+from finetune.model.heads import bi
+from finetune.model.heads.vector_modules import is_module_weight
+from finetune.model.towers import CrossEncoder, DualEncoder, build_model
 from finetune.ragged import Ragged
-from finetune.ranking.head_config import HeadConfig
-from finetune.ranking.heads import bi
-from finetune.ranking.heads.vector_modules import is_module_weight
-from finetune.ranking.hub_models import load_head_weights, own_head_weights, read_tower_config
-from finetune.ranking.model import CrossEncoder, DualEncoder, build_model
-from finetune.ranking.stored import HEAD_FILE, check_weights
+from finetune.sources.fine_tuned import HEAD_FILE, check_weights
+from finetune.sources.hugging_face import load_head_weights, own_head_weights, read_tower_config
 from finetune.starting_point import StartingPoint
-from finetune.tasks.example_set import ExampleSet
 from polyenc_core.draws import key_of, permutation
 from polyenc_core.errors import UserError
 from polyenc_core.storage import new_folder, write_json

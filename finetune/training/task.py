@@ -8,16 +8,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from finetune.config import FinetuneConfig
-from finetune.data import open_cached
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.splitting import open_cached
 from finetune.evaluation.answers import Scores, answer_scores, save_scores
 from finetune.evaluation.metrics import METRICS
 from finetune.evaluation.report import collect, figures
-from finetune.ranking.answer_config import AnswerConfig
-from finetune.ranking.model import CrossEncoder, DualEncoder, pack
-from finetune.tasks.evaluation_set import EvaluationSet
-from finetune.training.batches import Batches, CrossBatch
-from finetune.training.faq_batches import FaqBatches
-from finetune.training.gradients import Batch, accumulate_gradient, filler, passes_needed
+from finetune.model.answer_config import AnswerConfig
+from finetune.model.towers import CrossEncoder, DualEncoder, pack
+from finetune.objectives.faq import FaqBatches
+from finetune.objectives.in_batch import Batch, accumulate_gradient, filler, passes_needed
+from finetune.objectives.objective import Batches, CrossBatch
 from finetune.training.starting_model import assemble, load_trained_parts, read_configs, shape_of, starting_tower
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import Measure, StepWork, Task, Validation

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import ConfigDict, Field
 
 from finetune.config import FinetuneConfig
-from finetune.tasks.examples import RowOptions, TaskOptions
+from finetune.data.examples import RowOptions, TaskOptions
 from polyenc_core.settings import Settings
 from pretrain.config import PretrainConfig
 from shards.config import ShardConfig
 
 if TYPE_CHECKING:
-    from finetune.ranking.ranker import Ranker
+    from finetune.search.ranker import Ranker
 
 Location = str | PathLike[str]
 # A file, folder or glob; or rows, such as a list of dicts, a pandas frame or a `datasets` object.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune.config import FinetuneConfig
-from finetune.tasks.examples import TaskOptions
+from finetune.data.examples import TaskOptions
 from polyenc.api.arguments import (
     EvaluateArguments,
     FinetuneArguments,
@@ -26,7 +26,7 @@ from shards.object_stores import uses_fsspec
 from shards.text.in_memory import is_dataset_dict
 
 if TYPE_CHECKING:
-    from finetune.ranking.ranker import Ranker
+    from finetune.search.ranker import Ranker
 
 
 def _taken(given: Given, *keys: str) -> Given:
@@ -47,7 +47,7 @@ def _load(model: str | Path, **options: Any) -> "Ranker":
     variable = "TORCHINDUCTOR_CACHE_DIR"  # torch writes its default there as transformers imports its compiler.
     was_set = variable in os.environ
 
-    from finetune.ranking.ranker import Ranker
+    from finetune.search.ranker import Ranker
 
     ranker = Ranker.load(model, **options)
     if not was_set:
@@ -60,7 +60,7 @@ def _model_location(model: object, given: Given) -> object:
     if model is None or is_location(model):
         return model
 
-    from finetune.ranking.ranker import Ranker
+    from finetune.search.ranker import Ranker
 
     if not isinstance(model, Ranker) or model.source is None:
         raise UserError(f"A model must be a Ranker, a run, a folder or a Hub id, and this is a {type(model).__name__}.")

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from finetune.tasks.examples import RowOptions, TaskOptions
+from finetune.data.examples import RowOptions, TaskOptions
 from polyenc.cli import Command, parse
-from polyenc.commands.data import shard_config
+from polyenc.commands.data import shard_build, shard_config
 from polyenc.commands.training import prepare_training
 from polyenc.doctor.checks import LAYOUT_KEYS, TIMED_KEYS, examine, trial_settings
 from polyenc.flags import add_settings, given_settings, positive
@@ -74,7 +74,7 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
         inputs.models(options.tokenizer, weights=False)
         inputs.corpora(inner.inputs, options)
         if inputs.are_all_there:
-            build.check()
+            shard_build(inner, options).check()
         return build.scratch
     elif inner.command == "tokenizer":
         settings = TokenizerConfig.build(given_settings(inner, TokenizerConfig))

@@ -8,6 +8,7 @@ from polyenc.cli import Command
 from polyenc.flags import add_output, add_settings, given_settings, path
 from polyenc_core.errors import UserError
 from pretrain.engine.cluster import stopping
+from pretrain.model.locating import locate_model
 from shards.build.stages import ARRAY_STAGES, STAGES, Build
 from shards.build.vocabulary import train_tokenizer
 from shards.config import ShardConfig, TokenizerConfig
@@ -65,11 +66,18 @@ def shard_config(args: argparse.Namespace) -> ShardConfig:
     return config
 
 
+def shard_build(args: argparse.Namespace, config: ShardConfig) -> Build:
+    """A build reads its tokenizer from a folder, and --tokenizer may name a run or a Hub id."""
+    if config.tokenizer:
+        config = config.replace(tokenizer=str(locate_model(config.tokenizer, weights=False)))
+    return Build(args.inputs, args.out, config, args.overwrite)
+
+
 def _run_shard(args: argparse.Namespace) -> None:
     stopping.interrupt_at_once()  # Slurm's warning then ends it with 75, as it ends a training.
     config = shard_config(args)
     check_filters(args.inputs, config)
-    Build(args.inputs, args.out, config, args.overwrite).run(args.stage, *args.task)
+    shard_build(args, config).run(args.stage, *args.task)
     if args.stage in (None, "merge"):
         show_counts(ShardSet(str(args.out)))
 

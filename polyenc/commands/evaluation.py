@@ -5,12 +5,12 @@ import filecmp
 import json
 from pathlib import Path
 
-from finetune.ranking.prompts import GivenPrompts
-from finetune.tasks import read_examples
-from finetune.tasks.candidates import read_pool
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import TaskOptions
-from finetune.tasks.pairs import write_native
+from finetune.data.candidates import read_pool
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
+from finetune.data.readers.pairs import write_native
+from finetune.model.prompts import GivenPrompts
 from polyenc.cli import Command
 from polyenc.commands.ranking import add_search_share, check_search_flags
 from polyenc.flags import (
@@ -117,7 +117,7 @@ def _run_mine(args: argparse.Namespace) -> None:
     examples = ExampleSet.of(read_examples(args.data, options), read_pool(options))
 
     from finetune.evaluation.mining import with_hard_negatives
-    from finetune.ranking.stored import load_model
+    from finetune.sources.fine_tuned import load_model
 
     stored = load_model(args.model, precision=args.precision, prompts=GivenPrompts(**given_prompts(args)))
     with writing(args.out):

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from finetune.exporting import FORMATS
+from finetune.export import FORMATS
 from finetune.formats import RANKER
 from polyenc.cli import Command
 from polyenc.flags import add_output, positive
@@ -16,9 +16,8 @@ from polyenc_core.storage import JOURNAL, FolderKind, copy_file, staged
 from polyenc_core.written_files import Record, unchanged
 from pretrain.engine.saving.run_files import check_not_of_a_run
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.formats import ENCODER
-from shards.formats import RUN
-from shards.locating import locate_model
+from pretrain.formats import ENCODER, RUN
+from pretrain.model.locating import locate_model
 
 _CARD = "README.md"
 _MODEL_KINDS = (RANKER, ENCODER, *(row.kind for row in FORMATS.values()))
@@ -110,7 +109,7 @@ def _copy_model(folder: Path, args: argparse.Namespace) -> None:
 
 def _convert(run: RunFolder | None, args: argparse.Namespace) -> None:
     FORMATS[args.to].check_installed(args.to)
-    from finetune.exporting.converting import convert
+    from finetune.export.converting import convert
 
     if run is None or (args.step is None and run.description().get("finished") and _kind_of(run.model)):
         convert(locate_model(args.model), args.model, args.to, args.out, args.overwrite)

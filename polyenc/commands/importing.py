@@ -14,7 +14,7 @@ def _define(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from finetune.parlai_import.models import import_model
+    from finetune.sources.parlai.models import import_model
 
     check_not_of_a_run(args.out)
     import_model(args.file, args.out, args.overwrite)

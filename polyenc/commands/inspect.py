@@ -15,9 +15,9 @@ from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from polyenc_core.urls import is_url, redact
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.formats import CHECKPOINT, ENCODER
+from pretrain.formats import CHECKPOINT, ENCODER, RUN
 from pretrain.model.model_files import read_model_config
-from shards.formats import RUN, SHARDS, TOKENIZER
+from shards.formats import SHARDS, TOKENIZER
 from shards.report import describe_shards, show_contents, show_counts
 from shards.shard_set import ShardSet
 from shards.text.inputs import is_saved_dataset
@@ -33,7 +33,7 @@ def _describe_model(folder: Path, verify: bool) -> Json:
     stored = (RANKER if is_ranker else ENCODER).read(folder) if (folder / RANKER.marker).exists() else {}
     config = read_model_config(folder / "context" if is_ranker else folder, str(folder))
     if verify and is_ranker:
-        from finetune.ranking.stored import check_weights, locate_ranker
+        from finetune.sources.fine_tuned import check_weights, locate_ranker
 
         if head_config := locate_ranker(folder)[1]:
             check_weights(folder, head_config)
@@ -48,7 +48,7 @@ def _describe_export(folder: Path, verify: bool) -> Json:
     is_onnx = ONNX.is_at(folder)
     stored = (ONNX if is_onnx else SENTENCE_TRANSFORMERS).read(folder)
     if verify and is_onnx:
-        from finetune.ranking.onnx_model import check_graphs
+        from finetune.sources.onnx import check_graphs
 
         check_graphs(folder)
     known: Json = {key: stored[key] for key in ("to", "design", "step", "tokens", "validation") if key in stored}
@@ -56,7 +56,7 @@ def _describe_export(folder: Path, verify: bool) -> Json:
 
 
 def _describe_index(folder: Path, verify: bool) -> Json:
-    from finetune.ranking.index import check_files
+    from finetune.search.index import check_files
 
     check_files(folder, verify)
     stored = INDEX.read(folder)

@@ -9,9 +9,9 @@ from typing import Any
 
 import orjson
 
-from finetune.tasks import TASK_READERS, check_answered, detect_task_format, examples_in
-from finetune.tasks.example_set import digest
-from finetune.tasks.examples import TaskOptions, TaskTally
+from finetune.data.example_set import digest
+from finetune.data.examples import TaskOptions, TaskTally
+from finetune.data.readers import TASK_READERS, check_answered, detect_task_format, examples_in
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json

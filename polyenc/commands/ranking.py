@@ -5,13 +5,13 @@ import math
 import sys
 from functools import partial
 
+from finetune.data.candidates import read_candidates
+from finetune.data.examples import RowOptions
+from finetune.data.faq import field_names
 from finetune.formats import INDEX as INDEX_FOLDER
-from finetune.ranking.answer_config import read_answer_config
-from finetune.ranking.prompts import GivenPrompts
-from finetune.ranking.sheet import field_names
-from finetune.ranking.texts import Id
-from finetune.tasks.candidates import read_candidates
-from finetune.tasks.examples import RowOptions
+from finetune.model.answer_config import read_answer_config
+from finetune.model.prompts import GivenPrompts
+from finetune.model.texts import Id
 from polyenc.cli import Command
 from polyenc.flags import (
     add_output,
@@ -25,7 +25,7 @@ from polyenc.flags import (
 )
 from polyenc_core.errors import UserError
 from polyenc_core.storage import check_target
-from shards.locating import locate_model
+from pretrain.model.locating import locate_model
 
 _CANDIDATES = "Text lines, JSON Lines, a table, or a task file."
 
@@ -59,8 +59,8 @@ def _run_index(args: argparse.Namespace) -> None:
     check_target(args.out, INDEX_FOLDER)
     candidates = _candidates(args, RowOptions.build(given_settings(args, RowOptions)), args.min_count)
 
-    from finetune.ranking.indexing import write_index
-    from finetune.ranking.stored import load_model
+    from finetune.search.indexing import write_index
+    from finetune.sources.fine_tuned import load_model
 
     stored = load_model(args.model, precision=args.precision, prompts=GivenPrompts(**given_prompts(args)))
     write_index(stored, candidates, args.out, args.approximate, args.overwrite)
@@ -118,8 +118,8 @@ def _run_rank(args: argparse.Namespace) -> None:
     options = RowOptions.build(given_settings(args, RowOptions))
     candidates = _candidates(args, options) if args.candidates else None
 
-    from finetune.ranking.index import Index
-    from finetune.ranking.ranker import Ranker
+    from finetune.search.index import Index
+    from finetune.search.ranker import Ranker
     from polyenc.answering import answer_lines, chat
 
     index = None if candidates else Index.open(args.index)

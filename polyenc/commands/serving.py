@@ -51,9 +51,9 @@ def _run(args: argparse.Namespace) -> None:
         if not (local := is_loopback(listener.getsockname()[0])) and not token:
             warn(f"Anyone who can reach {config.host} can read the candidates. Set {TOKEN_VARIABLE} to need a token.")
 
-        from finetune.ranking.index import Index
-        from finetune.ranking.ranker import Ranker
-        from finetune.ranking.results import Result
+        from finetune.search.index import Index
+        from finetune.search.ranker import Ranker
+        from finetune.search.results import Result
         from polyenc.serving.app import build_app
         from polyenc.serving.batching import Batcher
         from polyenc.serving.live_index import LiveIndex

@@ -16,7 +16,7 @@ import yaml
 from torch import Tensor
 
 from finetune.job import plan_finetuning
-from finetune.ranking.ranker import Ranker
+from finetune.search.ranker import Ranker
 from polyenc.doctor.trial_data import first_exchanges, write_conversations
 from polyenc.doctor.trial_report import Comparison, Findings, Speed
 from polyenc_core.console import log

@@ -17,8 +17,8 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from finetune.ranking.ranker import DEFAULT_TOP
-from finetune.ranking.results import Result
+from finetune.search.ranker import DEFAULT_TOP
+from finetune.search.results import Result
 from polyenc import __version__
 from polyenc.answering import answer_json, error_json
 from polyenc.serving.addresses import host_in, is_loopback

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from finetune.ranking.results import Result
+from finetune.search.results import Result
 
 # From contexts and `top` to each context's results.
 RankBatch = Callable[[list[list[str]], int], list[list[Result]]]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from finetune.ranking.index import Index
+from finetune.search.index import Index
 from polyenc_core.console import log, warn
 from polyenc_core.errors import first_line
 

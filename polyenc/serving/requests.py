@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import regex
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from finetune.ranking.ranker import DEFAULT_TOP
+from finetune.search.ranker import DEFAULT_TOP
 from polyenc.answering import NO_CONTEXT, turns_of
 from polyenc_core.errors import UserError, suggestion
 from shards.text.options import clean_text

@@ -24,7 +24,7 @@ from pretrain.engine.recipes import GIVEN, PARENT, Values, overlay
 from pretrain.engine.saving.checkpoints import shard_files
 from pretrain.engine.saving.run_folder import JobPlan, RunFolder, extended_at, log_text, stored_settings
 from pretrain.engine.training_state import TrainingState
-from shards.formats import RUN
+from pretrain.formats import RUN
 
 _NOT_INHERITED = ("skip_steps", "profile_steps")
 # The values of a key with one of these in its help may be paths.

@@ -114,7 +114,7 @@ class Build:
     def _borrowed(self) -> TextTokenizer | None:
         if self._config.tokenizer is None:
             return None
-        tokenizer = TextTokenizer.open(self._config.tokenizer)
+        tokenizer = TextTokenizer.open(Path(self._config.tokenizer))
         if tokenizer.mask_id is None or not tokenizer.special_tokens:
             raise UserError(f"{self._config.tokenizer} has no mask token, which MLM needs. Use a BERT-like tokenizer.")
         return tokenizer

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from finetune.ranking.heads import HEADS
+from finetune.model.heads import HEADS
 from polyenc_core.processes import own_command
 from pretrain.model.encoders import ENCODERS, encoder_for
 from tests.corpora import write_lines

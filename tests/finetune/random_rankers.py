@@ -5,11 +5,11 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModel
 
 from finetune.formats import RANKER
-from finetune.ranking.head_config import HeadConfig
-from finetune.ranking.model import build_model
-from finetune.ranking.prompts import Prompts
-from finetune.ranking.stored import HEAD_FILE, weight_checksums
-from finetune.ranking.texts import TextFormat
+from finetune.model.head_config import HeadConfig
+from finetune.model.prompts import Prompts
+from finetune.model.texts import TextFormat
+from finetune.model.towers import build_model
+from finetune.sources.fine_tuned import HEAD_FILE, weight_checksums
 
 WIDTH = 32
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from finetune.config import FinetuneConfig
-from finetune.data import TaskData
+from finetune.data.splitting import TaskData
 
 
 @pytest.mark.parametrize("reply_role", [None, "agent"])

@@ -10,9 +10,9 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from finetune.tasks import read_examples
-from finetune.tasks.examples import TaskOptions
-from finetune.tasks.sheets import read_pool_with_questions
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
+from finetune.data.sheets import read_pool_with_questions
 from polyenc import Index, Ranker, UserError, read_candidates
 from tests.corpora import TOPICS
 

@@ -7,10 +7,10 @@ import re
 import pytest
 
 from finetune.config import FinetuneConfig
-from finetune.data import TaskData
-from finetune.tasks import has_random_negatives, read_examples
-from finetune.tasks.candidates import read_candidates, read_pool
-from finetune.tasks.examples import RowOptions, TaskOptions
+from finetune.data.candidates import read_candidates, read_pool
+from finetune.data.examples import RowOptions, TaskOptions
+from finetune.data.readers import has_random_negatives, read_examples
+from finetune.data.splitting import TaskData
 from polyenc.commands import inspect_input
 from polyenc.commands.inspect_input import describe_input
 from polyenc_core.errors import UserError

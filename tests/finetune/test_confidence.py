@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from finetune.ranking.confidence import Calibration, Evidence, Trial
+from finetune.search.confidence import Calibration, Evidence, Trial
 from polyenc import Ranker, UserError
 from tests.corpora import TOPICS
 

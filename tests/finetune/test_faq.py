@@ -10,7 +10,7 @@ import openpyxl
 import pytest
 import torch
 
-from finetune.data import TaskData
+from finetune.data.splitting import TaskData
 from finetune.job import given_values, plan_finetuning
 from polyenc import Index, Ranker, read_candidates
 from pretrain.engine.saving.run_folder import RunFolder, read_log

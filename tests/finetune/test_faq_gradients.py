@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import Example
+from finetune.objectives.faq import FaqBatches
 from finetune.ragged import Ragged
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import Example
-from finetune.training.faq_batches import FaqBatches
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks
 from tests.finetune.test_gradients import CACHED, FORMAT, WHOLE, distance, engine_gradient, set_up, tokens_of

@@ -10,18 +10,18 @@ import torch
 from transformers import BertConfig, BertModel
 
 from finetune.config import FinetuneConfig
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import Example
+from finetune.model import heads
+from finetune.model.head_config import HeadConfig
+from finetune.model.heads.head import ContextVectors, VectorModule
+from finetune.model.heads.vector_modules import is_module_weight
+from finetune.model.texts import TextFormat
+from finetune.model.towers import pack
+from finetune.model.vectors import TokenVectors
+from finetune.objectives.in_batch import accumulate_gradient, filler, passes_needed
+from finetune.objectives.objective import Batches
 from finetune.ragged import Ragged
-from finetune.ranking import heads
-from finetune.ranking.head_config import HeadConfig
-from finetune.ranking.heads.head import ContextVectors, VectorModule
-from finetune.ranking.heads.vector_modules import is_module_weight
-from finetune.ranking.model import pack
-from finetune.ranking.texts import TextFormat
-from finetune.ranking.vectors import TokenVectors
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import Example
-from finetune.training.batches import Batches
-from finetune.training.gradients import accumulate_gradient, filler, passes_needed
 from finetune.training.starting_model import assemble
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks

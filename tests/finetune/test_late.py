@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
+from finetune.model import vectors
+from finetune.model.heads import HEADS
+from finetune.model.heads.head import ContextVectors
 from finetune.ragged import Ragged
-from finetune.ranking import indexing, search, vectors
-from finetune.ranking.heads import HEADS
-from finetune.ranking.heads.head import ContextVectors
-from finetune.ranking.stored import load_model
-from finetune.ranking.token_clusters import TokenClusters
+from finetune.search import exact, indexing
+from finetune.search.token_clusters import TokenClusters
+from finetune.sources.fine_tuned import load_model
 from polyenc import Index, Ranker, UserError
 from pretrain.engine.saving.run_folder import read_log
 from tests.finetune.test_ranker import CONTEXTS, REPLIES, plain_scores
@@ -38,13 +39,13 @@ def made_up(count):
 
 
 def test_both_searches_find_the_plain_best(monkeypatch, tmp_path):
-    monkeypatch.setattr(search, "_BLOCK_FLOATS", {"cpu": 20_000})
+    monkeypatch.setattr(exact, "_BLOCK_FLOATS", {"cpu": 20_000})
     monkeypatch.setattr(vectors, "_BLOCK_TOKENS", {"cpu": 501})
     contexts, stored, plain = made_up(3000)
     Index.of(dict.fromkeys(range(3000), "text"), stored, "model", approximate=True).save(tmp_path)
     index, scored = Index.open(tmp_path), []
     assert isinstance(index.vectors.values.base, np.memmap)
-    monkeypatch.setattr(search, "select", lambda own, rows: scored.append(len(rows)) or vectors.select(own, rows))
+    monkeypatch.setattr(exact, "select", lambda own, rows: scored.append(len(rows)) or vectors.select(own, rows))
     for top, fraction in ((10, 1), (10, 0.2), (3000, 0.2)):
         found = index.search(LATE, contexts, top, fraction)
         assert torch.allclose(found.scores, plain.topk(top).values, atol=1e-5)

@@ -5,11 +5,11 @@ import pytest
 from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score, label_ranking_average_precision_score, top_k_accuracy_score
 
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import Example
 from finetune.evaluation.metrics import CUTOFFS, Outcome, example_metrics, summarize, thresholds
 from finetune.evaluation.report import collect
-from finetune.tasks.evaluation_set import EvaluationSet
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import Example
 
 
 def test_one_right_answer_agrees_with_scikit_learn():

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import Example
 from finetune.evaluation import mining
-from finetune.ranking import clusters, search, token_clusters
-from finetune.ranking.stored import load_model
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import Example
+from finetune.search import clusters, exact, token_clusters
+from finetune.sources.fine_tuned import load_model
 from polyenc import Ranker
 from tests.corpora import topic_pairs
 
@@ -39,10 +39,10 @@ def test_past_a_bound_few_candidates_are_scored_and_most_of_the_best_are_found(t
         (token_clusters, "_FEWEST_PROPOSALS", 0),
     ]:
         monkeypatch.setattr(module, name, value)
-    stored, examples, scored, select = load_model(trained(arch)), examples_of(400), [], search.select
-    exact = mined(stored, examples, 3, 0, 1)
-    monkeypatch.setattr(search, "select", lambda vectors, rows: scored.append(len(rows)) or select(vectors, rows))
+    stored, examples, scored, select = load_model(trained(arch)), examples_of(400), [], exact.select
+    best_of_all = mined(stored, examples, 3, 0, 1)
+    monkeypatch.setattr(exact, "select", lambda vectors, rows: scored.append(len(rows)) or select(vectors, rows))
     found = mined(stored, examples, 3, 0)
     assert len(scored) == len(examples) and np.mean(scored) < 0.6 * len(examples)
-    assert np.mean([len(set(own) & set(best)) / 3 for own, best in zip(found, exact, strict=True)]) > 0.75
+    assert np.mean([len(set(own) & set(best)) / 3 for own, best in zip(found, best_of_all, strict=True)]) > 0.75
     assert found == mined(stored, examples, 3, 0)

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 import torch
 
-from finetune.exporting import tracing
-from finetune.exporting.converting import convert
-from finetune.ranking.heads import HEADS
-from finetune.ranking.heads.head import POOLINGS
-from finetune.ranking.outputs import Outputs
-from finetune.ranking.stored import load_model
+from finetune.export import tracing
+from finetune.export.converting import convert
+from finetune.model.heads import HEADS
+from finetune.model.heads.head import POOLINGS
+from finetune.model.outputs import Outputs
+from finetune.sources.fine_tuned import load_model
 from polyenc import Ranker, UserError
 from polyenc.cli import parse
 from pretrain.model.packing import Packed

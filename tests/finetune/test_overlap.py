@@ -1,5 +1,5 @@
 from finetune.config import FinetuneConfig
-from finetune.data import TaskData
+from finetune.data.splitting import TaskData
 from tests.corpora import write_lines
 
 

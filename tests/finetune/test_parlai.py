@@ -11,10 +11,10 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from finetune.parlai_import.models import import_model
-from finetune.ranking.ranker import Ranker
-from finetune.tasks import read_examples
-from finetune.tasks.examples import TaskOptions
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
+from finetune.search.ranker import Ranker
+from finetune.sources.parlai.models import import_model
 from polyenc_core.errors import UserError
 from shards.tokenizer import TextTokenizer
 from tests.corpora import TOPICS, sentence, topic_pairs, write_lines

@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 
-from finetune.ranking import search
-from finetune.ranking.clusters import Clusters
-from finetune.ranking.heads import HEADS
-from finetune.ranking.heads.head import ContextVectors
+from finetune.model.heads import HEADS
+from finetune.model.heads.head import ContextVectors
+from finetune.search import exact
+from finetune.search.clusters import Clusters
 from polyenc import Index, Ranker, UserError
 from tests.corpora import topic_pairs
 from tests.finetune import paper
@@ -79,15 +79,15 @@ def test_scores_are_the_papers_on_unmodified_towers(trained, arch):
 
 @pytest.mark.parametrize("codes", [1, 5])
 def test_pruned_search_in_blocks_finds_the_two_attentions_best(monkeypatch, codes):
-    monkeypatch.setattr(search, "_BLOCK_FLOATS", {"cpu": 700})
-    monkeypatch.setattr(search, "_VECTORS_AT_ONCE", 10)
+    monkeypatch.setattr(exact, "_BLOCK_FLOATS", {"cpu": 700})
+    monkeypatch.setattr(exact, "_VECTORS_AT_ONCE", 10)
     torch.manual_seed(0)
     contexts, candidates, counts = torch.randn(5, codes, 8), torch.randn(1003, 8), torch.randint(1, codes + 1, (5,))
     plain = torch.stack(
         [paper.second_attention(own[:count], candidates) for own, count in zip(contexts, counts, strict=True)]
     )
     for top, scoring in itertools.product((1, 10, 1003), (POLY, dataclasses.replace(POLY, mean_of_products=None))):
-        found = search.exact_search(scoring, ContextVectors(contexts, counts), candidates, top)
+        found = exact.exact_search(scoring, ContextVectors(contexts, counts), candidates, top)
         assert torch.allclose(found.scores, plain.topk(top).values, atol=1e-5)
         assert torch.allclose(plain.gather(1, found.rows), found.scores, atol=1e-5)
 

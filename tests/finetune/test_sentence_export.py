@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from finetune.exporting.converting import convert
-from finetune.ranking.answer_config import read_answer_config
+from finetune.export.converting import convert
+from finetune.model.answer_config import read_answer_config
 from finetune.starting_point import StartingPoint
 from polyenc import Ranker, UserError
 from shards.tokenizer import TextTokenizer
@@ -61,7 +61,7 @@ def test_two_towers_keep_their_scale_and_their_ends_of_long_texts(export, capsys
 
 def test_prompts_and_modules_come_along(export, bert_tiny, capsys):
     design = {"modules": MODULES, "normalize": True, "reduction": "first+mean", "unpooled_tokens": (3, 4)}
-    tokenizer = TextTokenizer.open(str(bert_tiny))
+    tokenizer = TextTokenizer.open(bert_tiny)
     ranker, folder = export("bi", tokenizer, shared_tower=True, prompts=("ask: ", "say this: "), **design)
     contexts, candidates = [*([text] for text in TEXTS), TEXTS], [*TEXTS, LONG]
     found = similarities(folder, [" [SEP] ".join(turns) for turns in contexts], candidates)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from finetune.ranking.ranker import Ranker
+from finetune.search.ranker import Ranker
 from polyenc import evaluate
 from polyenc_core.errors import UserError
 from tests.corpora import write_lines

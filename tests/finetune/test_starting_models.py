@@ -18,9 +18,9 @@ from transformers import (
 )
 
 from finetune.job import plan_finetuning
-from finetune.ranking.ranker import Ranker
-from finetune.ranking.stored import StoredModel
-from finetune.ranking.trained_parts import contrastive_pretraining
+from finetune.search.ranker import Ranker
+from finetune.sources.fine_tuned import StoredModel
+from finetune.sources.source import contrastive_pretraining
 from finetune.training.starting_model import assemble, load_trained_parts, read_configs, starting_tower
 from polyenc_core.errors import UserError
 from polyenc_core.storage import write_json

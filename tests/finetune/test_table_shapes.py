@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from finetune.tasks import has_random_negatives
-from finetune.tasks.examples import TaskOptions
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import has_random_negatives
 from polyenc_core.errors import UserError
 from tests.finetune.bus_tables import (
     OBJECTS,

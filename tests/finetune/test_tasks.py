@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from finetune.tasks import TASK_READERS, detect_task_format, read_examples
-from finetune.tasks.candidates import read_candidates
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import Example, RowOptions, TaskOptions
-from finetune.tasks.pairs import write_native
+from finetune.data.candidates import read_candidates
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import Example, RowOptions, TaskOptions
+from finetune.data.readers import TASK_READERS, detect_task_format, read_examples
+from finetune.data.readers.pairs import write_native
 from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile
 from shards.text.options import clean_text

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel
 
 from finetune.config import FinetuneConfig
-from finetune.data import TaskData
+from finetune.data.splitting import TaskData
 from finetune.job import given_values, plan_finetuning
 from polyenc import Ranker
 from pretrain.engine.saving.run_folder import RunFolder, read_log

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from finetune.ranking.heads import HEADS
-from finetune.ranking.ranker import Ranker
+from finetune.model.heads import HEADS
+from finetune.search.ranker import Ranker
 from polyenc_core.errors import UserError
 from tests.corpora import topic_pairs, write_lines
 from tests.finetune.test_starting_models import at_step_zero

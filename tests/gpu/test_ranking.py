@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import Example
 from finetune.evaluation.scoring import model_scores
+from finetune.model import towers
 from finetune.ragged import Ragged
-from finetune.ranking import clusters, model, token_clusters
-from finetune.ranking.stored import load_model
-from finetune.tasks.evaluation_set import EvaluationSet
-from finetune.tasks.example_set import ExampleSet
-from finetune.tasks.examples import Example
+from finetune.search import clusters, token_clusters
+from finetune.sources.fine_tuned import load_model
 from polyenc import Index, Ranker
 from tests.corpora import write_lines
 from tests.finetune.test_gradients import HEADS, set_up
@@ -34,7 +35,7 @@ def assert_close(scores, expected, precision):
 
 
 def check_scores(runs):
-    model.INFERENCE_TOKENS["cuda"] = 200  # Copies of a text then fall into different passes.
+    towers.INFERENCE_TOKENS["cuda"] = 200  # Copies of a text then fall into different passes.
     for run, expected in runs.items():
         for option, precision in (("auto", "fp16"), ("fp32", "fp32")):
             ranker = Ranker.load(run, precision=option)

@@ -88,7 +88,7 @@ def test_a_pushed_model_is_private_and_loads_by_its_id(trained, hub, python, tmp
     assert hub.repositories == {"me/ranker": expected} and hub.visibility == {"me/ranker": "private"}
     assert hub.large_files and "hf upload me/ranker out/README.md" in pushed.stderr
 
-    fetched = python("-c", "from shards.locating import locate_model; print(locate_model('me/ranker'))")
+    fetched = python("-c", "from pretrain.model.locating import locate_model; print(locate_model('me/ranker'))")
     arguments = ("we like cats", ["two cats", "old trains"])
     assert Ranker.load(fetched.stdout.strip()).score(*arguments) == Ranker.load(model).score(*arguments)
 

@@ -22,9 +22,9 @@ from jupyter_client.manager import start_new_kernel
 
 import polyenc
 from finetune.config import FinetuneConfig
-from finetune.tasks import has_validation_split, read_examples
-from finetune.tasks.candidates import read_candidates
-from finetune.tasks.examples import RowOptions, TaskOptions
+from finetune.data.candidates import read_candidates
+from finetune.data.examples import RowOptions, TaskOptions
+from finetune.data.readers import has_validation_split, read_examples
 from polyenc import Ranker, UserError
 from polyenc.api import command_line
 from polyenc.cli import KEYS_VARIABLE, parse

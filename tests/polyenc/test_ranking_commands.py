@@ -9,8 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from finetune.ranking import indexing
-from finetune.ranking.stored import load_model
+from finetune.search import indexing
+from finetune.sources.fine_tuned import load_model
 from polyenc import Index, Ranker
 from polyenc.cli import main
 from tests.corpora import topic_pairs, write_lines

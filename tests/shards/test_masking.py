@@ -41,7 +41,7 @@ def words_of(tokenizer, text):
     ],
 )
 def test_words_are_those_of_berts_own_splitter(name, split_words):
-    tokenizer = TextTokenizer.open(str(split_words)) if name == "own" else hub_tokenizer(name)
+    tokenizer = TextTokenizer.open(split_words) if name == "own" else hub_tokenizer(name)
     expected = [word for word, _ in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(SENTENCE)]
     found = words_of(tokenizer, SENTENCE)
     assert len(tokenizer.encode([SENTENCE])[0]) > len(expected) + 8

@@ -10,6 +10,7 @@ from polyenc_core.errors import UserError
 from polyenc_core.storage import fingerprint
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.job import plan_pretraining
+from pretrain.model.locating import locate_model
 from shards.build import words
 from shards.build.vocabulary import train_tokenizer
 from shards.build.words import WordCache
@@ -36,14 +37,14 @@ def auto_tokenizer(folder):
 
 def hub_tokenizer(name):
     try:
-        return TextTokenizer.open(name)
+        return TextTokenizer.open(locate_model(name, weights=False))
     except UserError as error:
         return skip_unless(False, f"The Hub is out of reach: {error}")
 
 
 @pytest.fixture(scope="module")
 def own(finished_set):
-    return TextTokenizer.open(str(finished_set))
+    return TextTokenizer.open(finished_set)
 
 
 @pytest.fixture(scope="module", params=["own", "google/bert_uncased_L-2_H-128_A-2", "FacebookAI/roberta-base"])
@@ -114,7 +115,7 @@ def test_tokenizing_by_words_gives_the_tokenizers_own_ids(tokenizer, monkeypatch
 
 
 def test_which_tokenizers_go_by_words(own, finished_set, bert_tiny):
-    assert own.splits_at_spaces and TextTokenizer.open(str(bert_tiny)).splits_at_spaces
+    assert own.splits_at_spaces and TextTokenizer.open(bert_tiny).splits_at_spaces
     backend = reference_tokenizer(finished_set)
     backend.add_tokens(["new york"])
     assert not TextTokenizer({**own.files, "tokenizer.json": backend.to_str().encode()}).splits_at_spaces
@@ -138,7 +139,7 @@ def test_the_sample_is_bounded_and_comes_from_all_inputs(saved, tmp_path, comman
             build(files, tmp_path / "out", **keys)
     else:
         train_tokenizer([str(path) for path in files], tmp_path / "out", TokenizerConfig.build(keys), False)
-    tokenizer = TextTokenizer.open(str(tmp_path / "out"))
+    tokenizer = TextTokenizer.open(tmp_path / "out")
     assert [len(tokens) for tokens in tokenizer.encode(["aardvark", "zebra"])] == [1, 1]
     assert tokenizer.size < 600  # The whole corpus has 3,000 numbers to learn.
 
@@ -179,7 +180,7 @@ def test_added_tokens_change_the_fingerprint_and_sets_with_the_old_one_still_wor
         tokenizer = auto_tokenizer(small_shards / "tokenizer")
         tokenizer.add_tokens([word])
         tokenizer.save_pretrained(tmp_path / word)
-    covid, zebra = (TextTokenizer.open(str(tmp_path / word)) for word in ("covid", "zebra"))
+    covid, zebra = (TextTokenizer.open(tmp_path / word) for word in ("covid", "zebra"))
     assert len({plain.fingerprint, covid.fingerprint, zebra.fingerprint}) == 3
 
     state = json.loads(plain.files["tokenizer.json"])

@@ -23,7 +23,7 @@ from polyenc_core.written_files import (
     unchanged,
 )
 from pretrain.engine.saving.checkpoints import Checkpoints
-from shards.formats import RUN
+from pretrain.formats import RUN
 
 # These change while the run trains, so they are known by their names.
 _LOGS = (

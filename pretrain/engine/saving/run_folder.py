@@ -24,7 +24,7 @@ from pretrain.engine.config import TrainingConfig
 from pretrain.engine.recipes import GIVEN, Values
 from pretrain.engine.saving import run_files
 from pretrain.engine.saving.checkpoints import Checkpoints
-from shards.formats import RUN
+from pretrain.formats import RUN
 
 # These are stored with the keys that define the result, but only decide where it ends, so they may change.
 _ENDING_KEYS = ("patience",)

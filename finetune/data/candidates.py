@@ -1,0 +1,190 @@
+"""Candidates by their ids, with their named columns and, in FAQ data, their questions."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import orjson
+
+from finetune.data.candidate_files import Found, found_in, has_columns
+from finetune.data.examples import RowOptions, TaskOptions, TaskTally, are_questions
+from finetune.data.faq import Candidate, CandidateDict, Fields, StoredQuestion
+from finetune.data.readers import check_answered, report_reading
+from finetune.model.texts import Id
+from polyenc_core.console import log
+from polyenc_core.errors import UserError, suggestion
+from shards.text.inputs import InputFile, expand_inputs
+from shards.text.options import valid_unicode
+from shards.text.redaction import redacted_ids
+from shards.text.roles import column_numbers, has_named_columns
+from shards.text.splits import DOCUMENTS
+from shards.text.tables import cell_text, open_table
+from shards.text.tally import BadRecord, Tally
+
+
+def _stored(text: str, options: RowOptions) -> str:
+    """Line breaks stay, since the text is shown to people."""
+    if options.redact:
+        return options.clean(text)
+    return unicodedata.normalize("NFC", valid_unicode(text).replace("\r\n", "\n").strip())
+
+
+def _field(cell: object, options: RowOptions) -> str:
+    """In JSON a line break becomes \\n, which would hide the word after it from a pattern. So items go first."""
+
+    def items_stored(value: object) -> object:
+        if isinstance(value, dict):
+            return {_stored(str(key), options): items_stored(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(items_stored, value))
+        return _stored(value, options) if isinstance(value, str) else value
+
+    if isinstance(cell, list | dict):
+        cell = orjson.dumps(items_stored(cell), default=str).decode()
+    return _stored(cell_text(cell, "a field"), options)
+
+
+class _Collector:
+    """Texts are keyed by their cleaned form. Each of the user's ids is a candidate, even if another has its text."""
+
+    def __init__(self, options: RowOptions, fields: Sequence[str], with_questions: bool, tally: Tally) -> None:
+        self._options, self._fields, self._with_questions, self._tally = options, fields, with_questions, tally
+        # For each text, its ids. None stands for the rows without one.
+        self.texts: dict[str, dict[Id | None, str]] = {}
+        self.counts: Counter[str] = Counter()
+        self._text_of_id: dict[Id, str] = {}
+        self._questions: dict[tuple[str, Id | None], list[StoredQuestion]] = {}
+        self.out_of_scope: list[str] = []
+        self.contexts = self._conversations = 0
+
+    @property
+    def keeps_questions(self) -> bool:
+        return self._with_questions and are_questions(self.contexts, self._conversations)
+
+    def add(self, found: Found) -> None:
+        self.contexts += bool(found.context)
+        self._conversations += len(found.context) > 1
+        if found.context and not found.text:
+            self.out_of_scope.append(_stored(found.context[0], self._options))
+        elif key := self._options.clean(found.text):
+            self._add_text(key, found)
+        elif found.text.strip():
+            self._tally.skip("nothing left by --redact")
+
+    def _add_text(self, key: str, found: Found) -> None:
+        fields: Fields = {name: _field(found.row.get(name), self._options) for name in self._fields}
+        if found.id is not None and self._text_of_id.setdefault(found.id, key) != key:
+            raise BadRecord(
+                f"the id {self._options.clean(str(found.id))} already belongs to another text "
+                "(if the column holds no ids of candidates, add id=none to --columns)"
+            )
+        if found.id not in (ids := self.texts.setdefault(key, {})):
+            ids[found.id] = text = key if found.text == key else _stored(found.text, self._options)
+            if fields:
+                ids[found.id] = candidate = Candidate(text)
+                candidate.fields = fields
+        elif found.counts and not (found.context and self._with_questions):
+            self._tally.skip("duplicate")
+        self.counts[key] += found.counts
+        if self._with_questions and (question := _stored("\n".join(found.context), self._options)):
+            self._questions.setdefault((key, found.id), []).append(StoredQuestion(question, fields))
+
+    def candidates(self, min_count: int) -> CandidateDict:
+        names, texts = list[Id | None](), list[str]()
+        out_of_scope = list(filter(None, self.out_of_scope))
+        for position, (key, ids) in enumerate(self.texts.items()):
+            if max(1, self.counts[key]) < min_count:
+                self._tally.skip(f"said fewer than {min_count} times")
+                continue
+            for name in [name for name in ids if name is not None] or [None]:  # type: ignore[list-item]
+                text = ids[name]
+                if self.keeps_questions:
+                    text = text if isinstance(text, Candidate) else Candidate(text)
+                    # Rows without an id join the first that has their text.
+                    text.questions = self._questions.pop((key, name), []) + self._questions.pop((key, None), [])
+                    text.out_of_scope = out_of_scope
+                names.append(name if self._text_of_id else position)
+                texts.append(text)
+        unique = redacted_ids(names, self._options.redacted_id if self._text_of_id else str)
+        return CandidateDict(zip(unique, texts, strict=True))
+
+
+def _account_for_fields(name: str, fields: Sequence[str], tally: Tally) -> None:
+    known = [column for account in tally.accounts.values() for column in account.header if column]
+    if missing := [field for field in fields if field not in known]:
+        cure = suggestion(missing[0], known) if known else "Leave out --fields."
+        raise UserError(f"--fields names '{missing[0]}', and {name} has no such column. {cure}")
+    for account in tally.accounts.values():
+        if named := [field for field in fields if field in account.header]:
+            account.used["fields"] = named
+
+
+def read_candidates(
+    name: str, given: RowOptions, min_count: int = 1, fields: Sequence[str] = (), with_questions: bool = False
+) -> dict[Id, str]:
+    """Each text by its id, which is the user's, or else its index among the distinct texts, from 0."""
+    options = TaskOptions.build(given.model_dump())
+    tally = TaskTally(strict=not options.skip_bad_rows)
+    collector, first_blank = _Collector(options, fields, with_questions, tally), ""
+    for path in expand_inputs([name], DOCUMENTS, log):
+        for found in found_in(InputFile(path, options), options, tally):
+            try:
+                collector.add(found)
+            except BadRecord as error:
+                tally.bad(path, found.line, str(error))
+            if collector.out_of_scope and not first_blank:
+                first_blank = f"{path}, line {found.line}"
+    if unanswered := len(collector.out_of_scope):
+        check_answered(name, collector.contexts, unanswered, first_blank)
+    candidates = collector.candidates(min_count)
+    if not collector.keeps_questions:
+        tally.skip("a question without an answer", unanswered)
+        for account in tally.accounts.values():
+            account.used.pop("context", None)
+    _account_for_fields(name, fields, tally)
+    report_reading(name, tally)
+    if not candidates:
+        raise UserError(
+            f"{name} holds no candidates{'. Lower --min-count' if collector.texts else '. Check the file'}."
+        )
+    if collector.keeps_questions:
+        count = unanswered + sum(len(text.questions) for text in candidates.values() if isinstance(text, Candidate))
+        out_of_scope = f", {unanswered:,} of them out of scope" if unanswered else ""
+        log(f"{name}: {len(candidates):,} answers, found by their text and by {count:,} questions{out_of_scope}.")
+    if repeated := len(candidates) - len(set(candidates.values())):
+        log(f"{name}: {repeated:,} ids repeat a text, and each is a result. To merge them, add id=none to --columns.")
+    return candidates
+
+
+def _has_task_columns(name: str, options: TaskOptions) -> bool:
+    named = options.named_columns
+    source = InputFile(expand_inputs([name], DOCUMENTS)[0], options)
+    is_table = source.container != "text" or ".csv" in source.path.suffixes or has_columns(source)
+    if "response" not in named or (column_numbers(named) and not is_table):
+        return False
+    return open_table(source, lambda table: has_named_columns(table.header, named)) is not None
+
+
+@contextmanager
+def pool_options(options: TaskOptions) -> Iterator[RowOptions]:
+    """The pool has a format of its own. The task file's --columns apply only if the pool has all those columns too."""
+    columns = options.columns if _has_task_columns(str(options.candidates), options) else None
+    try:
+        yield RowOptions(
+            redact=options.redact, encoding=options.encoding, skip_bad_rows=options.skip_bad_rows, columns=columns
+        )
+    except UserError as error:
+        if "--columns" not in str(error):
+            raise
+        raise UserError(
+            f"{error} Here those flags describe the task file, so give the pool one column called `text`, "
+            "or two called `question` and `answer`."
+        ) from None
+
+
+def read_pool(options: TaskOptions) -> Iterable[str]:
+    if not options.candidates:
+        return ()
+    with pool_options(options) as own:
+        return map(options.clean, read_candidates(options.candidates, own).values())

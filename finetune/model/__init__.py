@@ -1,0 +1,1 @@
+"""Towers, heads and the text format: from texts to vectors and scores."""

@@ -1,1 +1,0 @@
-"""A fine-tuned model in use. Nothing here imports the training engine or DeepSpeed."""

@@ -1,0 +1,1 @@
+"""Scoring candidates, the index that holds their vectors, confidence, and `Ranker`."""
