@@ -23,7 +23,7 @@ COMMANDS = {
     "tokenizer": ("data", "Train a byte-level BPE tokenizer."),
     "shard": ("data", "Turn raw corpora into WebDataset shards."),
     "pretrain": ("training", "Pre-train a BERT with MLM and next-utterance prediction."),
-    "finetune": ("training", "Train a bi-, poly-, late- or cross-encoder to rank responses."),
+    "finetune": ("training", "Train a bi-, poly-, cross- or late-interaction model to rank responses."),
     "export": ("export", "Write a run's checkpoint as a model; convert a model; upload it to the Hub."),
     "evaluate": ("evaluation", "Measure models on a task file, beside chance and BM25."),
     "index": ("ranking", "Encode candidates once, for ranking."),

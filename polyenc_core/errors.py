@@ -15,7 +15,7 @@ EXIT_UNFINISHED = 75
 STARTS_OVER = "The same command starts again from the beginning."
 
 # What a network file system or a connection reports while a server is away, restarts or is overloaded.
-_PASSING_ERRNOS = {
+_TRANSIENT_ERRNOS = {
     errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.ECONNRESET, errno.ECONNABORTED,
     errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH,
 }  # fmt: skip
@@ -39,7 +39,7 @@ class NotFinite(RunFailed):
 
 
 class TransientError(RunFailed):
-    """A fault of storage or the network that may pass. `retrying` tries again, and after that Slurm does."""
+    """A transient storage or network error. `retrying` tries again, and after that Slurm does."""
 
     was_retried = False
 
@@ -49,10 +49,10 @@ class TransientError(RunFailed):
         self.problem = problem
 
     def __str__(self) -> str:
-        return self.problem and f"{self.problem}. This may pass, so run the same command again."
+        return self.problem and f"{self.problem}. This may be a transient error, so run the same command again."
 
 
-def status_may_pass(http_status: int) -> bool:
+def is_transient_status(http_status: int) -> bool:
     return http_status in (408, 429) or 500 <= http_status < 600
 
 
@@ -69,9 +69,9 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def as_transient(error: BaseException | None) -> TransientError | None:
-    """The fault that may pass behind an error, if there is one, even where a handler has reported it as another."""
+    """The transient error behind this one, if there is one, even where a handler has reported it as another."""
     while error is not None and not isinstance(error, TransientError):
-        if (number := _errno_of(error)) and number in _PASSING_ERRNOS:
+        if (number := _errno_of(error)) and number in _TRANSIENT_ERRNOS:
             return TransientError(f"Cannot use {getattr(error, 'filename', None) or 'a file'}: {os.strerror(number)}")
         error = error.__context__
     return error
@@ -95,7 +95,7 @@ def first_line(error: BaseException) -> str:
 
 
 def system_reason(error: BaseException) -> str:
-    """The operating system's words for the fault behind an error, without the advice that was put around them."""
+    """The operating system's words for the cause of an error, without the advice that was put around them."""
     cause: BaseException | None = error
     while cause is not None and not getattr(cause, "strerror", None):
         cause = cause.__context__
@@ -113,7 +113,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         problem = f"Cannot write {error.filename or path}: {error.strerror or error}"
-        if _errno_of(error) in _PASSING_ERRNOS:
+        if _errno_of(error) in _TRANSIENT_ERRNOS:
             raise TransientError(problem) from error
         cure = "Free some space there" if is_disk_full(error) else "Check that the folder can be written to"
         raise WriteError(f"{problem}. {cure}, and run the command again.") from error
@@ -126,6 +126,6 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         problem = f"Cannot read {error.filename or path}: {error.strerror or error}"
-        if _errno_of(error) in _PASSING_ERRNOS:
+        if _errno_of(error) in _TRANSIENT_ERRNOS:
             raise TransientError(problem) from error
         raise UserError(f"{problem}. Check its permissions.") from None

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from polyenc_core.errors import TransientError, UserError, first_line, status_may_pass
+from polyenc_core.errors import TransientError, UserError, first_line, is_transient_status
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DESCRIPTIONS = ("config.json", "polyenc.json")
@@ -145,7 +145,7 @@ def upload(folder: Path, names: list[str], hub_id: str) -> str:
         problem = f"{folder} is finished, but could not be uploaded to {hub_id} ({reason})"
         if status in (401, 403):
             raise UserError(f"{problem}. Give a token that may write there: `hf auth login`, or HF_TOKEN.") from None
-        if status and not status_may_pass(status):
+        if status and not is_transient_status(status):
             cause = getattr(error, "server_message", None) or "Check the name"
             raise UserError(f"{problem}. {cause.rstrip('.')}. Then run the command again.") from None
         raise TransientError(problem) from None

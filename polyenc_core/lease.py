@@ -20,7 +20,7 @@ from polyenc_core.retries import retrying
 HEARTBEAT_SECONDS = 5.0
 EXPIRY_SECONDS = 90.0
 _PREFIX = ".lease-"
-# Of this process's released leases, whose files a fault of storage may have left behind.
+# Of this process's released leases, whose files a storage error may have left behind.
 _released_tokens: set[str] = set()
 
 

@@ -1,4 +1,4 @@
-"""Trying again after a fault of storage or the network that may pass."""
+"""Retrying after a transient storage or network error."""
 
 import threading
 import time
@@ -17,9 +17,9 @@ main_thread_retries = 0
 
 
 def retrying(action: Callable[[], T], pauses: Sequence[float] | None = None) -> T:
-    """Call `action` until it ends well, or fails in a way that will not pass. It must be safe to repeat.
+    """Call `action` until it succeeds, or raises an error that is not transient. It must be safe to repeat.
 
-    After the last pause the fault is raised as a `TransientError`, which no enclosing call tries again.
+    After the last pause the error is raised as a `TransientError`, which no enclosing call tries again.
     """
     global main_thread_retries
     remaining = list(PAUSES if pauses is None else pauses)
@@ -27,13 +27,13 @@ def retrying(action: Callable[[], T], pauses: Sequence[float] | None = None) -> 
         try:
             return action()
         except Exception as error:
-            if (fault := as_transient(error)) is None:
+            if (transient := as_transient(error)) is None:
                 raise
-            if fault.was_retried or not remaining:
-                fault.was_retried = True
-                raise fault from None
+            if transient.was_retried or not remaining:
+                transient.was_retried = True
+                raise transient from None
         main_thread_retries += threading.current_thread() is threading.main_thread()
         pause = remaining.pop(0)
         if pause >= _QUIET_BELOW_SECONDS:
-            warn(f"{fault.problem}; trying again in {pause:g} s.")
+            warn(f"{transient.problem}; trying again in {pause:g} s.")
         time.sleep(pause)

@@ -90,7 +90,7 @@ def describe_files(folder: Path, names: Iterable[str], known: Mapping[str, Writt
 
 
 def is_taken(path: Path) -> bool:
-    """Unlike `os.path.lexists`, it does not take a fault of storage for a no."""
+    """Unlike `os.path.lexists`, it does not mistake a storage error for a missing file."""
     return path.is_symlink() or path.exists()
 
 

@@ -6,7 +6,8 @@ import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from fractions import Fraction
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,18 +17,17 @@ from polyenc_core.storage import Json
 from polyenc_core.urls import redact
 from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, new_model_config
 from pretrain.config import RULES, SIZES, Facts, PretrainConfig, open_sets
-from pretrain.data_position import cursors_of
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_sections, resolve
-from pretrain.engine.saving.run_folder import RunFolder
+from pretrain.engine.saving.run_folder import JobPlan, RunFolder
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
 from pretrain.objectives import in_every_pass, splits_pairs
 from pretrain.probe import Probe
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
-from shards.stream.batches import Cursor
-from shards.stream.word_boundaries import word_boundaries
+from shards.stream.batches import Cursor, tokens_per_step
+from shards.stream.masking import word_boundaries
 from shards.tokenizer import TextTokenizer
 
 if TYPE_CHECKING:
@@ -112,6 +112,38 @@ def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str],
     return PretrainJob(config, sources, inputs, sum(tokens) / config.global_batch_tokens, tokens, probe)
 
 
+def _set_names(inputs: dict[str, str]) -> list[tuple[str, int]]:
+    """Each set's fingerprint, and how often it has come before in the list."""
+    prints = [value for name, value in inputs.items() if name.startswith("--data")]
+    return [(value, prints[:index].count(value)) for index, value in enumerate(prints)]
+
+
+def _taken_by(name: tuple[str, int], size: int, ancestor: Json) -> Fraction:
+    """A set's tokens in one of an ancestor's steps."""
+    names, settings = _set_names(ancestor["inputs"]), ancestor["settings"]
+    batch, weights = settings["global_batch_tokens"], settings["weights"]
+    if name not in names:
+        return Fraction(0)
+    if weights:
+        return Fraction(batch * Fraction(weights[names.index(name)]) / sum(map(Fraction, weights)))
+    # Its other sets may be gone, but its epoch tells their size.
+    return Fraction(batch * size, round(ancestor["steps_per_epoch"] * batch))
+
+
+def _cursors_of(job: JobPlan, sizes: list[int]) -> list[Cursor]:
+    """Where the job stands in each shard set. A branch continues every set that an ancestor has read."""
+    settings, cursors = job.config.defining(), []
+    step_tokens = tokens_per_step(settings["global_batch_tokens"], settings["weights"], sizes)
+    for number, (name, size, tokens) in enumerate(zip(_set_names(job.inputs), sizes, step_tokens, strict=True)):
+        taken_by = partial(_taken_by, name, size)
+        offset = job.data_offset(tokens, taken_by)
+        if first := next((ancestor for ancestor in job.lineage if taken_by(ancestor)), None):
+            cursors.append(Cursor(offset, _set_names(first["inputs"]).index(name), taken_by(first)))
+        else:
+            cursors.append(Cursor(offset, number, tokens))
+    return cursors
+
+
 @dataclass(frozen=True)
 class PretrainJob(Job):
     kind = "pretrain"
@@ -127,7 +159,7 @@ class PretrainJob(Job):
 
     @cached_property
     def cursors(self) -> list[Cursor]:
-        return cursors_of(self, self.set_tokens)
+        return _cursors_of(self, self.set_tokens)
 
     @property
     def steps_ahead(self) -> float:

@@ -12,8 +12,9 @@ from typing import Any
 from safetensors import SafetensorError
 
 from polyenc_core.errors import WriteError, first_line
+from polyenc_core.fingerprints import fingerprint
 from polyenc_core.hub import is_cached
-from polyenc_core.storage import Json, fingerprint
+from polyenc_core.storage import Json
 from pretrain.engine.saving.checkpoints import shard_files
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from pretrain.formats import CHECKPOINT

@@ -75,7 +75,7 @@ class PretrainingModel(nn.Module):
         else:
             outputs = encode(self.base_model, inputs.packed, inputs.positions)
         by_objective = zip(inputs.labels, outputs.split(list(map(len, inputs.labels.values()))), strict=True)
-        return vectors | {name: self.head_of(name).logits(self, own) for name, own in by_objective}
+        return vectors | {name: self.head_of(name).logits(self, inputs) for name, inputs in by_objective}
 
     def head_of(self, objective: str) -> PretrainingHead:
         return self.heads[str(OBJECTIVES[objective].head)]

@@ -14,4 +14,4 @@ class Probe(Protocol):
     """It is made without torch, and sent to every rank."""
 
     def start(self, model_config: Path, ranks: Ranks) -> Callable[[Any, int], dict[str, float]]:
-        """Gives a function from the encoder and the micro-batch's tokens to named figures. All ranks call both."""
+        """Gives a function from the encoder and the micro-batch's tokens to named metrics. All ranks call both."""

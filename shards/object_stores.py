@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from polyenc_core.errors import TransientError, UserError, first_line, status_may_pass
+from polyenc_core.errors import TransientError, UserError, first_line, is_transient_status
 from polyenc_core.retries import retrying
 from polyenc_core.urls import is_url, redact
 
@@ -36,19 +36,19 @@ def file_system(url: str) -> tuple[Any, str]:
     return system, path
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """The server's answer decides, if there was one. The clients raise OSError for a 400 as for a 500."""
     answer = getattr(error.__cause__ or error, "response", None)
     if isinstance(answer, dict) and (status := answer.get("ResponseMetadata", {}).get("HTTPStatusCode")):
-        return status_may_pass(status)
+        return is_transient_status(status)
     if isinstance(status := getattr(answer, "status_code", None), int):
-        return status_may_pass(status)
+        return is_transient_status(status)
     is_setting = any(word in type(error).__name__ for word in ("Credential", "Validation", "Profile"))
     return not is_setting and not isinstance(error, FileNotFoundError | PermissionError | ValueError)
 
 
 class ObjectStore:
-    """The files below one URL. A fault that may pass is tried again."""
+    """The files below one URL. Transient errors are retried."""
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
@@ -63,9 +63,12 @@ class ObjectStore:
             except Exception as error:  # Each store has its own kinds.
                 if isinstance(error, FileNotFoundError) and if_absent is not ...:
                     return if_absent  # type: ignore[no-any-return]
-                problem, passes = f"Cannot {verb} {redact(url)}: {first_line(error).rstrip('.')}", may_pass(error)
-            # Outside the handler, or the client's EIO would make every refusal look like a passing fault.
-            raise TransientError(problem) if passes else UserError(f"{problem}. {_CURE}")
+                problem, retry = (
+                    f"Cannot {verb} {redact(url)}: {first_line(error).rstrip('.')}",
+                    is_transient(error),
+                )
+            # Outside the handler, or the client's EIO would make every refusal look like a transient error.
+            raise TransientError(problem) if retry else UserError(f"{problem}. {_CURE}")
 
         return retrying(attempt)
 

@@ -15,10 +15,10 @@ from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
-from polyenc_core.errors import TransientError, UserError, first_line, status_may_pass, writing
+from polyenc_core.errors import TransientError, UserError, first_line, is_transient_status, writing
 from polyenc_core.retries import retrying
 from polyenc_core.urls import is_url, redact
-from shards.object_stores import file_system, may_pass, uses_fsspec
+from shards.object_stores import file_system, is_transient, uses_fsspec
 
 DEFAULT_CACHE_GB = 20.0
 RETRY_PAUSES = (0.1, 0.5, 1, 2, 5, 15, 30, 60, 120)
@@ -92,7 +92,7 @@ def _open(url: str, errors: IO[bytes]) -> Any:
 def _failure_of(exit_code: int, said: str) -> tuple[str, bool]:
     """What a program says may hold an access token, so only known words of it are repeated."""
     if answer := _HTTP_STATUS.search(said):
-        if status_may_pass(status := int(answer[1])):
+        if is_transient_status(status := int(answer[1])):
             return f"the server answered {status}", True
         return f"the server refused it, or has no such file ({status})", False
     if exit_code in _CANNOT_RUN:
@@ -103,7 +103,7 @@ def _failure_of(exit_code: int, said: str) -> tuple[str, bool]:
 
 
 def _attempt(url: str, file: IO[bytes], limit: int) -> tuple[str, bool] | None:
-    """What went wrong, if anything, and whether it may pass."""
+    """What went wrong, if anything, and whether it is transient."""
     process = None
     with tempfile.TemporaryFile() as errors:
         try:
@@ -120,7 +120,7 @@ def _attempt(url: str, file: IO[bytes], limit: int) -> tuple[str, bool] | None:
             if process is None:
                 is_absent = isinstance(error, FileNotFoundError) and not error.errno  # A store gives only the path.
                 cause = "there is no such file" if is_absent else first_line(error).replace(url, redact(url))
-                return cause, may_pass(error)
+                return cause, is_transient(error)
             if isinstance(error, TimeoutError):
                 return str(error), True
             errors.seek(0)
@@ -197,14 +197,14 @@ class ShardCache:
 
     def _fetch(self, url: str, size: int, sha256: str, pauses: Sequence[float]) -> io.BufferedReader:
         """Call with the shard's lock held."""
-        path, aside = self._path(sha256), self._folder / f"{sha256}.{size}.download"
+        path, tmp_path = self._path(sha256), self._folder / f"{sha256}.{size}.download"
         with suppress(FileNotFoundError):
             return path.open("rb")
         self._folder.mkdir(self._mode, parents=True, exist_ok=True)
         try:
-            while not self._reserve(aside, size):
+            while not self._reserve(tmp_path, size):
                 time.sleep(0.1)
-            with aside.open("w+b") as file:
+            with tmp_path.open("w+b") as file:
 
                 def is_right() -> bool:
                     file.seek(0)
@@ -212,31 +212,31 @@ class ShardCache:
 
                 _download(url, file, size, is_right, pauses)
             with FileLock(self._folder / "lock"):
-                return aside.replace(path).open("rb")
+                return tmp_path.replace(path).open("rb")
         finally:
-            aside.unlink(missing_ok=True)
+            tmp_path.unlink(missing_ok=True)
 
     def forget(self, sha256: str) -> None:
         if self._path(sha256).exists():
             with writing(self._folder), FileLock(self._folder / "lock"):
                 self._path(sha256).unlink(missing_ok=True)
 
-    def _reserved_by_others(self, own: Path) -> int:
+    def _reserved_by_others(self, tmp_path: Path) -> int:
         """Also removes the files of killed downloads, whose locks are free."""
         reserved = 0
         for download in self._folder.glob("*.download"):
-            shares_own_lock = download.name[:_LOCK_DIGITS] == own.name[:_LOCK_DIGITS]
+            shares_our_lock = download.name[:_LOCK_DIGITS] == tmp_path.name[:_LOCK_DIGITS]
             try:
-                with nullcontext() if shares_own_lock else self._shard_lock(download.name, wait=False):
+                with nullcontext() if shares_our_lock else self._shard_lock(download.name, wait=False):
                     download.unlink(missing_ok=True)
             except Timeout:
                 reserved += int(download.name.split(".")[1])
         return reserved
 
-    def _reserve(self, aside: Path, size: int) -> bool:
+    def _reserve(self, tmp_path: Path, size: int) -> bool:
         """Evict the least recently used shards to make room. False while other downloads leave too little."""
         with FileLock(self._folder / "lock"):
-            reserved = self._reserved_by_others(aside)
+            reserved = self._reserved_by_others(tmp_path)
             if reserved and reserved + size > self.limit:
                 return False
             entries = sorted((path.stat().st_mtime, path.stat().st_size, path) for path in self._folder.glob("*.tar"))
@@ -246,5 +246,5 @@ class ShardCache:
                     break
                 path.unlink()
                 used -= entry_size
-            aside.touch()
+            tmp_path.touch()
             return True

@@ -11,8 +11,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from polyenc_core.errors import UserError, first_line, reading
+from polyenc_core.fingerprints import fingerprint
 from polyenc_core.retries import retrying
-from polyenc_core.storage import fingerprint
 from polyenc_core.urls import HIDDEN, is_url, redact
 from shards.blocks import Block
 from shards.formats import SHARDS

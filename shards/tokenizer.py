@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import fingerprint
+from polyenc_core.fingerprints import fingerprint
 from shards.locating import locate_model
 from shards.special_tokens import SpecialTokens
 

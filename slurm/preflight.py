@@ -109,7 +109,7 @@ def _must_exist(name: str) -> None:
         raise UserError(f"{name} does not exist. Check the path.")
 
 
-def refuse_own_ranks(nproc: int | None) -> None:
+def refuse_nproc(nproc: int | None) -> None:
     if nproc is not None:
         raise UserError(
             "Slurm starts the ranks, one for each GPU or node. Leave out --nproc, and give --gpus-per-node."
@@ -117,7 +117,7 @@ def refuse_own_ranks(nproc: int | None) -> None:
 
 
 def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, site: Site, inputs: Inputs) -> None:
-    refuse_own_ranks(config.nproc)
+    refuse_nproc(config.nproc)
     if isinstance(config, PretrainConfig):
         inputs.shard_sets(config.data)
         inputs.files(config.probe)

@@ -20,7 +20,7 @@ from slurm.site import Site
 from slurm.work import TRAINING, Work
 
 
-def look_at_queue(after: Sequence[str], dry_run: bool) -> list[QueuedJob] | None:
+def read_queue(after: Sequence[str], dry_run: bool) -> list[QueuedJob] | None:
     """A dry run works without Slurm too, and then gets None."""
     if not dry_run:
         client.require_sbatch()
@@ -122,9 +122,9 @@ def submit(
             if remarks:
                 log(remarks)
         for script, job, text in zip(scripts, queued, texts, strict=True):
-            with replacing(_kept(script, job)) as aside:
-                aside.touch(0o600 if script.has_secrets else 0o666)
-                aside.write_bytes(os.fsencode(text))
+            with replacing(_kept(script, job)) as tmp_path:
+                tmp_path.touch(0o600 if script.has_secrets else 0o666)
+                tmp_path.write_bytes(os.fsencode(text))
     _say_how_to_watch(scripts, queued)
     if obstacle:
         warn(

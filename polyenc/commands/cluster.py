@@ -82,7 +82,7 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
         if inputs.are_all_there:
             plan_tokenizer(inner.inputs, inner.out, settings, inner.overwrite)
     elif inner.command == "evaluate":
-        preflight.refuse_own_ranks(inner.nproc if inner.nproc > 1 else None)
+        preflight.refuse_nproc(inner.nproc if inner.nproc > 1 else None)
         inputs.task_files(TaskOptions.build(given_settings(inner, TaskOptions)), inner.data)
         inputs.rankers(*inner.models)
     elif inner.command == "mine":
@@ -124,7 +124,7 @@ def _run_submit(args: argparse.Namespace) -> None:
     preflight.use_the_jobs_hub_cache(site)
     for output in filter(None, (out, getattr(inner, "rankings", None), getattr(inner, "mistakes", None))):
         check_writable(output, output.absolute().parent)
-    jobs = submission.look_at_queue(args.after, args.dry_run)
+    jobs = submission.read_queue(args.after, args.dry_run)
     predecessors = Predecessors(args.after, jobs, args.assume)
     work = Work(inner.argv, out, scratch=_check(inner, site, preflight.Inputs(predecessors)))
     scripts = submission.scripts_for(work, site, _resume_command(args, inner), args.array)

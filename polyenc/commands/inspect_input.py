@@ -107,10 +107,10 @@ def describe_input(path: Path, given: Json) -> Json:
     said = io.StringIO()  # Two readings of one file mostly have the same things to say.
     for command, view, formats in (("finetune", _as_task, TASK_READERS), ("shard", _as_corpus, READERS)):
         # --format may name a format of only one of the two.
-        own = {**given, "format": None} if named not in formats and named in (*TASK_READERS, *READERS) else given
+        options = {**given, "format": None} if named not in formats and named in (*TASK_READERS, *READERS) else given
         try:
             with redirect_stderr(said):
-                views[command] = view(path, own, tallies[command], limit)
+                views[command] = view(path, options, tallies[command], limit)
         except UserError as error:
             refused[command] = str(error)
     for line in dict.fromkeys(said.getvalue().splitlines()):

@@ -112,13 +112,13 @@ def _timed_sum(ranks: Ranks, floats: int) -> tuple[float, bool]:
 
 def all_reduce(ranks: Ranks) -> AllReduce:
     floats = _FLOATS[ranks.device.type]
-    own = AllReduce(dist.get_backend(), 4 * floats)
+    local = AllReduce(dist.get_backend(), 4 * floats)
     try:
         times, right = zip(*(_timed_sum(ranks, floats) for _ in range(6)), strict=True)
     except RuntimeError as error:
         cure = "See why with NCCL_DEBUG=INFO, and set NCCL_SOCKET_IFNAME to the network that joins the nodes."
-        own = replace(own, fault=f"The all-reduce failed ({first_line(error)[-200:]}). {cure}")
+        local = replace(local, fault=f"The all-reduce failed ({first_line(error)[-200:]}). {cure}")
     else:
         wrong = None if all(right) else "The all-reduce gave a wrong sum. Report these nodes to the site."
-        own = replace(own, seconds=statistics.median(times[1:]), fault=wrong)  # The first one also connects.
-    return max(ranks.gather(own), key=lambda result: (bool(result.fault), result.seconds))
+        local = replace(local, seconds=statistics.median(times[1:]), fault=wrong)  # The first one also connects.
+    return max(ranks.gather(local), key=lambda result: (bool(result.fault), result.seconds))

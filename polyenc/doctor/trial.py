@@ -123,13 +123,13 @@ class _Trial:
                 raise KeyboardInterrupt
         return run
 
-    def compare_training(self, kind: str, values: Values, **own_keys: object) -> list[Comparison]:
+    def compare_training(self, kind: str, values: Values, **trial_keys: object) -> list[Comparison]:
         """The run on these ranks stops halfway and resumes. The run on the CPU does not."""
         values, recipe = {**_COMPARED, **values}, self.folder / f"{kind}.yaml"
         if self.zero.precision == "fp16":
-            own_keys |= {"ds_config": self.ranks.on_first(self.write_fp16_config), "zero_stage": None}
+            trial_keys |= {"ds_config": self.ranks.on_first(self.write_fp16_config), "zero_stage": None}
         for steps in (_STEPS // 2, _STEPS):
-            run = self.train(kind, kind, {**values, **own_keys, "steps": steps})
+            run = self.train(kind, kind, {**values, **trial_keys, "steps": steps})
 
         def compare() -> list[Comparison]:
             reference = RunFolder(self.folder / f"{kind}-on-cpu")

@@ -48,7 +48,7 @@ class LossWatch:
 
     @property
     def trusted_step(self) -> int:
-        """For when no further loss will tell: the last update counts as good, unless it was unusually large."""
+        """At the end of a job no later loss can check the last update. It counts as good unless its lr was unusual."""
         follows_healthy = self.last_step == self.healthy_step + 1
         is_usual = self.last_lr and self.healthy_lr and self.last_lr <= 2 * self.healthy_lr
         return self.last_step if follows_healthy and is_usual else self.healthy_step

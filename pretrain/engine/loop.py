@@ -146,14 +146,14 @@ class _Loop:
         Signals and clocks differ between ranks, so what follows from them is decided together.
         """
         load_failed, now = isinstance(batch, UserError), time.monotonic()
-        own_counts = [] if batch is None or load_failed else self.task.count(batch, self.engine.micro_batch_tokens)
+        local_counts = [] if batch is None or load_failed else self.task.count(batch, self.engine.micro_batch_tokens)
         with self.phases.during("storage"):
             is_replaced = self.lease is not None and self.lease.seems_lost()
         parts: list[list[float]] = [
             [stopping.received(), load_failed, is_replaced, now - self.saved_at, now - self.clock_start],
             [self.engine.gradient_order.take_digest()],
-            [*own_counts, *[0] * (self.task.most_counts - len(own_counts))],
-            self.monitor.own_numbers() if logs else [],
+            [*local_counts, *[0] * (self.task.most_counts - len(local_counts))],
+            self.monitor.local_numbers() if logs else [],
         ]
         table = self.ranks.gather_numbers([number for part in parts for number in part])
         flags, digests, counts, log_numbers = np.hsplit(table, np.cumsum([len(part) for part in parts[:-1]]))

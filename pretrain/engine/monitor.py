@@ -82,7 +82,7 @@ class Monitor:
         self._new_tokens += work.tokens
         self._flops += work.flops
 
-    def _own_sums(self) -> list[float]:
+    def _local_sums(self) -> list[float]:
         if self._unread:
             steps, cells, values = zip(*self._unread, strict=True)
             for step, cell, value in zip(steps, cells, torch.stack(values).tolist(), strict=True):
@@ -103,11 +103,11 @@ class Monitor:
 
     def sum_over_ranks(self) -> None:
         """Add the ranks' sums into the progress, and raise `Diverged` if they show that. Call before saving."""
-        self._add_up(self._ranks.gather_numbers(self._own_sums()))
+        self._add_up(self._ranks.gather_numbers(self._local_sums()))
 
-    def own_numbers(self) -> list[float]:
+    def local_numbers(self) -> list[float]:
         """This rank's row of the table that `log_step` takes."""
-        sums, device = self._own_sums(), self._ranks.device
+        sums, device = self._local_sums(), self._ranks.device
         memory = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_resident_bytes()
         # Backward passes wait for each other, so only loading and forward passes show which rank is behind.
         busy = self._waited + self._engine.forward_time.take()
@@ -126,7 +126,7 @@ class Monitor:
         }
 
     def log_step(self, lr: float, table: NDArray[np.float64]) -> None:
-        """A line with the means since the last one, from each rank's `own_numbers`."""
+        """A line with the means since the last one, from each rank's `local_numbers`."""
         sums, speeds = np.hsplit(table, [self._window.size + 1 + len(self._unwatched_lrs)])
         self._add_up(sums)
         progress, step_seconds = self._progress, (time.perf_counter() - self._started) / self._steps

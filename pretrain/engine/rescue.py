@@ -13,12 +13,12 @@ from pretrain.engine.training_state import TrainingState
 
 
 def _lower_lr(job: JobPlan, progress: TrainingState, from_step: int) -> float:
-    """Half of the run's, and less where the schedule would rise beyond what the run has survived."""
+    """Half of the run's, and less where the schedule would rise above the last healthy lr."""
     config = job.config
     steps = from_step + 1, min(max(from_step + 1, config.warmup_steps), job.total_steps)
     highest = max(replace(progress, step=step).learning_rate(job.total_steps, config) for step in steps)
     survived = config.lr * (progress.watch.healthy_lr or 0) / highest if highest else config.lr
-    # Early in a warm-up little has been survived, so the default is a floor.
+    # Early in a warm-up the healthy lr is still tiny, so the default lr is a floor.
     return min(config.lr, max(survived, float(TrainingConfig.model_fields["lr"].default))) / 2
 
 

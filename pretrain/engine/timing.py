@@ -53,7 +53,7 @@ class Stopwatch:
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype, cpu_kernels: bool = True) -> float:
-    """What MFU is a fraction of: the data sheet's figure where it is known, or else a measured matrix product's."""
+    """What MFU is a fraction of: the data sheet's value where it is known, or else a measured matrix product's."""
     if device.type == "cuda" and dtype != torch.float32:
         name = torch.cuda.get_device_name(device)
         if known := next((flops for model, flops in _PEAK_FLOPS.items() if model in name), None):

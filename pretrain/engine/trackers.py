@@ -83,12 +83,12 @@ class _Mlflow:
         existing = client.get_experiment_by_name(name)
         experiment = existing.experiment_id if existing else client.create_experiment(name)
         found = client.search_runs([experiment], f"tags.`{self._ID_TAG}` = '{run.id}'")
-        own = (
+        tracked = (
             found[0] if found else client.create_run(experiment, tags={self._ID_TAG: run.id}, run_name=run.folder.name)
         )
-        self._id, self._logged_before = own.info.run_id, int(own.data.tags.get(self._STEP_TAG, -1))
+        self._id, self._logged_before = tracked.info.run_id, int(tracked.data.tags.get(self._STEP_TAG, -1))
         # MLflow refuses to change a parameter, so it shows those of the first start.
-        new = [Param(key, str(value)) for key, value in run.settings.items() if key not in own.data.params]
+        new = [Param(key, str(value)) for key, value in run.settings.items() if key not in tracked.data.params]
         client.log_batch(self._id, params=new)
         client.update_run(self._id, status="RUNNING")
 

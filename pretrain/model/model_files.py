@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, fingerprint
+from polyenc_core.fingerprints import content_fingerprint, fingerprint
+from polyenc_core.storage import Json
 from pretrain.model.encoders import encoder_for
-from shards.text.inputs import content_fingerprint
 
 # Where an encoder whose pooled outputs were trained says on how many tokens, as in sentence-transformers.
 TEXT_LENGTH_FILE = "sentence_bert_config.json"

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from polyenc_core.storage import replacing, write_json
-from shards.build.long_texts import join_sentences
-from shards.build.packing import TokenizedDocuments
+from shards.build.packing import TokenizedDocuments, join_sentences
 from shards.build.plan import Bucket
 from shards.build.pool import Worker
 from shards.build.scatter import gather_documents
@@ -45,7 +44,7 @@ def build_bucket(worker: Worker, bucket: Bucket) -> None:
     random = np.random.default_rng([config.seed, bucket.number])
     splits = _split(list(gather_documents(workspace, bucket, tally)), config.valid_share, bucket)
     blocks, counts, lengths = [], Counter[str](), np.zeros(config.max_tokens + 1, np.int64)
-    with replacing(workspace.bucket_file(bucket, "blocks")) as aside, aside.open("wb") as file:
+    with replacing(workspace.bucket_file(bucket, "blocks")) as tmp_path, tmp_path.open("wb") as file:
         for (split, documents), kind in itertools.product(splits.items(), ("prose", "conversation")):
             if not (chosen := [document for document in documents if document.kind == kind]):
                 continue

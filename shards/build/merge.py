@@ -14,8 +14,9 @@ import numpy as np
 
 from polyenc_core.console import ProgressBar
 from polyenc_core.errors import UserError
+from polyenc_core.fingerprints import sha256_of
 from polyenc_core.retries import retrying
-from polyenc_core.storage import Json, remove, replacing, sha256_of, write_json
+from polyenc_core.storage import Json, remove, replacing, write_json
 from shards.build.plan import Bucket
 from shards.build.workspace import Workspace
 from shards.formats import SHARDS
@@ -70,7 +71,7 @@ def _write_shard(workspace: Workspace, members: list[Located], path: Path) -> Js
             return shard
     report.unlink(missing_ok=True)
     rows: list[list[int]] = []
-    with replacing(path) as aside, aside.open("wb") as file:
+    with replacing(path) as tmp_path, tmp_path.open("wb") as file:
         for bucket, block in members:
             data = _sample_bytes(workspace, bucket, block, f"{path.stem}-{len(rows):06d}")
             rows.append([file.tell(), file.write(data), block["pairs"], block["tokens"], zlib.crc32(data)])

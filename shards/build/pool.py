@@ -23,7 +23,7 @@ _CONTEXT = multiprocessing.get_context("spawn")
 
 @dataclass
 class Worker:
-    """What a piece of work has at hand."""
+    """The context in which a piece of work runs."""
 
     workspace: Workspace
     cores: int
@@ -39,7 +39,7 @@ class Worker:
 Work = Callable[[Worker, Any], None]
 
 # Of a process in the pool: the workspace, its cores, and the progress that all of them share.
-_own: tuple[Workspace, int, Any]
+_worker_state: tuple[Workspace, int, Any]
 
 
 def _follow(parent: int) -> None:
@@ -50,8 +50,8 @@ def _follow(parent: int) -> None:
 
 
 def _start_worker(workspace: Workspace, parent: int, cores: int, progress: Any) -> None:
-    global _own
-    _own = workspace, cores, progress
+    global _worker_state
+    _worker_state = workspace, cores, progress
     _follow(parent)
     limit_tokenizer_threads(cores)
     os.environ["TOKENIZERS_PARALLELISM"] = str(cores > 1).lower()
@@ -63,7 +63,7 @@ def _do(function: Work, worker: Worker, item: object, size: float) -> None:
 
 
 def _do_in_pool(function: Work, item: object, size: float) -> None:
-    workspace, cores, progress = _own
+    workspace, cores, progress = _worker_state
 
     def advance(amount: float) -> None:
         with progress.get_lock():
@@ -135,7 +135,7 @@ def _in_processes(
 def on_all_cores(
     label: str, function: Work, workspace: Workspace, items: Sequence[Any], size: Callable[[Any], float] = lambda _: 1
 ) -> None:
-    """A piece is tried again after a fault of storage that may pass."""
+    """A piece is retried after a transient storage error."""
     cores, sizes = workspace.config.workers or usable_cores(), {item: size(item) for item in items}
     done = 0.0
 

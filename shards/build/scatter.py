@@ -1,12 +1,18 @@
-"""Scattering: each input is read once, and its records go to buckets by the hash of their thread or content."""
+"""Scattering: each input is read once, and its records go to buckets by the hash of their thread or content.
 
+`--redact` is applied before they are spilled, so that no intermediate file holds what it removes.
+"""
+
+import dataclasses
 import hashlib
+import html
 import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import orjson
@@ -18,19 +24,53 @@ from polyenc_core.lease import Lease
 from polyenc_core.storage import Json, remove, replacing, write_json
 from shards.build.plan import Bucket, Input
 from shards.build.pool import Worker
-from shards.build.redacting import assemble_early, early_document, redact_strings
 from shards.build.segments import Parsed, Parser, Position, has_segments, read_segments
 from shards.build.spill import Spill
 from shards.build.workspace import Workspace
-from shards.config import ShardConfig
+from shards.config import CorpusOptions, ShardConfig
 from shards.readers import READERS, FileTally, read_records
-from shards.readers.records import Document, Record
+from shards.readers.records import Document, Reader, Record
 from shards.text.inputs import InputFile
 from shards.text.opening import zstd
+from shards.text.options import clean_text
 from shards.text.tally import Tally
 
 _KEY_CHARACTERS = 24
+_AS_BLANKS = str.maketrans("01", " \t")
 _WHOLE, _ASSEMBLED, _JOINED = b"w", b"a", b"j"
+
+
+def _assemble_early(record: Any, reader: Reader, options: CorpusOptions) -> list[Any]:
+    """A record that is a whole document becomes that document, which is redacted, with what it adds to the counts."""
+    tally = Tally()
+    document = reader.assemble([record], options, tally)
+    fields = document and {**dataclasses.asdict(document), "parents": list(document.parents)}
+    return [fields, tally.to_json()]
+
+
+def _early_document(assembled: list[Any], tally: Tally) -> Document | None:
+    tally.add(Tally.from_json(assembled[1]))
+    return Document(**assembled[0]) if assembled[0] else None
+
+
+def _redact_strings(value: Any, options: CorpusOptions) -> Any:
+    """For a part of a thread, which must wait for the others. Its texts are redacted again once markup is gone.
+
+    Ids and speakers must stay distinct, so a changed string ends in a hash. That is spelled in blanks, which cleaning
+    takes off a text.
+    """
+    if isinstance(value, list | tuple):
+        return [_redact_strings(item, options) for item in value]
+    if isinstance(value, dict):
+        return {key: _redact_strings(item, options) for key, item in value.items()}
+    if not isinstance(value, str) or value == (options.reply_role or "").strip().casefold():
+        return value
+    text = html.unescape(html.unescape(value))
+    if (cleaned := options.clean(text)) == clean_text(text):
+        return value
+    with_lines = options.redacted(text)  # Markdown is read by lines.
+    digest = int.from_bytes(hashlib.sha256(value.encode()).digest()[:6])
+    return (with_lines if clean_text(with_lines) == cleaned else cleaned) + f"{digest:048b}".translate(_AS_BLANKS)
 
 
 def _place(config: ShardConfig, item: Input, buckets: int, record: Record) -> tuple[int, bytes]:
@@ -39,9 +79,9 @@ def _place(config: ShardConfig, item: Input, buckets: int, record: Record) -> tu
     name = b"%d/%s" % (config.seed, content if key is None else (scope + key).encode())
     digest, kind = hashlib.sha256(name).hexdigest()[:_KEY_CHARACTERS].encode(), _WHOLE if key is None else _JOINED
     if config.redact and key is None:
-        kind, content = _ASSEMBLED, orjson.dumps(assemble_early(orjson.loads(content), reader, config))
+        kind, content = _ASSEMBLED, orjson.dumps(_assemble_early(orjson.loads(content), reader, config))
     elif config.redact:
-        content = orjson.dumps(redact_strings(record[1], config))
+        content = orjson.dumps(_redact_strings(record[1], config))
     return int(digest[-8:], 16) % buckets, digest + kind + content
 
 
@@ -127,7 +167,7 @@ def _scatter(worker: Worker, part: str, folder: Path, lease: Lease) -> None:
         tally.add(reading.run(resumed["inside"] if number == resumed["input"] else {}))
     lease.confirm()
     frames = spill.finish()
-    with replacing(workspace.part_file(part, "npy")) as aside, aside.open("wb") as file:
+    with replacing(workspace.part_file(part, "npy")) as tmp_path, tmp_path.open("wb") as file:
         np.save(file, frames)
     write_json(workspace.part_file(part, "json"), tally.to_json())
 
@@ -175,5 +215,5 @@ def gather_documents(workspace: Workspace, bucket: Bucket, tally: Tally) -> Iter
             tally.skip("duplicate", copies - 1)
         for _ in range(1 if config.drop_duplicates else copies):
             is_early = key.endswith(_ASSEMBLED)
-            if document := early_document(records[0], tally) if is_early else reader.assemble(records, config, tally):
+            if document := _early_document(records[0], tally) if is_early else reader.assemble(records, config, tally):
                 yield document

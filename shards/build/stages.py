@@ -47,9 +47,9 @@ class Build:
         self._plan_file = self._home / "plan.json"
         self._lease = partial(Lease, self._home, guards=path)
         # A folder of its own, so that nothing else in --tmp-dir is ever removed.
-        self._own_name = f"polyenc-shard-{fingerprint(str(path.resolve()))[:12]}"
+        self._scratch_name = f"polyenc-shard-{fingerprint(str(path.resolve()))[:12]}"
         # Where the intermediate files go.
-        self.scratch = local_path(config.tmp_dir).absolute() / self._own_name if config.tmp_dir else self._home
+        self.scratch = local_path(config.tmp_dir).absolute() / self._scratch_name if config.tmp_dir else self._home
         self._tokenizer: TextTokenizer | None = None
 
     def check(self) -> None:
@@ -165,7 +165,7 @@ class Build:
         """The folder in --tmp-dir that the stored plan uses, if it uses one."""
         with suppress(FileNotFoundError, ValueError):
             folder = Path(json.loads(self._plan_file.read_bytes())["scratch"])
-            return folder if folder.name == self._own_name else None
+            return folder if folder.name == self._scratch_name else None
         return None
 
     def _store(self, workspace: Workspace) -> None:
@@ -186,8 +186,8 @@ class Build:
 
     @staticmethod
     def _save_tokenizer(tokenizer: TextTokenizer, workspace: Workspace) -> None:
-        with new_folder(workspace.tokenizer) as aside:
-            tokenizer.save(aside)
+        with new_folder(workspace.tokenizer) as tmp_folder:
+            tokenizer.save(tmp_folder)
 
     def _clean_up(self) -> None:
         for folder in filter(None, (self._planned_scratch(), self.scratch, self._home)):

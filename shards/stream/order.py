@@ -52,10 +52,10 @@ class EpochOrder:
 
     def stretches(self, start: int, stop: int, rank: int, ranks: int) -> Iterator[Stretch]:
         """A rank's equal part of the progress from `start` to `stop`. Together the ranks cover it exactly once."""
-        own_start, own_stop = (stop - start) * rank // ranks, (stop - start) * (rank + 1) // ranks
+        local_start, local_stop = (stop - start) * rank // ranks, (stop - start) * (rank + 1) // ranks
         passed = 0
         for epoch, begin, end in self._slices(start, stop):
-            position, last = begin + max(own_start - passed, 0), min(end, begin + own_stop - passed)
+            position, last = begin + max(local_start - passed, 0), min(end, begin + local_stop - passed)
             passed += end - begin
             while position < last:
                 blocks, ends = self._sequence(epoch)

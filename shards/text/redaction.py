@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from polyenc_core.errors import UserError
-from polyenc_core.storage import fingerprint
+from polyenc_core.fingerprints import fingerprint
 
 _STORED_FORM = re.compile(r"sha256:[0-9a-f]{12}")
 # As in \S+ or [\w.]+

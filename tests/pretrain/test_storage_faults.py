@@ -89,7 +89,7 @@ def test_a_run_and_its_branch_outlive_a_fault_at_each_first_use_of_each_file(tmp
 def test_a_lasting_fault_exits_1_and_costs_no_checkpoint(part, calls, ranks, run, command):
     words = command(run, 9, **KEYS)
     code, err, _ = run_under(partial(always, errno.ESTALE, calls, part), run, words, ranks)
-    assert code == 1 and err.count("error: ") == 1 and "Stale file handle. This may pass" in err, err
+    assert code == 1 and err.count("error: ") == 1 and "Stale file handle. This may be a transient error" in err, err
     assert 8 in steps_saved(run) and not list(run.rglob("damaged-*"))
     assert "Finished at step 9" in polyenc(*words).err
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polyenc_core.errors import UserError
-from shards.build.long_texts import split_into_pairs
+from shards.build.packing import split_into_pairs
 from shards.report import describe_shards, show_counts
 from shards.shard_set import ShardSet
 from tests.corpora import write_lines

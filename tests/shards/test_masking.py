@@ -8,8 +8,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from polyenc_core.errors import UserError
-from shards.stream.masking import NOT_MASKED, Masking
-from shards.stream.word_boundaries import word_boundaries
+from shards.stream.masking import NOT_MASKED, Masking, word_boundaries
 from shards.tokenizer import TextTokenizer
 from tests.shards.sets import build, reference_tokenizer, sequences_of
 from tests.shards.test_stream import stream_of

@@ -164,7 +164,7 @@ def test_the_commands(s3, conversations, tmp_path):
 def test_an_upload_that_breaks_shows_no_set_and_resumes(s3, conversations, finished_set):
     s3.fault = lambda method, path: 503 if method == "PUT" and "valid-" in path else None
     with small_blocks():
-        with pytest.raises(RunFailed, match=r"Cannot write .*valid-000000\.tar.*This may pass"):
+        with pytest.raises(RunFailed, match=r"Cannot write .*valid-000000\.tar.*This may be a transient error"):
             build(conversations, s3.url, **SETTINGS)
         assert "manifest.json" not in s3.stored()
         faults = [429, 500]
@@ -177,7 +177,7 @@ def test_an_upload_that_breaks_shows_no_set_and_resumes(s3, conversations, finis
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("status", "exit_code"), [(503, 1), (429, 1), (403, 2), (400, 2)])
-def test_only_an_answer_that_may_pass_is_tried_again(s3, status, exit_code):
+def test_only_a_transient_http_error_is_tried_again(s3, status, exit_code):
     s3.fault = lambda *_: status
     for read in (lambda: ShardSet(s3.url), lambda: ObjectStore(s3.url).read("manifest.json")):
         s3.requests.clear()

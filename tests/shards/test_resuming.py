@@ -164,7 +164,7 @@ def test_a_stale_handle_is_tried_again_and_then_exits_1(saved, tmp_path, monkeyp
 
     monkeypatch.setattr(Path, "open", opening)
     faults += [errno.ESTALE] * 3
-    with pytest.raises(RunFailed, match="This may pass"):
+    with pytest.raises(RunFailed, match="This may be a transient error"):
         build(path, tmp_path / "set")
     faults += [errno.ESTALE, errno.EIO]
     assert contents(build(path, tmp_path / "set")) == whole and not faults

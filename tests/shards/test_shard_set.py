@@ -167,7 +167,7 @@ def test_fuzzed_manifests(folder):
 
 
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO])
-def test_a_fault_that_may_pass_is_tried_again_and_then_exits_1(finished_set, monkeypatch, number):
+def test_a_transient_error_is_tried_again_and_then_exits_1(finished_set, monkeypatch, number):
     real, faults, shard_set = Path.open, [], ShardSet(str(finished_set))
     expected = ShardSet(str(finished_set)).read_block("train", 0).tokens.tolist()
 

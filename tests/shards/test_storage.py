@@ -1,4 +1,4 @@
-"""Folders that appear whole, the lease on them, and faults that may pass."""
+"""Folders that appear whole, the lease on them, and transient errors."""
 
 import errno
 import json
@@ -12,7 +12,7 @@ import pytest
 
 from polyenc.cli import main
 from polyenc_core import lease, retries
-from polyenc_core.errors import RunFailed, TransientError, UserError, as_transient, status_may_pass
+from polyenc_core.errors import RunFailed, TransientError, UserError, as_transient, is_transient_status
 from polyenc_core.lease import Lease, live_holder
 from polyenc_core.retries import retrying
 from polyenc_core.storage import copy_file, staged
@@ -116,18 +116,18 @@ def fault(number):
     return OSError(number, os.strerror(number), "a/file")
 
 
-def test_only_a_fault_that_may_pass_is_retried_and_by_one_caller_only(monkeypatch):
+def test_only_a_transient_error_is_retried_and_by_one_caller_only(monkeypatch):
     monkeypatch.setattr(retries, "PAUSES", (0, 0))
     assert retrying(mock.Mock(side_effect=[fault(errno.ESTALE), TransientError("503"), "done"])) == "done"
     with pytest.raises(PermissionError):
         retrying(mock.Mock(side_effect=[fault(errno.EACCES), "done"]))
     lasting = mock.Mock(side_effect=fault(errno.EIO))
-    with pytest.raises(TransientError, match=r"a/file: Input/output error\. This may pass") as raised:
+    with pytest.raises(TransientError, match=r"a/file: Input/output error\. This may be a transient error") as raised:
         retrying(lambda: retrying(lasting))
     assert (lasting.call_count, raised.value.exit_code) == (3, 1)
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
     assert as_transient(Exception(f"I/O error: Stale file handle (os error {errno.ESTALE})"))
-    assert list(filter(status_may_pass, (200, 403, 404, 429, 500, 503))) == [429, 500, 503]
+    assert list(filter(is_transient_status, (200, 403, 404, 429, 500, 503))) == [429, 500, 503]
 
 
 def test_a_folder_out_of_reach_is_not_taken_for_absent(tmp_path, monkeypatch):
@@ -138,7 +138,7 @@ def test_a_folder_out_of_reach_is_not_taken_for_absent(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("number", "code"), [(errno.ESTALE, 1), (errno.EACCES, 2)])
-def test_a_command_exits_1_after_a_fault_that_may_pass_whoever_reported_it(number, code, tmp_path, capsys):
+def test_a_command_exits_1_after_a_transient_error_whoever_reported_it(number, code, tmp_path, capsys):
     def blames_the_user(_):
         try:
             raise fault(number)
@@ -147,4 +147,4 @@ def test_a_command_exits_1_after_a_fault_that_may_pass_whoever_reported_it(numbe
 
     with mock.patch("polyenc.cli.parse", blames_the_user):
         assert main(["inspect", str(tmp_path)]) == code
-    assert ("This may pass" in capsys.readouterr().err) == (code == 1)
+    assert ("This may be a transient error" in capsys.readouterr().err) == (code == 1)

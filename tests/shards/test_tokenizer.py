@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polyenc_core.errors import UserError
-from polyenc_core.storage import fingerprint
+from polyenc_core.fingerprints import fingerprint
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.job import plan_pretraining
 from shards.build import words

@@ -31,7 +31,6 @@ from pretrain.engine.cluster import flight_recorder, stopping
 from pretrain.engine.cluster.network import NETWORK_ADVICE
 from pretrain.engine.cluster.phases import Phases, Status
 from pretrain.engine.cluster.placement import Placement, host_name
-from pretrain.engine.cluster.suspects import name_suspects
 
 # A wait is reported after this many seconds: for a rank that has not started, has no heartbeat, or is behind.
 ABSENT_SECONDS, SILENT_SECONDS, BEHIND_SECONDS = 3, 15, 60
@@ -64,6 +63,14 @@ class Beat(NamedTuple):
     suspects: Sequence[str]
 
 
+def name_suspects(rank: int, hosts: Sequence[str]) -> None:
+    """Replace this rank's vote. If the job then fails, slurm/job.sbatch counts the votes."""
+    if folder := os.environ.get("POLYENC_SUSPECTS_FOLDER"):
+        with suppress(OSError):
+            Path(folder).mkdir(exist_ok=True)
+            Path(folder, str(rank)).write_text("".join(f"{host}\n" for host in hosts))
+
+
 def name_ranks(ranks: Sequence[int]) -> str:
     """[0, 1, 2, 5] -> "ranks 0-2, 5"."""
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
@@ -78,7 +85,9 @@ def _name_with_hosts(ranks: Sequence[int], beats: dict[int, Beat]) -> tuple[str,
     return " and ".join(f"{name_ranks(local)} on {host}" for host, local in by_host.items()), list(by_host)
 
 
-def _judge(seconds: float, report_after: float, timeout: float, waiting_for: str, hosts: Sequence[str] = ()) -> Finding:
+def _assess(
+    seconds: float, report_after: float, timeout: float, waiting_for: str, hosts: Sequence[str] = ()
+) -> Finding:
     if seconds >= timeout:
         return Finding(f"{waiting_for} The time limit is {format_duration(timeout)}.", True, hosts)
     return Finding(waiting_for, False, hosts) if seconds >= min(report_after, timeout / 2) else Finding()
@@ -188,7 +197,7 @@ class Heartbeat:
         beats, is_first = self._beats, self._placement.rank == 0
         if 0 not in beats:
             absent = f"{'its store' if is_first else 'rank 0'} to answer at {meeting_point}{self._connect_error}."
-            return _judge(self._clock, ABSENT_SECONDS, self._timeout, f"{absent} Check MASTER_ADDR if this lasts.")
+            return _assess(self._clock, ABSENT_SECONDS, self._timeout, f"{absent} Check MASTER_ADDR if this lasts.")
         self._first_seen = self._first_seen or beats[0]
         if missing := [rank for rank in self._watched if rank not in beats]:
             absent = f"{name_ranks(missing)} of {self._placement.size} to join at {meeting_point}."
@@ -197,7 +206,7 @@ class Heartbeat:
                     " In a shell from `srun --pty`, only this task runs the command. Start all tasks with "
                     "`srun --overlap polyenc ...`, or run alone after `unset SLURM_STEP_NUM_TASKS`."
                 )
-            return _judge(self._clock, ABSENT_SECONDS, self._timeout, absent)
+            return _assess(self._clock, ABSENT_SECONDS, self._timeout, absent)
 
         # While its own collectives go through, a rank has lost nobody, whatever has become of the store.
         silence = {rank: min(idle, self._unchanged_for(rank, beat)) for rank, beat in beats.items()}
@@ -214,7 +223,7 @@ class Heartbeat:
             silent = f"{names} to answer. A process has died or frozen, or the network is down."
             if self._has_failed or any(beat.has_failed for beat in beats.values()):
                 return Finding(silent, True, hosts)
-            return _judge(longest, SILENT_SECONDS, rank_timeout, silent, hosts)
+            return _assess(longest, SILENT_SECONDS, rank_timeout, silent, hosts)
         if not is_first:
             # Restarted by torchrun, a rank may first read the last heartbeat of the attempt before.
             return Finding(beats[0].waiting_for, beats[0].gives_up and beats[0] != self._first_seen, beats[0].suspects)
@@ -227,19 +236,19 @@ class Heartbeat:
         if not is_held_up:
             hosts = list({beat.host for beat in beats.values()})
             hung = f"{slowest.phase} to make progress. No rank is behind: a GPU, the network or storage may hang."
-            return _judge(stalled, math.inf, phase_timeout, hung, hosts if len(hosts) == 1 else ())
+            return _assess(stalled, math.inf, phase_timeout, hung, hosts if len(hosts) == 1 else ())
         if is_alone:
             working = f"{_name_with_hosts([0], beats)[0]} to finish work that it does alone."
             no_limit = "" if slowest.timeout else " This has no time limit."
-            return _judge(stalled, min(BEHIND_SECONDS, self._timeout / 2), phase_timeout, working + no_limit)
+            return _assess(stalled, min(BEHIND_SECONDS, self._timeout / 2), phase_timeout, working + no_limit)
         # A network that fails within a collective may let some ranks finish it. Those left in it are not the cause.
         late = [rank for rank in behind if not beats[rank].is_waiting]
         if not late or len(behind) == len(beats):
             no_data = f"data, though all ranks have sent theirs. {NETWORK_ADVICE}"
-            return _judge(stalled, SILENT_SECONDS, rank_timeout, no_data)
+            return _assess(stalled, SILENT_SECONDS, rank_timeout, no_data)
         names, hosts = _name_with_hosts(late, beats)
         cause = "A process is alive, but slow or stuck, or the network holds up its gradients."
-        return _judge(stalled, BEHIND_SECONDS, rank_timeout, f"{names} to catch up. {cause}", hosts)
+        return _assess(stalled, BEHIND_SECONDS, rank_timeout, f"{names} to catch up. {cause}", hosts)
 
     def _watch(self, meeting_point: str, signals: Callable[[], list[int]]) -> None:
         reported, reported_at = "", -float(SILENT_SECONDS)
@@ -260,8 +269,8 @@ class Heartbeat:
             if waiting_for and number:
                 self._exit(EXIT_UNFINISHED, f"{signal.Signals(number).name} ended the wait for {waiting_for}")
             # One rank speaks for each host. Rank 1 does too when rank 0 cannot.
-            is_own_finding = 0 not in self._beats or waiting_for != self._beats[0].waiting_for
-            speaks = self._placement.local_rank == 0 or (self._placement.rank == 1 and is_own_finding)
+            is_local_finding = 0 not in self._beats or waiting_for != self._beats[0].waiting_for
+            speaks = self._placement.local_rank == 0 or (self._placement.rank == 1 and is_local_finding)
             if not waiting_for:
                 reported = ""
             elif speaks and waiting_for != reported and self._clock - reported_at >= SILENT_SECONDS:

@@ -23,6 +23,7 @@ GRACE_SECONDS = 5
 
 def launch(argv: Sequence[str], count: int, advice: str = STARTS_OVER) -> int:
     ranks: list[subprocess.Popen[bytes]] = []
+    die_with_us = partial(die_with_parent, os.getpid())
 
     def pass_on(number: int, _: object) -> None:
         for rank in ranks:
@@ -39,10 +40,8 @@ def launch(argv: Sequence[str], count: int, advice: str = STARTS_OVER) -> int:
         try:
             with stopping.held_back():
                 for rank in map(str, range(count)):
-                    own = {**env, "RANK": rank, "LOCAL_RANK": rank}
-                    ranks.append(
-                        subprocess.Popen(own_command(argv), env=own, preexec_fn=partial(die_with_parent, os.getpid()))
-                    )
+                    env |= {"RANK": rank, "LOCAL_RANK": rank}
+                    ranks.append(subprocess.Popen(own_command(argv), env=env, preexec_fn=die_with_us))
                 for number in stopping.SIGNALS:
                     signal.signal(number, pass_on)
             if stopping.received():

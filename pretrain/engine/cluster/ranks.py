@@ -21,11 +21,10 @@ from polyenc_core.errors import STARTS_OVER, RunFailed, UserError, explained, fi
 from polyenc_core.processes import usable_cores
 from pretrain.devices import default_device
 from pretrain.engine.cluster import flight_recorder
-from pretrain.engine.cluster.heartbeat import Heartbeat
+from pretrain.engine.cluster.heartbeat import Heartbeat, name_suspects
 from pretrain.engine.cluster.network import NETWORK_ADVICE, MeetingPoint, choose_gloo_interface
 from pretrain.engine.cluster.phases import Phases
 from pretrain.engine.cluster.placement import Placement, host_name
-from pretrain.engine.cluster.suspects import name_suspects
 
 T = TypeVar("T")
 _EXIT_PAUSE_SECONDS = 0.3

@@ -8,8 +8,9 @@ from typing import Any
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError, reading
+from polyenc_core.fingerprints import fingerprint
 from polyenc_core.retries import retrying
-from polyenc_core.storage import Json, fingerprint, flush_to_disk, is_plain_name, remove
+from polyenc_core.storage import Json, flush_to_disk, is_plain_name, remove
 from polyenc_core.written_files import (
     BY_NAME,
     KEPT,
@@ -109,7 +110,7 @@ class Checkpoints:
             unfinished.rename(self.path(step))
         flush_to_disk(self.folder)
 
-    def set_aside(self, step: int) -> Path:
+    def rename_damaged(self, step: int) -> Path:
         """A damaged checkpoint makes way for the one that will be written again, but is not removed."""
         return self.path(step).rename(free_name(self.folder / f"damaged-step-{step}"))
 

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from polyenc_core.console import format_bytes, log, warn
 from polyenc_core.errors import UserError, WriteError, as_transient, first_line, writing
+from polyenc_core.fingerprints import sha256_of
 from polyenc_core.lease import Lease
 from polyenc_core.retries import retrying
-from polyenc_core.storage import flush_to_disk, remove, sha256_of
+from polyenc_core.storage import flush_to_disk, remove
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.divergence import Diverged
@@ -31,7 +32,7 @@ from pretrain.engine.zero import internals
 from pretrain.engine.zero.engine import Engine
 
 
-def _own_shard(engine: Engine) -> dict[str, Tensor]:
+def _local_shard(engine: Engine) -> dict[str, Tensor]:
     """Each tensor goes to the rank that has least so far."""
     shard, loads = {}, [0] * engine.ranks.size
     weights = ((f"{WEIGHT}/{name}", value) for name, value in engine.weights())
@@ -73,9 +74,9 @@ def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease |
     """`lease` is held by the first rank."""
     ranks, checkpoints = engine.ranks, run.checkpoints
     folder = checkpoints.unfinished_path(progress.step)
-    shard = _own_shard(engine)
-    own_fault = next((key for key, value in shard.items() if not torch.isfinite(value).all()), None)
-    if not_finite := next(filter(None, ranks.gather(own_fault)), None):
+    shard = _local_shard(engine)
+    local_not_finite = next((key for key, value in shard.items() if not torch.isfinite(value).all()), None)
+    if not_finite := next(filter(None, ranks.gather(local_not_finite)), None):
         raise Diverged(f"{not_finite} is not finite by step {progress.step:,}")
 
     def begin() -> None:
@@ -87,9 +88,9 @@ def save(engine: Engine, progress: TrainingState, run: RunFolder, lease: Lease |
 
     ranks.on_first(partial(retrying, begin))
     try:
-        own_path = shard_path(folder, ranks.rank)
+        local_path = shard_path(folder, ranks.rank)
         written = ranks.on_each(
-            lambda: retrying(partial(_write_shard, shard, own_path, checkpoints.path(progress.step)))
+            lambda: retrying(partial(_write_shard, shard, local_path, checkpoints.path(progress.step)))
         )
     except UserError:
         if ranks.is_first:
@@ -136,9 +137,9 @@ def _refuse_restart(run: RunFolder, causes: str) -> None:
 def fall_back(run: RunFolder, step: int, damaged: dict[int, str]) -> None:
     for newer, damage in damaged.items():
         with writing(run.checkpoints.folder):
-            aside = retrying(partial(run.checkpoints.set_aside, newer))
+            new_path = retrying(partial(run.checkpoints.rename_damaged, newer))
         warn(
-            f"The checkpoint of step {newer} is damaged ({damage}), and was moved to {aside}. "
+            f"The checkpoint of step {newer} is damaged ({damage}), and was moved to {new_path}. "
             f"Falling back to step {step}."
         )
     if (saved := run.description()["saved_step"] or 0) > max([step, *damaged]):

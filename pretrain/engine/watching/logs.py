@@ -21,8 +21,8 @@ _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
 
 
 def _cut_after(path: Path, step: int) -> Path:
-    with replacing(path) as aside:
-        aside.write_text(log_text(path, step), encoding="utf-8")
+    with replacing(path) as tmp_path:
+        tmp_path.write_text(log_text(path, step), encoding="utf-8")
     return path
 
 

@@ -41,8 +41,8 @@ class Profiler:
             recorded.stop()
             if self._steps_done > self._steps.start:
                 self._folder.mkdir(exist_ok=True)
-                with replacing(path) as aside:
-                    recorded.export_chrome_trace(str(aside))
+                with replacing(path) as tmp_path:
+                    recorded.export_chrome_trace(str(tmp_path))
                 log(f"The profiler's trace is in {path}. Perfetto and chrome://tracing open it.")
         except (OSError, RuntimeError, UserError) as error:
             warn(f"The profiler's trace is lost ({first_line(error)}).")

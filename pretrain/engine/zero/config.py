@@ -93,11 +93,11 @@ class _Checker:
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise UserError(f"{self._name}: {key} {reason}.")
 
-    def agree(self, key: str, value: object, own_key: str) -> None:
-        own = getattr(self._config, own_key)
-        if value != own and not (isinstance(value, float) and isinstance(own, float) and math.isclose(value, own)):
+    def agree(self, key: str, value: object, setting: str) -> None:
+        ours = getattr(self._config, setting)
+        if value != ours and not (isinstance(value, float) and isinstance(ours, float) and math.isclose(value, ours)):
             self.refuse(
-                key, f"is {value}, but {self._config.spelling(own_key)} is {own}. Remove it, or make the two agree"
+                key, f"is {value}, but {self._config.spelling(setting)} is {ours}. Remove it, or make the two agree"
             )
 
     def optimizer(self, section: Json) -> None:
@@ -108,10 +108,10 @@ class _Checker:
             self.refuse("optimizer.params", "must be a JSON object")
         for key, value in section.get("params", {}).items():
             if key == "betas" and isinstance(value, list):
-                for own_key, beta in zip(("beta1", "beta2"), value, strict=False):
-                    self.agree("optimizer.params.betas", beta, own_key)
-            elif own := {"lr": "lr", "eps": "epsilon", "weight_decay": "weight_decay"}.get(key):
-                self.agree(f"optimizer.params.{key}", value, own)
+                for name, beta in zip(("beta1", "beta2"), value, strict=False):
+                    self.agree("optimizer.params.betas", beta, name)
+            elif setting := {"lr": "lr", "eps": "epsilon", "weight_decay": "weight_decay"}.get(key):
+                self.agree(f"optimizer.params.{key}", value, setting)
             elif key != "torch_adam" and (key, value) != ("adam_w_mode", True):
                 self.refuse(
                     f"optimizer.params.{key}", "has no counterpart in the recipe, which builds the optimizer. Remove it"

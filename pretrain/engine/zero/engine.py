@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from polyenc_core.errors import UserError
-from polyenc_core.storage import fingerprint
+from polyenc_core.fingerprints import fingerprint
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import Precision, TrainingConfig
 from pretrain.engine.divergence import Diverged

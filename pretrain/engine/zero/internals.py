@@ -90,8 +90,8 @@ def _reduce_into_partition(
 ) -> None:
     """Sum a bucket over the ranks. `output_bucket` has each piece's fp32 sum, or None where another rank owns it."""
     summed = zero.allreduce_bucket(pieces, dtype, **options).float().split([len(piece) for piece in pieces])
-    if own := [number for number, output in enumerate(output_bucket) if output is not None]:
-        torch._foreach_add_([output_bucket[number] for number in own], [summed[number] for number in own])
+    if local := [number for number, output in enumerate(output_bucket) if output is not None]:
+        torch._foreach_add_([output_bucket[number] for number in local], [summed[number] for number in local])
 
 
 def check_zero_section(section: dict[str, Any]) -> None:
@@ -152,12 +152,12 @@ def set_full(engine: Any, parameter: Tensor, value: Tensor, moment: str | None =
     elif stage == 3:
         # The setter for whole tensors fails on sizes that the number of ranks does not divide.
         size, rank = parameter.ds_tensor.ds_numel, torch.distributed.get_rank()  # type: ignore[attr-defined]
-        own = value.flatten()[rank * size : (rank + 1) * size]
-        own = nn.functional.pad(own, (0, size - len(own)))
+        local = value.flatten()[rank * size : (rank + 1) * size]
+        local = nn.functional.pad(local, (0, size - len(local)))
         if moment:
-            utils.safe_set_local_optimizer_state(parameter, own, moment)
+            utils.safe_set_local_optimizer_state(parameter, local, moment)
         else:
-            utils.safe_set_local_fp32_param(parameter, own)
+            utils.safe_set_local_fp32_param(parameter, local)
     elif moment:
         utils.safe_set_full_optimizer_state(parameter, value, moment)
     else:
