@@ -98,10 +98,10 @@ def parlai_entries(source: InputFile, tally: Tally) -> Iterator[Entry]:
 
 def _read(entries: Entries, source: InputFile, _: CorpusOptions, tally: Tally) -> Iterator[Record]:
     """Personas, passages and the opening turn are only context."""
-    for _episode, own in itertools.groupby(entries(source, tally), lambda entry: entry.episode):
+    for _episode, episode_entries in itertools.groupby(entries(source, tally), lambda entry: entry.episode):
         turns: list[tuple[str, bool]] = []
         has_begun = False
-        for entry in own:
+        for entry in episode_entries:
             tally.good_lines += 1
             turns += [(text, has_begun and len(entry.texts) == 1) for text in entry.texts]
             turns += [(label, has_begun or bool(entry.texts)) for label in entry.labels[:1]]

@@ -42,17 +42,16 @@ def _linked_column(table: Table, named: Named) -> tuple[str, float]:
     values: dict[str, list[str]] = {name: [] for name in names}
     with suppress(UserError):
         for _, row in itertools.islice(table.rows(Tally()), _SAMPLE_ROWS):
-            for name, own in values.items():
-                own.append(_link(name_text(row.get(name))[:100], name))
+            for name, column in values.items():
+                column.append(_link(name_text(row.get(name))[:100], name))
     parents = values.pop(link)
 
     def linked(name: str) -> float:
         ids = set(values[name]) - {""}
         if len(ids) < 0.9 * len(parents) or not ids:
             return 0
-        return sum(parent in ids and parent != own for own, parent in zip(values[name], parents, strict=True)) / len(
-            parents
-        )
+        links = zip(values[name], parents, strict=True)
+        return sum(parent in ids and parent != child for child, parent in links) / len(parents)
 
     return max(((name, linked(name)) for name in values), key=lambda found: found[1])
 

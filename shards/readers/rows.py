@@ -32,10 +32,10 @@ def _fitted(row: Row, columns: Columns, options: CorpusOptions) -> Columns:
         return columns
     if options.named_columns.keys() & _SHAPE_ROLES:
         return columns
-    own = find_roles([name for name, cell in row.items() if cell is not None], {}, *_SHAPE_ROLES, others=False)
+    row_roles = find_roles([name for name, cell in row.items() if cell is not None], {}, *_SHAPE_ROLES, others=False)
     for roles in (["turns"], ["context", "response"], ["text"]):
-        if all(role in own for role in roles):
-            used = {role: own[role] for role in roles}
+        if all(role in row_roles for role in roles):
+            used = {role: row_roles[role] for role in roles}
             columns.also_used |= used
             label = {"label": columns.used["label"]} if columns.is_right else {}
             return Columns(columns.header, used | label, is_right=columns.is_right)

@@ -11,7 +11,7 @@ from shards.text.tables import cell_text, name_text
 from shards.text.tally import BadRecord
 
 # Prompts and the traffic with tools are context, and no part of the talk.
-ASIDES = frozenset(
+CONTEXT_ROLES = frozenset(
     {"system", "developer", "tool", "function", "ipython", "observation"}
     | {"tool_call", "tool_response", "tool_result", "function_call", "function_response"}
 )
@@ -145,19 +145,19 @@ def turns_in(cell: object) -> list[Turn] | None:
 
 def may_respond(speaker: str, options: ReadOptions) -> bool:
     speaker = speaker.strip().casefold()
-    return speaker == options.reply_role.strip().casefold() if options.reply_role else speaker not in ASIDES
+    return speaker == options.reply_role.strip().casefold() if options.reply_role else speaker not in CONTEXT_ROLES
 
 
 def with_response_flags(turns: Sequence[Turn], options: ReadOptions) -> list[tuple[str, bool]]:
     """Each text, and whether it may be a response. The question that opens a chat answers no system prompt."""
-    flagged, follows_aside, is_opening = [], False, True
+    flagged, follows_prompt, is_opening = [], False, True
     for text, is_spoken, speaker in turns:
         responds = is_spoken and may_respond(speaker, options)
         if is_opening and text.strip():
-            if speaker in ASIDES and not responds:
-                follows_aside = True
+            if speaker in CONTEXT_ROLES and not responds:
+                follows_prompt = True
             else:
                 is_opening = False
-                responds = responds and (not follows_aside or speaker in ASSISTANTS)
+                responds = responds and (not follows_prompt or speaker in ASSISTANTS)
         flagged.append((text, responds))
     return flagged

@@ -1,4 +1,4 @@
-"""Accounting for a table's columns: each is used for a role, or is reported as unused."""
+"""Mapping a table's columns: each is used for a role, or is reported as unused."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -10,6 +10,7 @@ from polyenc_core.errors import UserError
 from shards.text.inputs import InputFile
 from shards.text.labels import (
     IsRight,
+    classify_label_column,
     is_binary_or_fraction,
     is_plain_value,
     judge,
@@ -17,7 +18,6 @@ from shards.text.labels import (
     looks_like_a_label,
     right_value,
     truth,
-    weigh,
 )
 from shards.text.lists import spelled_list
 from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NUMBERED_NEGATIVE, PATTERNS, columns_for
@@ -163,13 +163,13 @@ def _use_named_label(source: InputFile, table: Table, columns: Columns, name: st
         )
 
 
-def _may_judge(table: Table, name: str) -> bool:
+def _may_be_label(table: Table, name: str) -> bool:
     """Whether a column is worth a pass over the file. Most are not, as their first rows show."""
     return looks_like_a_label(name) or name.isdecimal() or len({_brief(row.get(name)) for row in table.head} - {""}) < 3
 
 
-def _weigh_unused(source: InputFile, table: Table, columns: Columns, context_of: ContextOf, asks: bool) -> None:
-    names = [name for name in columns.unused[:_MOST_COLUMNS] if _may_judge(table, name)]
+def _find_label(source: InputFile, table: Table, columns: Columns, context_of: ContextOf, asks: bool) -> None:
+    names = [name for name in columns.unused[:_MOST_COLUMNS] if _may_be_label(table, name)]
     if not names:
         return
     names.sort(key=lambda name: name not in COLUMN_NAMES["label"])
@@ -185,7 +185,7 @@ def _weigh_unused(source: InputFile, table: Table, columns: Columns, context_of:
     watched = [name for name in labels if not any(truth(_brief(row.get(name))) for row in table.head)]
     values, contexts = sample(table, names, watched, context_of)
     for name in names:
-        verdict, shown = weigh(name, values[name], contexts, table.header), _shown(values[name])
+        verdict, shown = classify_label_column(name, values[name], contexts, table.header), _shown(values[name])
         is_settled = columns.is_right is not None or "negatives" in columns.used or not asks
         is_mood = "text" in columns.used and _MOODS.intersection(values[name])
         if verdict == "use" and columns.is_right is None and not is_mood:
@@ -226,7 +226,7 @@ def account_for(
     if label := columns_for("label", table.header, named) if "label" in named else None:
         _use_named_label(source, table, columns, label[0])
     elif "label" not in named and context_of and columns.unused:
-        _weigh_unused(source, table, columns, context_of, asks)
+        _find_label(source, table, columns, context_of, asks)
     if table.is_flat:
         names = (name for role in ("context", "response", "label") for name in used.get(role, ()))
         columns.listed = {name for name in names if holds_lists(table, name)}

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from polyenc_core.errors import UserError, suggestion
-from polyenc_core.fingerprints import content_fingerprint as content_fingerprint
 from shards.formats import SHARDS, TOKENIZER
 from shards.text.encodings import UTF8, guess_encoding
 from shards.text.json_values import Member, json_items, outline, parse_json
@@ -221,12 +220,6 @@ class InputFile:
             if self.first_line == "{":
                 raise
             return None  # JSON Lines, whose first line is bad.
-
-    @property
-    def is_one_row(self) -> bool:
-        """Whether the one JSON object of this file is flat, like a row of JSON Lines."""
-        members = (self.json_members or {}).values()
-        return bool(self.head_objects) and not any("start_map" in (item.event, item.first_item) for item in members)
 
     @cached_property
     def head_objects(self) -> list[dict[str, Any]]:

@@ -92,7 +92,9 @@ def _has_many_lone_zeros(values: Sequence[str], contexts: Sequence[Hashable]) ->
     return zeros.isdisjoint(ones) and values.count("0") > max(1, len(values) / 5)
 
 
-def weigh(name: str, cells: Sequence[str], contexts: Sequence[Hashable], header: Sequence[str]) -> Verdict:
+def classify_label_column(
+    name: str, cells: Sequence[str], contexts: Sequence[Hashable], header: Sequence[str]
+) -> Verdict:
     """What to do with a column that has no role yet, given its `label_text`s and each row's context."""
     values = [value for value in cells if value]
     distinct = set(values)

@@ -17,25 +17,9 @@ from polyenc_core.errors import UserError, first_line
 from shards.text.encodings import UTF8, announce_guess, guess_encoding
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
-
-__all__ = [
-    "HEAD_BYTES",
-    "MARK_UNDECODABLE",
-    "MAX_RECORD_SIZE",
-    "Bounded",
-    "detect_encoding",
-    "is_compressed",
-    "lines_in",
-    "open_bytes",
-    "read_head",
-    "read_lines",
-    "too_large",
-    "undecodable",
-    "zstd",
-]
+    from backports import zstd as zstd
 
 MAX_RECORD_SIZE = 32 * 2**20
 HEAD_BYTES = 2**18
