@@ -14,6 +14,7 @@ _SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "bpe.codes", "*.model"]
 _WEIGHTS = [
     "model*.safetensors", "[0-9]*_*/model.safetensors", "context/model*.safetensors", "candidate/model*.safetensors",
     "head.safetensors", "context.onnx*", "candidate.onnx*",
+    "model_head.pkl",  # SetFit's. It is never opened, but must be named as unused.
 ]  # fmt: skip
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 # What transformers and sentence-transformers ask for by name.
@@ -21,7 +22,7 @@ _USUAL_FILES = [
     *_DESCRIPTIONS, "model.safetensors", "model.safetensors.index.json", "adapter_config.json", "tokenizer.json",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt",
     "bpe.codes", "tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model",
-    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "config_setfit.json",
+    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "model_head.pkl",
 ]  # fmt: skip
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json
+from polyenc_core.storage import Json, write_json
 from polyenc_core.urls import redact
 from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, new_model_config
 from pretrain.config import RULES, SIZES, Facts, PretrainConfig, open_sets
@@ -21,7 +21,7 @@ from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.encoders import pretraining_for
-from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
+from pretrain.model.model_files import TEXT_LENGTH_FILE, model_fingerprint, read_model_config, usable_positions
 from pretrain.objectives import in_every_pass, splits_pairs
 from pretrain.probe import Probe
 from shards.locating import locate_model
@@ -197,6 +197,10 @@ class PretrainJob(Job):
         if not run.model_config.exists():
             with run.recording(run.model_config):
                 write_model_config(run.model_config, self.config, sets)
+        # A branch has its parent's config, and may have become contrastive only now.
+        if splits_pairs(self.config.objectives) and not (length := run.model_config / TEXT_LENGTH_FILE).exists():
+            with run.recording(length):
+                write_json(length, {"max_seq_length": max(shard_set.max_tokens for shard_set in sets)})
 
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from pretrain.task import PretrainTask

@@ -8,15 +8,14 @@ import transformers
 from torch import nn
 
 from polyenc_core.console import warn
-from polyenc_core.storage import Json, new_folder, write_json
+from polyenc_core.storage import Json, new_folder
 from pretrain.architecture import new_model_config
 from pretrain.config import PretrainConfig
 from pretrain.model.encoder import set_dropout
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.loading import load_encoder
-from pretrain.model.model_files import TEXT_LENGTH_FILE, describe_weights, unread_weight_files, usable_positions
+from pretrain.model.model_files import describe_weights, unread_weight_files, usable_positions
 from pretrain.model.start_files import keep_start_files
-from pretrain.objectives import splits_pairs
 from shards.locating import locate_model
 from shards.shard_set import ShardSet
 
@@ -49,10 +48,6 @@ def write_model_config(folder: Path, config: PretrainConfig, sets: list[ShardSet
         sets[0].tokenizer.save(tmp_folder, usable_positions(values), with_segments="type_vocab_size" in values)
         if config.init:
             keep_start_files(locate_model(config.init), tmp_folder)
-        if splits_pairs(config.objectives):
-            write_json(
-                tmp_folder / TEXT_LENGTH_FILE, {"max_seq_length": max(shard_set.max_tokens for shard_set in sets)}
-            )
 
 
 def starting_model(

@@ -117,8 +117,8 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int index) {
 static struct { char *start; size_t size; int is_host; } blocks[1 << 16];
 static int block_count;
 static size_t used;
-/* What reading from the device gives: for a single bool, and for each byte of anything else. */
-int null_gpu_bool = 1, null_gpu_byte = 0;
+/* What reading from the device gives: for a single bool, and whether anything else is noise or zeros. */
+int null_gpu_bool = 1, null_gpu_noise = 0;
 
 static void *allocate(size_t size, int is_host) {
   int number = __sync_fetch_and_add(&block_count, 1), access = is_host ? PROT_READ | PROT_WRITE : PROT_NONE;
@@ -157,7 +157,11 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const 
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t _) {
   USE note("copy %zu", size);
-  if (kind == cudaMemcpyDeviceToHost) memset(to, size == 1 ? null_gpu_bool : null_gpu_byte, size);
+  if (kind != cudaMemcpyDeviceToHost) return 0;
+  memset(to, size == 1 && null_gpu_bool, size);
+  /* As floats they are about 0.01, and as integers huge. */
+  for (uint32_t word = 0; null_gpu_noise && word < size / 4; word++)
+    ((uint32_t *)to)[word] = 0x3C000000 | word * word * 2654435761u >> 9;
   return 0;
 }
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {

@@ -68,6 +68,11 @@ def test_milestones_stay_when_a_later_start_does_not_name_them(parent, tmp_path,
     assert steps_saved(run) == [3, 6, 9]
 
 
+def test_a_branch_that_becomes_contrastive_records_its_texts_length(parent, tmp_path):
+    polyenc(*branch(parent, tmp_path, "--set", "objectives=contrastive", "--steps", 4))
+    assert json.loads((tmp_path / "model/sentence_bert_config.json").read_text()) == {"max_seq_length": 48}
+
+
 def test_changed_settings_take_effect_and_inspect_shows_them(parent, tmp_path, other_shards, small_shards):
     child, grandchild = tmp_path / "child", tmp_path / "grandchild"
     changes = ["--lr", 1e-3, "--seed", 5, "--dropout", 0, "--global-batch-tokens", 600, "--set", "schedule=linear"]
