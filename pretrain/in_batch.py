@@ -61,25 +61,25 @@ def symmetric_loss(row: InBatch, texts: PairBatch, pairs_by_rank: Sequence[int],
     negatives, since both would be right.
     """
     first, pairs, all_pairs = sum(pairs_by_rank[: ranks.rank]), pairs_by_rank[ranks.rank], sum(pairs_by_rank)
-    own_hashes = to_device(_text_hashes(texts).reshape(2, pairs).T, ranks.device)  # [pairs, input and label]
-    all_hashes = joined_over_ranks(own_hashes, first, all_pairs, ranks)
+    local_hashes = to_device(_text_hashes(texts).reshape(2, pairs).T, ranks.device)  # [pairs, input and label]
+    all_hashes = joined_over_ranks(local_hashes, first, all_pairs, ranks)
     indices = torch.arange(all_pairs, device=ranks.device)
     targets = indices[first : first + pairs]
 
     def excluded(rows: slice) -> Tensor:
-        return (own_hashes[rows, None] == all_hashes).any(-1) & (targets[rows, None] != indices)
+        return (local_hashes[rows, None] == all_hashes).any(-1) & (targets[rows, None] != indices)
 
-    def scores(own: Encoded, others: Tensor) -> Tensor:
-        return torch.as_tensor(row.scores(own[0], others))
+    def scores(side: Encoded, others: Tensor) -> Tensor:
+        return torch.as_tensor(row.scores(side[0], others))
 
     one_way = in_batch_loss(ranks, scores, 2 * all_pairs, first, all_pairs, targets, excluded)
 
     def differentiate(sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:
         ((vectors,),) = sides
         inputs, labels = vectors[:pairs], vectors[pairs:]
-        (by_inputs, by_labels), forward = one_way([[inputs], [labels]])
-        (more_by_labels, more_by_inputs), backward = one_way([[labels], [inputs]])
-        gradient = torch.cat([by_inputs + more_by_inputs, by_labels + more_by_labels])
+        (input_grad, label_grad), forward = one_way([[inputs], [labels]])
+        (label_grad_back, input_grad_back), backward = one_way([[labels], [inputs]])
+        gradient = torch.cat([input_grad + input_grad_back, label_grad + label_grad_back])
         return [gradient], Sums((forward.loss + backward.loss) / 2, forward.hits)
 
     return differentiate

@@ -26,6 +26,8 @@ from shards.stream.batches import NOT_MASKED, Cursor, PairBatch, PairStream
 from shards.stream.masking import Masking
 
 _SHOWN_PAIRS = 4
+# A rank's sums over a step, by objective and measure, such as ("mlm", "loss").
+Totals = dict[tuple[str, str], Tensor]
 
 
 def _filler(lengths: list[int], mask_share: float = 0.0) -> PairBatch:
@@ -44,11 +46,6 @@ def _count(name: str, batch: PairBatch) -> int:
 
 def _named(sums: Sums) -> dict[str, Tensor]:
     return {"loss": sums.loss, "accuracy": sums.hits}
-
-
-def _sums(logits: dict[str, Tensor], inputs: PretrainingInputs) -> dict[str, dict[str, Tensor]]:
-    """By objective and then by measure, such as ["mlm"]["loss"]."""
-    return {name: OBJECTIVES[name].sums(logits[name], labels) for name, labels in inputs.labels.items()}
 
 
 class PretrainTask(Task):
@@ -103,46 +100,58 @@ class PretrainTask(Task):
         return [self._passes(batch, micro_batch_tokens), *targets]
 
     def accumulate(self, engine: Engine, batch: PairBatch, counts: NDArray[np.float64]) -> StepWork:
-        device, trained = self._ranks.device, self._cycle[(engine.step_number - 1) % len(self._cycle)]
-        passes = max(1, int(counts[:, 0].max()))
+        """The step's loss adds up each trained objective's summed loss, divided by its count in the global batch."""
+        trained, passes = self._cycle[(engine.step_number - 1) % len(self._cycle)], max(1, int(counts[:, 0].max()))
         count_by_rank = dict(zip(self._objectives, counts[:, 1:].T.astype(int).tolist(), strict=True))
-        global_count = {name: max(1, sum(by_rank)) for name, by_rank in count_by_rank.items()}
-        logged = [(name, measure) for name in trained if OBJECTIVES[name].head for measure in OBJECTIVES[name].measures]
-        totals = torch.zeros(len(logged), device=device)
+        global_count = {name: max(1, sum(count_by_rank[name])) for name in trained}
+        totals: Totals = {}
+        forward = partial(self._losses, engine, global_count, totals)
 
-        def forward(texts: PairBatch) -> tuple[list[Encoded], list[Tensor]]:
-            """A micro-batch's vectors, and its part of each head's loss."""
-            is_filler, will_be_replayed = not len(texts.lengths), not torch.is_grad_enabled()
-            if will_be_replayed:  # Only its vectors are needed, so it is spared the vocabulary's logits.
-                texts = replace(texts, targets=np.full_like(texts.targets, NOT_MASKED))
-            inputs = PretrainingInputs.of(_filler([2]) if is_filler else texts, self._objectives, device)
-            outputs, losses = engine.forward(inputs), []
-            sums = _sums(outputs, inputs)
-            for name in sums:
-                if name in trained and not is_filler:
-                    losses.append(sums[name]["loss"] / global_count[name])
-                else:  # ZeRO waits for a gradient of every head, from every rank.
-                    losses.append(0 * sums[name]["loss"])
-            if logged and not is_filler and not will_be_replayed:
-                totals.add_(torch.stack([sums[name][measure] for name, measure in logged]).detach())
-            return [[outputs[name]] for name in inputs.in_batch], losses
-
-        total: dict[tuple[str, str], Tensor] = {}
         if in_batch := {name: row for name in trained if (row := OBJECTIVES[name].in_batch)}:
+            # The contrastive loss needs the vectors of all micro-batches. The heads' losses join its backward passes.
             ((name, row),) = in_batch.items()
-            differentiate = symmetric_loss(row, batch, count_by_rank[name], self._ranks)
-            side = Side(batch.lengths, batch.select, is_padded=self.shape.is_padded)
-            sums = cached_backward(engine, [side], passes, differentiate, forward=forward)
-            total = {(name, measure): value for measure, value in _named(sums).items()}
+            contrastive_loss = symmetric_loss(row, batch, count_by_rank[name], self._ranks)
+            side, encode = (
+                Side(batch.lengths, batch.select, is_padded=self.shape.is_padded),
+                partial(self._vectors, engine),
+            )
+            sums = cached_backward(engine, [side], passes, contrastive_loss, encode=encode, forward=forward)
+            totals |= {(name, measure): value for measure, value in _named(sums).items()}
         else:
             for number, chunk in enumerate(split_by_length(batch.lengths, passes, self.shape.is_padded)):
                 engine.seed_dropout(number)
-                engine.backward(reduce(torch.add, forward(batch.select(chunk))[1]), last=number == passes - 1)
-        total |= zip(logged, totals, strict=True)
-        own_count = {name: by_rank[self._ranks.rank] for name, by_rank in count_by_rank.items()}
-        loss = reduce(torch.add, (total[name, "loss"] / global_count[name] for name in trained))
-        measures: dict[str, Measure] = {f"{name}_{key}": (total[name, key], own_count[name]) for name, key in total}
-        return StepWork(loss, measures, len(batch.tokens), self._flops(batch, own_count))
+                _, losses = forward(batch.select(chunk))
+                engine.backward(reduce(torch.add, losses), last=number == passes - 1)
+
+        local_count = {name: by_rank[self._ranks.rank] for name, by_rank in count_by_rank.items()}
+        loss = reduce(torch.add, (totals[name, "loss"] / global_count[name] for name in trained))
+        measures: dict[str, Measure] = {f"{name}_{key}": (totals[name, key], local_count[name]) for name, key in totals}
+        return StepWork(loss, measures, len(batch.tokens), self._flops(batch, local_count))
+
+    def _inputs(self, texts: PairBatch) -> PretrainingInputs:
+        """A rank without texts runs a filler, since ZeRO needs the same passes on every rank."""
+        return PretrainingInputs.of(texts if len(texts.lengths) else _filler([2]), self._objectives, self._ranks.device)
+
+    def _losses(
+        self, engine: Engine, global_count: dict[str, int], totals: Totals, texts: PairBatch
+    ) -> tuple[list[Encoded], list[Tensor]]:
+        """A micro-batch's vectors, and its part of each head's loss, such as MLM. Its sums are added to `totals`."""
+        inputs, losses = self._inputs(texts), []
+        outputs = engine.forward(inputs)
+        for name, labels in inputs.labels.items():
+            sums = OBJECTIVES[name].sums(outputs[name], labels)
+            # ZeRO waits for a gradient of every head from every rank, so one that is not trained gets zeros.
+            is_trained = name in global_count and len(texts.lengths) > 0
+            losses.append(sums["loss"] / global_count[name] if is_trained else 0 * sums["loss"])
+            for measure in OBJECTIVES[name].measures if name in global_count else ():
+                totals[name, measure] = totals.get((name, measure), 0) + is_trained * sums[measure].detach().float()
+        return [[outputs[name]] for name in inputs.in_batch], losses
+
+    def _vectors(self, engine: Engine, texts: PairBatch) -> list[Encoded]:
+        """Without targets, which spares the vocabulary's logits."""
+        inputs = self._inputs(replace(texts, targets=np.full_like(texts.targets, NOT_MASKED)))
+        outputs = engine.forward(inputs)
+        return [[outputs[name]] for name in inputs.in_batch]
 
     def _flops(self, batch: PairBatch, counts: dict[str, int]) -> float:
         targets = {name: count for name, count in counts.items() if OBJECTIVES[name].head}
@@ -152,10 +161,9 @@ class PretrainTask(Task):
 
     def _held_out_sums(self, module: nn.Module, name: str, batch: PairBatch, micro_batch_tokens: int) -> list[float]:
         """This rank's sum for each of an objective's measures."""
-        row, device, own = OBJECTIVES[name], self._ranks.device, np.zeros(len(OBJECTIVES[name].measures))
+        row, device, totals = OBJECTIVES[name], self._ranks.device, np.zeros(len(OBJECTIVES[name].measures))
         chunks = split_by_length(batch.lengths, max(1, self._passes(batch, micro_batch_tokens)), self.shape.is_padded)
-        micro_batches = (batch.select(chunk) if len(chunk) else _filler([2]) for chunk in chunks)
-        all_inputs = (PretrainingInputs.of(texts, self._objectives, device) for texts in micro_batches)
+        all_inputs = (self._inputs(batch.select(chunk)) for chunk in chunks)
         if row.in_batch:  # All held-out pairs are each other's negatives, whichever rank has them.
             vectors = in_order([[module(inputs)[name]] for inputs in all_inputs], chunks, device)
             differentiate = symmetric_loss(row.in_batch, batch, self._ranks.gather(_count(name, batch)), self._ranks)
@@ -165,8 +173,8 @@ class PretrainTask(Task):
         for chunk, inputs in zip(chunks, all_inputs, strict=True):
             if len(chunk):
                 sums = row.sums(module(inputs)[name], inputs.labels[name])
-                own += [float(sums[measure]) for measure in row.measures]
-        return list(own)
+                totals += [float(sums[measure]) for measure in row.measures]
+        return list(totals)
 
     def validate(self, module: nn.Module, micro_batch_tokens: int) -> Validation:
         held_out = self._on_held_out(module, micro_batch_tokens) if self._has_held_out else Validation({})
@@ -178,19 +186,18 @@ class PretrainTask(Task):
         metrics, texts = {"loss": 0.0}, dict[str, str]()
         for name in trained_by(self._config.objectives):
             row, batch = OBJECTIVES[name], self._corrupted(self._held_out.first_step_without_repeats, [name])
-            own = [_count(name, batch), *self._held_out_sums(module, name, batch, micro_batch_tokens)]
-            count, *totals = self._ranks.gather_numbers(own).sum(0).tolist()
+            local_sums = [_count(name, batch), *self._held_out_sums(module, name, batch, micro_batch_tokens)]
+            count, *totals = self._ranks.gather_numbers(local_sums).sum(0).tolist()
             metrics |= {f"{name}_{key}": total / max(count, 1) for key, total in zip(row.measures, totals, strict=True)}
             metrics["loss"] += metrics[f"{name}_loss"]
             if row.show and self._ranks.is_first and len(batch.lengths):
                 few = batch.select(np.arange(len(batch.lengths))[:_SHOWN_PAIRS])
-                logits = module(PretrainingInputs.of(few, self._objectives, self._ranks.device))[name]
+                logits = module(self._inputs(few))[name]
                 texts |= row.show(few, logits, self._tokenizer)
         return Validation(metrics, texts)
 
     def probe_loss(self, module: nn.Module, lengths: list[int]) -> Tensor:
-        batch = _filler(lengths, self._config.mask_share)
-        inputs = PretrainingInputs.of(batch, self._objectives, self._ranks.device)
+        inputs = self._inputs(_filler(lengths, self._config.mask_share))
         outputs = module(inputs)
-        losses = [sums["loss"] for sums in _sums(outputs, inputs).values()]
+        losses = [OBJECTIVES[name].sums(outputs[name], labels)["loss"] for name, labels in inputs.labels.items()]
         return reduce(torch.add, [*losses, *(outputs[name].sum() for name in inputs.in_batch)])

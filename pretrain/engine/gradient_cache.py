@@ -51,7 +51,6 @@ class Sums(NamedTuple):
 # From each side's outputs: the loss's gradient by each side's first tensor.
 Differentiate = Callable[[list[Encoded]], tuple[Sequence[Tensor], Sums]]
 # One forward pass, from each side's argument: each side's outputs, and losses that need no other chunk, such as MLM.
-# It may skip those losses while gradients are off, since the chunk is replayed.
 Forward = Callable[..., tuple[Sequence[Encoded], list[Tensor]]]
 
 
@@ -65,36 +64,41 @@ def cross_entropy(scores: Tensor, targets: Tensor) -> Sums:
 def in_order(outputs: Sequence[Encoded], chunks: list[Ints], device: torch.device) -> Encoded:
     """A side's chunks put together again, without the fillers."""
     order = to_device(np.concatenate(chunks).argsort(), device)
-    real = ([tensor.detach()[: len(rows)] for tensor in own] for own, rows in zip(outputs, chunks, strict=True))
+    real = ([tensor.detach()[: len(rows)] for tensor in encoded] for encoded, rows in zip(outputs, chunks, strict=True))
     return [torch.cat(parts)[order] for parts in zip(*real, strict=True)]
 
 
 def cached_backward(
     engine: Engine, sides: Sequence[Side], passes: int, differentiate: Differentiate,
-    first_pass: int = 0, ends_step: bool = True, forward: Forward | None = None,
+    first_pass: int = 0, ends_step: bool = True,
+    encode: Callable[..., Sequence[Encoded]] | None = None, forward: Forward | None = None,
 ) -> Sums:  # fmt: skip
-    """Add a loss's gradient to the engine's. Every rank must give the same number of `passes`."""
-    device, chunks = engine.ranks.device, [split_by_length(side.lengths, passes, side.is_padded) for side in sides]
-    rows = [list(map(side.output_rows, own)) for side, own in zip(sides, chunks, strict=True)]
+    """Add a loss's gradient to the engine's. Every rank must give the same number of `passes`.
 
-    def run(chunk: int) -> tuple[Sequence[Encoded], list[Tensor]]:
+    `encode` is a pass without a graph, and `forward` one with it. By default both are the module's own.
+    """
+    device, chunks = engine.ranks.device, [split_by_length(side.lengths, passes, side.is_padded) for side in sides]
+    rows = [list(map(side.output_rows, side_chunks)) for side, side_chunks in zip(sides, chunks, strict=True)]
+    forward = forward or (lambda *arguments: (engine.forward(*arguments), []))
+
+    def inputs(chunk: int) -> list[Any]:
         engine.seed_dropout(first_pass + chunk)
-        arguments = [side.inputs(own[chunk]) for side, own in zip(sides, chunks, strict=True)]
-        return forward(*arguments) if forward else (engine.forward(*arguments), [])
+        return [side.inputs(side_chunks[chunk]) for side, side_chunks in zip(sides, chunks, strict=True)]
 
     with torch.no_grad():
-        results = [run(chunk) for chunk in range(passes - 1)]
-    results.append(run(passes - 1))  # The last keeps its graph, and so runs only once.
-    by_side = zip(*(outputs for outputs, _ in results), strict=True)
-    gradients, sums = differentiate([in_order(side, own, device) for side, own in zip(by_side, rows, strict=True)])
+        cached = [(encode or engine.forward)(*inputs(chunk)) for chunk in range(passes - 1)]
+    outputs, losses = forward(*inputs(passes - 1))  # The last keeps its graph, and so runs only once.
+    by_side = zip(zip(*cached, outputs, strict=True), rows, strict=True)
+    gradients, sums = differentiate([in_order(side, side_rows, device) for side, side_rows in by_side])
     for chunk in reversed(range(passes)):
-        outputs, own_losses = results.pop() if chunk == passes - 1 else run(chunk)
+        if chunk < passes - 1:
+            outputs, losses = forward(*inputs(chunk))
         # By the weights, these products have the gradient of this chunk's part of the loss.
         first, *others = (
-            (encoded[0][: len(own[chunk])] * gradient[to_device(own[chunk], device)]).sum()
-            for encoded, own, gradient in zip(outputs, rows, gradients, strict=True)
+            (encoded[0][: len(side_rows[chunk])] * gradient[to_device(side_rows[chunk], device)]).sum()
+            for encoded, side_rows, gradient in zip(outputs, rows, gradients, strict=True)
         )
-        engine.backward(sum([*others, *own_losses], first), last=ends_step and chunk == 0)
+        engine.backward(sum([*others, *losses], first), last=ends_step and chunk == 0)
     return sums
 
 
@@ -104,10 +108,10 @@ def _summed_over_ranks(tensor: Tensor, ranks: Ranks) -> Tensor:
     return tensor
 
 
-def joined_over_ranks(own: Tensor, first: int, total: int, ranks: Ranks) -> Tensor:
+def joined_over_ranks(local: Tensor, first: int, total: int, ranks: Ranks) -> Tensor:
     """All ranks' `total` rows, of which this rank's start at `first`. Their numbers may differ, so it is a sum."""
-    everyone = own.new_zeros(total, *own.shape[1:])
-    everyone[first : first + len(own)] = own
+    everyone = local.new_zeros(total, *local.shape[1:])
+    everyone[first : first + len(local)] = local
     return _summed_over_ranks(everyone, ranks)
 
 
@@ -125,18 +129,18 @@ def in_batch_loss(
 
     def differentiate(sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:
         (contexts, *extras), (candidates,) = sides
-        own = slice(first_candidate, first_candidate + len(candidates))
+        local = slice(first_candidate, first_candidate + len(candidates))
         everyone = joined_over_ranks(candidates, first_candidate, all_candidates, ranks).requires_grad_()
-        by_contexts, by_candidates = torch.zeros_like(contexts), torch.zeros_like(everyone)
+        context_grad, candidate_grad = torch.zeros_like(contexts), torch.zeros_like(everyone)
         sums = Sums(*contexts.new_zeros(2))
         size = max(1, _LOSS_FLOATS // max(1, contexts.shape[1:-1].numel() * everyone.shape[:-1].numel()))
         for rows in (slice(start, start + size) for start in range(0, len(contexts), size)):
             block = contexts[rows].requires_grad_()
             scores = score([block, *(extra[rows] for extra in extras)], everyone)
             part = cross_entropy(scores.masked_fill(excluded(rows), -torch.inf), targets[rows])
-            by_contexts[rows], by_everyone = torch.autograd.grad(part.loss / batch_size, (block, everyone))
-            by_candidates += by_everyone
+            context_grad[rows], block_grad = torch.autograd.grad(part.loss / batch_size, (block, everyone))
+            candidate_grad += block_grad
             sums = sums.plus(part)
-        return (by_contexts, _summed_over_ranks(by_candidates, ranks)[own]), sums
+        return (context_grad, _summed_over_ranks(candidate_grad, ranks)[local]), sums
 
     return differentiate
