@@ -15,7 +15,7 @@ from tests.corpora import TOPICS, sentence, topic_pairs, write_conversations, wr
 from tests.processes import polyenc
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
