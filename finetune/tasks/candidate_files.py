@@ -1,4 +1,4 @@
-"""The candidates in one file: text lines, rows with a text and perhaps an id, or any task file."""
+"""The candidates in one file: text lines, a Markdown page, rows with a text and perhaps an id, or any task file."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,8 @@ from finetune.tasks.examples import TaskOptions
 from finetune.tasks.pairs import examples_with_rows
 from polyenc_core.errors import UserError
 from shards.readers.exchanges import texts_in
+from shards.readers.markdown import blocks_of, read_page
+from shards.readers.prose_evidence import is_log_mail_or_page
 from shards.readers.shapes import choose_columns, shape_of
 from shards.text.columns import Columns, account_for, advice, choose_one, holds_lists, rows_with_columns
 from shards.text.inputs import InputFile
@@ -18,8 +20,9 @@ from shards.text.lists import as_list
 from shards.text.missing import missing_columns
 from shards.text.options import valid_unicode
 from shards.text.roles import COLUMN_NAMES, Named, columns_for, find_roles, has_named_columns
+from shards.text.splits import is_markdown
 from shards.text.tables import Row, Table, cell_text, open_table
-from shards.text.tally import BadRecord, Tally
+from shards.text.tally import Account, BadRecord, Tally
 
 _AS_LINES = " To take each whole line as a candidate, add --format lines."
 _WRONG = "a wrong answer"
@@ -51,15 +54,15 @@ def _text_columns(named: Named, header: list[str], others: bool = True) -> tuple
 
 
 def _columns(source: InputFile, table: Table) -> Columns:
-    named, warnings = source.options.named_columns, list[str]()
+    named = source.options.named_columns
     role, fitting = _text_columns(named, table.header)
-    chosen = choose_one(source, table, role, fitting, warnings) if "candidate" not in fitting[0] else fitting[:1]
+    chosen = choose_one(source, table, role, fitting) if "candidate" not in fitting[0] else fitting[:1]
     used = {role: chosen, **find_roles(table.header, named, "id", others=False)}
     if chosen != ["candidates"]:
         used |= find_roles(table.header, named, "candidates")
     # A label says whether an answer is right. Beside a document it is a topic.
     is_answer = role == "response" or chosen[0] in COLUMN_NAMES["response"]
-    columns = account_for(source, table, used, (lambda row: str(row.get(chosen[0]))) if is_answer else None, warnings)
+    columns = account_for(source, table, used, (lambda row: str(row.get(chosen[0]))) if is_answer else None)
     columns.listed.update(name for name in chosen if holds_lists(table, name))
     return columns
 
@@ -146,9 +149,23 @@ def _from_lines(source: InputFile, tally: Tally) -> Iterator[Found]:
         yield Found(line, name.strip(), text) if has_ids and tab else Found(line, None, content.replace("\t", " "))
 
 
+def _from_markdown(source: InputFile, tally: Tally) -> Iterator[Found]:
+    """A page is one candidate. Its title and its file's path can be named as fields."""
+    blocks = blocks_of(read_page(source, tally))
+    row = {"title": blocks[0].text if blocks and blocks[0].kind == "heading" else "", "path": str(source.path)}
+    tally.accounts[source.path] = Account(["title", "text", "path"], {"text": ["title", "text"]})
+    if blocks:
+        yield Found(1, None, "\n".join(block.text for block in blocks), row=row)
+    else:
+        tally.skip("a page without text")
+
+
 def found_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Found]:
     if options.format == "lines":
         yield from _from_lines(source, tally)
+        return
+    if options.format == "markdown" or (not options.format and is_markdown(source.path.name)):
+        yield from _from_markdown(source, tally)
         return
     named = options.named_columns
     task = None if "text" in named and not options.reply_role else detect_task_format(source)
@@ -176,5 +193,10 @@ def found_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[
         yield from _from_table(source, table, tally)
     elif is_table or (task is None and has_columns(source)):
         raise missing_columns(source, "a candidate's text", "text", otherwise=_AS_LINES * (source.container == "text"))
+    elif not _has_ids(source) and is_log_mail_or_page(source.head_lines):
+        raise UserError(
+            f"{source.path} is not a known format: it is a log, mail or markup. "
+            f'Convert it to JSON Lines, with {{"text": "..."}} for each candidate.{_AS_LINES}'
+        )
     else:
         yield from _from_lines(source, tally)

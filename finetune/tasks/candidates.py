@@ -1,6 +1,5 @@
 """Candidates by their ids, with their named columns and, in FAQ data, their questions."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from finetune.tasks.examples import RowOptions, TaskOptions, TaskTally, are_ques
 from polyenc_core.console import log
 from polyenc_core.errors import UserError, suggestion
 from shards.text.inputs import InputFile, expand_inputs
-from shards.text.options import valid_unicode
+from shards.text.options import composed, valid_unicode
 from shards.text.redaction import redacted_ids
 from shards.text.roles import column_numbers, has_named_columns
 from shards.text.splits import DOCUMENTS
@@ -27,7 +26,7 @@ def _stored(text: str, options: RowOptions) -> str:
     """Line breaks stay, since the text is shown to people."""
     if options.redact:
         return options.clean(text)
-    return unicodedata.normalize("NFC", valid_unicode(text).replace("\r\n", "\n").strip())
+    return composed(valid_unicode(text).replace("\r\n", "\n").strip())
 
 
 def _field(cell: object, options: RowOptions) -> str:

@@ -12,7 +12,7 @@ import orjson
 from finetune.tasks import TASK_READERS, check_answered, detect_task_format, examples_in
 from finetune.tasks.example_set import digest
 from finetune.tasks.examples import TaskOptions, TaskTally
-from polyenc_core.console import log, warn
+from polyenc_core.console import log
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from shards.config import CorpusOptions
@@ -135,8 +135,6 @@ def describe_input(path: Path, given: Json) -> Json:
         refused["shard"] = "No pair can be made: a document needs two sentences, and a conversation two turns."
     tally = tallies[command]
     accounts = list(tally.accounts.values())
-    for warning in dict.fromkeys(warning for account in accounts for warning in account.warnings):
-        warn(f"{path}: {warning}")
     return {
         "type": "corpus" if command == "shard" else "task",
         **{key: value for key, value in views[command].items() if key in ("format", "unit")},

@@ -23,6 +23,7 @@ _OPENINGS = {
     "begin with markup": re.compile(r"[<>{#|=\\@%/;]|\.\. \w|\[\[|:\w+:"),
     "begin with a speaker or a key": re.compile(r"""\W{0,4}[\w.-]+(?:"? ?|(?: [\w.-]+){1,2}):(\s|$)|\[[^]]{1,30}\] """),
 }
+_LOG_LINE = re.compile(r".{0,20}?\d:\d\d(:\d\d|\] |.{0,6} - [^:]{1,40}: | <)|<[\w|^-]+> ")
 _SYNTAX = re.compile(r"[>{}=|\\]|\w@\w|\]\(|\[\[|\+\+|__")
 # Thai and Lao end a sentence with a space.
 _SENTENCE_END = re.compile(r"[^\s\d] ?[.!?](?![A-Za-z\d])|[。！？…｡．।॥۔؟։።။។།]|[\u0e01-\u0edf]( |$)")
@@ -37,14 +38,21 @@ def _oddity(line: str) -> str:
     return "are mostly code or numbers" if is_code else ""
 
 
-def is_mail(lines: Sequence[str]) -> bool:
+def _is_mail(lines: Sequence[str]) -> bool:
     headers = HeaderParser().parsestr("\n".join(lines[:_LINES]).lstrip())
     return "from" in headers and any(name in headers for name in ("to", "subject", "date", "message-id"))
 
 
+def is_log_mail_or_page(lines: Sequence[str]) -> bool:
+    """The surest signs, for lines that need not be sentences."""
+    filled = [line.strip() for line in lines if line.strip()][:_LINES]
+    is_log = sum(bool(_LOG_LINE.match(line)) for line in filled) >= max(2, 0.6 * len(filled))
+    return is_log or _is_mail(lines) or any(re.match(r"(?i)<(!doctype|\?xml|html)", line) for line in filled[:1])
+
+
 def doubt_about(lines: Sequence[str]) -> str:
     """Why these first lines are no prose, or nothing. Prose has sentences, and nearly every line of it has words."""
-    if is_mail(lines):
+    if _is_mail(lines):
         return "it begins with the headers of a mail"
     # A row of stars or dashes says nothing either way.
     numbered = [(number, line.strip()[:_LINE_CHARACTERS]) for number, line in enumerate(lines, 1)]

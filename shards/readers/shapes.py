@@ -173,7 +173,7 @@ def shape_of(table: Table, named: Named, for_task: bool) -> Shape | None:
     return "pair" if for_task and _intent_columns(table, named) else "text"
 
 
-def _context_columns(source: InputFile, table: Table, response: str, warnings: list[str]) -> list[str]:
+def _context_columns(source: InputFile, table: Table, response: str) -> list[str]:
     named = source.options.named_columns
     fitting = _fitting("context", table, named)
     if "context" in named:
@@ -183,13 +183,13 @@ def _context_columns(source: InputFile, table: Table, response: str, warnings: l
     history = [name for name in _HISTORY_NAMES if name in table.header and holds_lists(table, name)][:1]
     others = [name for name in fitting if name != "instruction" and name in COLUMN_NAMES["context"]]
     if "instruction" not in fitting or not others:
-        return history + choose_one(source, table, "context", fitting, warnings)
+        return history + choose_one(source, table, "context", fitting)
     values, _ = sample(table, ["instruction", others[0]], watched=["instruction"])
     if len(set(values["instruction"])) == 1 < len(values["instruction"]) and all(values[others[0]]):
-        return history + choose_one(source, table, "context", others, warnings)
+        return history + choose_one(source, table, "context", others)
     # A long context loses its beginning, so Dolly's passage goes before the instruction.
     passage = [name for name in others if name == "context"]
-    given = choose_one(source, table, "context", others[len(passage) :], warnings)
+    given = choose_one(source, table, "context", others[len(passage) :])
     return [*history, *passage, "instruction", *given]
 
 
@@ -223,11 +223,11 @@ def _check_not_a_tree(source: InputFile, table: Table) -> None:
 
 
 def _pair_columns(source: InputFile, table: Table, for_task: bool) -> Columns:
-    named, warnings = source.options.named_columns, list[str]()
+    named = source.options.named_columns
     fitting = _responses(table, named) or _intent_columns(table, named)
     _check_not_a_choice(source, table, fitting[0])
-    response = choose_one(source, table, "response", fitting, warnings)
-    used = {"context": _context_columns(source, table, response[0], warnings), "response": response}
+    response = choose_one(source, table, "response", fitting)
+    used = {"context": _context_columns(source, table, response[0]), "response": response}
     negatives = _fitting("negatives", table, named)
     if "negatives" not in named:
         negatives += filter(NUMBERED_NEGATIVE.fullmatch, table.header)
@@ -243,7 +243,7 @@ def _pair_columns(source: InputFile, table: Table, for_task: bool) -> Columns:
 
     # Beside label_text, a label is the same class as a number.
     is_class_name = response[0] in ("label_text", "label_name")
-    columns = account_for(source, table, used, None if is_class_name else context_of, warnings)
+    columns = account_for(source, table, used, None if is_class_name else context_of)
     if not for_task:
         for role in ("negatives", "candidates", "id", "conversation"):
             columns.listed.difference_update(columns.used.pop(role, ()))
@@ -263,7 +263,7 @@ def choose_columns(source: InputFile, table: Table, shape: Shape, for_task: bool
     if shape == "pair":
         return _pair_columns(source, table, for_task)
     if shape == "text":
-        text = choose_one(source, table, "text", columns_for("text", table.header, named), [])
+        text = choose_one(source, table, "text", columns_for("text", table.header, named))
         if named.get("speaker", NONE) != NONE or ("text" not in named and _seems_a_chat(table, text[0])):
             as_prose = f"To read each row as prose, give only --columns text={text[0]}."
             raise UserError(f"{source.path} {conversation_advice(source)} {as_prose}")

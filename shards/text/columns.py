@@ -112,7 +112,7 @@ def advice(source: InputFile, **roles: str) -> str:
     return "--columns " + ",".join(f"{role}={name}" for role, name in {**source.options.named_columns, **roles}.items())
 
 
-def choose_one(source: InputFile, table: Table, role: str, fitting: list[str], warnings: list[str]) -> list[str]:
+def choose_one(source: InputFile, table: Table, role: str, fitting: list[str]) -> list[str]:
     """Of the columns that fit a role, the one that is meant. Where that is in doubt, the user must say."""
     if len(fitting) < 2 or role in source.options.named_columns:
         return fitting
@@ -217,12 +217,11 @@ def account_for(
     table: Table,
     used: dict[str, list[str]],
     context_of: ContextOf | None = None,
-    warnings: Sequence[str] = (),
     asks: bool = True,
 ) -> Columns:
     """`used`, and the label if there is one. `context_of` is None for rows that hold no response, such as prose."""
     named = source.options.named_columns
-    columns = Columns(table.header, used, [*warnings], table.note)
+    columns = Columns(table.header, used, table.note)
     if label := columns_for("label", table.header, named) if "label" in named else None:
         _use_named_label(source, table, columns, label[0])
     elif "label" not in named and context_of and columns.unused:

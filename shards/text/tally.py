@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from polyenc_core.console import log, warn
+from polyenc_core.console import log
 from polyenc_core.errors import UserError
 
 BAD_LINE = "bad line"
@@ -47,7 +47,6 @@ class Account:
     header: list[str]
     # The columns of each role.
     used: dict[str, list[str]]
-    warnings: list[str] = field(default_factory=list)
     # Where in its file the table lies, if that is not plain.
     note: str = ""
     # By rows of another shape than most have.
@@ -71,15 +70,12 @@ class Account:
 
 def report_columns(accounts: Mapping[Path, Account]) -> None:
     """Once for all the files that were read alike. Of a single column there is nothing to say."""
-    alike: dict[tuple[str, ...], list[Path]] = {}
+    alike: dict[str, list[Path]] = {}
     for path, account in accounts.items():
-        if len(account.header) > 1 or account.note or account.warnings:
-            alike.setdefault((str(account), *account.warnings), []).append(path)
-    for (summary, *warnings), paths in alike.items():
-        files = f"{paths[0]} and {len(paths) - 1:,} more" if len(paths) > 1 else paths[0]
-        log(f"{files}: {summary}")
-        for warning in warnings:
-            warn(f"{files}: {warning}")
+        if len(account.header) > 1 or account.note:
+            alike.setdefault(str(account), []).append(path)
+    for summary, paths in alike.items():
+        log(f"{paths[0]} and {len(paths) - 1:,} more: {summary}" if len(paths) > 1 else f"{paths[0]}: {summary}")
 
 
 @dataclass

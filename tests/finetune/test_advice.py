@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from finetune.tasks.candidates import read_candidates
+from finetune.tasks.examples import RowOptions
 from polyenc_core.errors import UserError
 from tests.finetune.bus_tables import PAIRS, TRIPLES, WITH_NEGATIVES, A, Q, rows, sharded, table
 from tests.finetune.test_tasks import read
@@ -161,3 +163,17 @@ def test_two_columns_of_prose(saved):
 def test_prose_under_another_name(saved):
     path = saved(table("stars review", lambda q, a, _: (5, f"{q} {a}")), "reviews.csv")
     assert sharded(path, columns=advised_columns(refusal(sharded, path))[-1]) == SHARDED
+
+
+def candidates(path, **options):
+    return list(read_candidates(str(path), RowOptions.build(options)).values())
+
+
+@pytest.mark.parametrize("kind", ["IRC", "IRC without times", "syslog", "WhatsApp", "mbox", "HTML"])
+def test_logs_mail_and_markup_as_candidates(saved, kind):
+    path = saved(NO_PROSE[kind][0])
+    message = refusal(candidates, path)
+    assert candidates(path, format=re.search(r"--format (\w+)", message)[1])
+    assert candidates(saved(converted(message, [[a] for a in A]))) == A
+    hours = ["9:00 to 17:00 on weekdays", "10:00 - 14:00 on Saturdays"]
+    assert candidates(saved("\n".join(hours))) == hours

@@ -309,3 +309,11 @@ def test_inspect_counts_a_folder_of_several_formats(saved):
         saved(f"chat_id,text\n1,hi {name}\n1,hello\n", f"inputs/{name}.csv")
     found = describe_input(saved("# Buses\n\nIt came. It left.", "inputs/page.md").parent, {})
     assert (found["format"], found["pairs"]) == ("chat, markdown", 3)
+
+
+def test_a_markdown_page_is_one_candidate(saved):
+    saved("---\ntitle: Fares\nweight: 1\n---\nA ride\ncosts [little](fares.md).\n\n```\nfare 2\n```\n", "help/a.md")
+    page = saved("# Hours\n\n| Question | Answer |\n|---|---|\n| When? | At six. |\n", "help/b.md")
+    found = read_candidates(str(page.parent), RowOptions(), fields=["title", "path"])
+    assert list(found.values()) == ["Fares\nA ride costs little.", "Hours\nQuestion; Answer\nWhen?; At six."]
+    assert found[1].fields == {"title": "Hours", "path": str(page)}
