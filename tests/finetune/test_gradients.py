@@ -152,7 +152,7 @@ def engine_gradient(config, model, batches, ranks, micro_batch_tokens):
     engine = Engine(model, config, zero_config_on(ranks.device, config), ranks, micro_batch_tokens)
     engine.step_number = 1
     batch = batches.rank_batch(0, ranks.rank, ranks.size)
-    needed = ranks.gather(passes_needed(batch, micro_batch_tokens))
+    needed = ranks.gather(passes_needed(batch, micro_batch_tokens, model.is_padded))
     passes = [max(each) for each in itertools.zip_longest(*needed, fillvalue=0)]
     loss = accumulate_gradient(engine, batch, config.global_batch_size, passes).loss
     norm, _ = engine.step(0.0)
