@@ -81,12 +81,11 @@ def _describe(path: Path, given: Json, verify: bool) -> Json:
         return _describe_export(path, verify)
     if (path / RANKER.marker).exists() or (path / "config.json").exists():
         return _describe_model(path, verify)
-    cure = (
-        f"Inspect its run, {path.absolute().parent.parent}"
-        if CHECKPOINT.is_at(path)
-        else "Name a file in it, or finish the command that writes it"
-    )
-    raise UserError(f"{path} is no finished shard set, run, model or index. {cure}.")
+    if CHECKPOINT.is_at(path):
+        raise UserError(f"{path} is a checkpoint. Inspect its run, {path.absolute().parent.parent}.")
+    if any(path.glob("[!.]*")):
+        return describe_input(path, given)
+    raise UserError(f"{path} is no finished shard set, run, model or index. Finish the command that writes it.")
 
 
 def _shown(value: object) -> str:

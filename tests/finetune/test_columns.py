@@ -11,6 +11,7 @@ from finetune.data import TaskData
 from finetune.tasks import has_random_negatives, read_examples
 from finetune.tasks.candidates import read_candidates, read_pool
 from finetune.tasks.examples import RowOptions, TaskOptions
+from polyenc.cli import main
 from polyenc.commands import inspect_input
 from polyenc.commands.inspect_input import describe_input
 from polyenc_core.errors import UserError
@@ -317,3 +318,10 @@ def test_a_markdown_page_is_one_candidate(saved):
     found = read_candidates(str(page.parent), RowOptions(), fields=["title", "path"])
     assert list(found.values()) == ["Fares\nA ride costs little.", "Hours\nQuestion; Answer\nWhen?; At six."]
     assert found[1].fields == {"title": "Hours", "path": str(page)}
+
+
+def test_inspect_counts_a_plain_folder_of_inputs(saved, capsys):
+    for name in "ab":
+        path = saved(json.dumps({"turns": [f"hi {name}", "hello", "bye"]}) + "\n", f"chats/{name}.jsonl")
+    assert main(["inspect", str(path.parent), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["examples"] == 4
