@@ -199,5 +199,7 @@ class PretrainTask(Task):
     def probe_loss(self, module: nn.Module, lengths: list[int]) -> Tensor:
         inputs = self._inputs(_filler(lengths, self._config.mask_share))
         outputs = module(inputs)
-        losses = [OBJECTIVES[name].sums(outputs[name], labels)["loss"] for name, labels in inputs.labels.items()]
+        losses: list[Tensor] = [
+            OBJECTIVES[name].sums(outputs[name], labels)["loss"] for name, labels in inputs.labels.items()
+        ]
         return reduce(torch.add, [*losses, *(outputs[name].sum() for name in inputs.in_batch)])
