@@ -17,8 +17,9 @@ from finetune.data.evaluation_set import EvaluationSet
 from finetune.data.example_set import ExampleSet
 from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
-from finetune.data.splitting import TaskData
-from finetune.evaluation.report import collect, figures, metric_cell
+from finetune.data.splitting import TaskData, TrainingFile
+from finetune.evaluation.report import collect, mean_metrics, metric_cell
+from finetune.evaluation.scoring import Scores
 from polyenc.commands.demo import write_conversations
 from polyenc_core.console import say, show_table
 from polyenc_core.processes import own_command
@@ -50,9 +51,9 @@ def by_vectors(evaluation_set, encode_contexts, encode_candidates, score=dot_pro
     def scored():
         for position, row in enumerate(evaluation_set.rows):
             candidates = evaluation_set.candidates(row)
-            yield row, candidates, score(contexts[position], vectors, texts.searchsorted(candidates))
+            yield Scores(row, candidates, score(contexts[position], vectors, texts.searchsorted(candidates)))
 
-    return figures(collect(scored(), evaluation_set), evaluation_set)
+    return mean_metrics(collect(scored(), evaluation_set), evaluation_set)
 
 
 def tf_idf(keys, train, parts):
@@ -183,7 +184,7 @@ def main():
     args.out.mkdir(parents=True, exist_ok=True)
     if args.train == "chit-chat":
         args.train, args.test = chit_chat(args.out)
-    data = TaskData.read(FinetuneConfig.build({"train": args.train}))
+    data = TaskData.split(TrainingFile.read(config := FinetuneConfig.build({"train": args.train})), config)
     parts = [
         EvaluationSet(data.valid),
         *([EvaluationSet(ExampleSet.of(read_examples(args.test, TaskOptions())))] if args.test else []),

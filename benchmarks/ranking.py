@@ -25,12 +25,14 @@ from finetune.evaluation.mining import with_hard_negatives
 from finetune.model.head_config import HeadConfig
 from finetune.model.texts import TextFormat
 from finetune.model.towers import build_model
+from finetune.model.vectors import CandidateVectors
 from finetune.search.clusters import DEFAULT_SEARCH_SHARE, Clusters
 from finetune.search.exact import exact_search
 from finetune.search.index import Index
 from finetune.search.indexing import encode_texts
 from finetune.search.ranker import Ranker
-from finetune.sources.fine_tuned import StoredModel, load_model
+from finetune.search.records import Records
+from finetune.sources.loading import StoredModel, load_model
 from polyenc_core.console import format_bytes, say, show_table
 from pretrain.devices import choose_device
 from pretrain.model.locating import locate_model
@@ -73,8 +75,8 @@ def two_attentions(vectors, candidates):
 
 def mixed_vectors(ranker, texts):
     """Real vectors, mixed to 100,000. Encoding so many takes long, and scoring's time barely depends on them."""
-    real = torch.from_numpy(encode_texts(ranker._stored, texts))
-    return (real.mean(0) + torch.randn(100_000, len(real)) @ (real - real.mean(0)) / len(real) ** 0.5).numpy()
+    real = encode_texts(ranker._stored, texts).rows
+    return CandidateVectors(real.mean(0) + torch.randn(100_000, len(real)) @ (real - real.mean(0)) / len(real) ** 0.5)
 
 
 def table(args, examples):
@@ -85,7 +87,7 @@ def table(args, examples):
     rankers = {"bi": base_ranker(tower, "bi"), **{f"poly {m}": base_ranker(tower, "poly", m) for m in (16, 64, 360)}}
     replies = [example.responses[0] for example in examples[:256]]
     many = mixed_vectors(rankers["bi"], replies)
-    indexes = {n: Index.of(dict.fromkeys(range(n), "text"), many[:n], "base", False) for n in (1000, 100_000)}
+    indexes = {n: Index.of(Records.blank(n), many[:n], "base", False) for n in (1000, 100_000)}
     vectors = {name: [context_vectors(ranker, turns) for turns in contexts] for name, ranker in rankers.items()}
     work = {}
     for name, ranker in rankers.items():
@@ -95,7 +97,7 @@ def table(args, examples):
                 scoring, own[row], TOP
             )
         work[name, "request"] = lambda row, ranker=ranker: ranker.rank(contexts[row], indexes[100_000], TOP)
-    placed = torch.from_numpy(many).to(DEVICE)
+    placed = many.rows.to(DEVICE)
     work["plain"] = lambda row: two_attentions(vectors["poly 64"][row].vectors[0], placed)
     times = interleaved(work, range(len(contexts)))
     cross = base_ranker(tower, "cross")
@@ -126,7 +128,7 @@ def encoding(args, examples):
         tower.save_pretrained(folder)
         AutoTokenizer.from_pretrained(locate_model(BERT_TINY)).save_pretrained(folder)
         peer, ranker = sentence_peer.load(folder, 72), base_ranker(tower, "bi")
-        assert np.allclose(0.2 * peer.encode(texts[:8]), encode_texts(ranker._stored, texts[:8]), atol=1e-3)
+        assert np.allclose(0.2 * peer.encode(texts[:8]), encode_texts(ranker._stored, texts[:8]).rows, atol=1e-3)
         work = {
             "ours": ranker.index,
             **{size: lambda own, size=size: peer.encode(own, batch_size=size) for size in (32, 128)},
@@ -165,7 +167,7 @@ def approximate(args, examples):
     rows = []
     for size in args.sizes:
         started, clusters = time.perf_counter(), Clusters.of(everything[:size])
-        built, candidates = time.perf_counter() - started, torch.from_numpy(everything[:size]).to(DEVICE)
+        built, candidates = time.perf_counter() - started, everything[:size].to(DEVICE)
         work = {1: lambda own, candidates=candidates: exact_search(scoring, own, candidates, TOP)}
         for share in args.shares:
             work[share] = lambda own, share=share, clusters=clusters, candidates=candidates: clusters.search(
@@ -175,7 +177,7 @@ def approximate(args, examples):
         for share in args.shares:
             recall = found_of(exact, [work[share](own).rows[0].tolist() for own in contexts])
             extra = clusters.centroids.nbytes + clusters.codes.nbytes + clusters.members.values.nbytes
-            sizes = f"{format_bytes(candidates.nbytes)} + {format_bytes(extra)}"
+            sizes = f"{format_bytes(candidates.rows.nbytes)} + {format_bytes(extra)}"
             rows.append(
                 [
                     size,
@@ -218,7 +220,7 @@ def late(args, examples):
     """Token vectors are 128 wide under any tower, so a BERT-base can search the trained model's index."""
     trained, texts = Ranker.load(args.model), real_texts(100_000)
     started, index = time.perf_counter(), trained.index(texts, approximate=True)
-    say(f"{len(index.vectors.values):,} tokens, indexed in {time.perf_counter() - started:.0f} s.")
+    say(f"{len(index.vectors.rows):,} tokens, indexed in {time.perf_counter() - started:.0f} s.")
     batch = [example.context for example in examples[:: len(examples) // 100]]
 
     def best(share):
@@ -229,7 +231,7 @@ def late(args, examples):
         say(f"A share of {share} finds {found_of(exact, best(share)):.1%} of the exact top {TOP}.")
     tower = BertModel(BertConfig())
     bi, wide = base_ranker(tower, "bi"), base_ranker(tower, "late")
-    bi_index = Index.of(dict(enumerate(texts)), mixed_vectors(bi, texts[:64]), "base", False)
+    bi_index = Index.of(Records.of(dict(enumerate(texts)), False), mixed_vectors(bi, texts[:64]), "base", False)
     index.model = "base"
     work = {
         "bi, exact": partial(bi.rank, candidates=bi_index, top=TOP),

@@ -1,7 +1,7 @@
 """Rows of different lengths in two flat arrays, which can be memory-mapped."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,21 @@ from shards.blocks import concatenated_ranges
 def mapped(path: Path) -> NDArray[Any]:
     """Copy-on-write, because torch wants to be able to write; as a plain array, because those index faster."""
     return np.asarray(np.load(path, mmap_mode="c", allow_pickle=False))
+
+
+def mapped_as(path: Path, dtype: type, *shape: int) -> NDArray[Any]:
+    if (array := mapped(path)).dtype != dtype or array.shape != shape:
+        raise ValueError(f"{path.name} and its texts do not match")
+    return array
+
+
+def save_arrays(holder: Any, folder: Path) -> None:
+    """Each field of a dataclass, under its name."""
+    for part in fields(holder):
+        if isinstance(value := getattr(holder, part.name), Ragged):
+            value.save(folder, part.name)
+        else:
+            np.save(folder / f"{part.name}.npy", value)
 
 
 def slices(count: int, size: int) -> Iterator[slice]:
@@ -72,6 +87,12 @@ class Ragged:
         mixed = derive(derive(key_of(0), self.values), self.position_of_value)
         sums = np.concatenate([np.zeros(1, np.uint64), mixed.cumsum(dtype=np.uint64)])
         return np.diff(sums[self.bounds])
+
+    def is_whole(self, rows: int, dtype: type, *shape: int) -> bool:
+        """Whether it has so many rows, which divide up values of this type and shape."""
+        found: object = self.values.dtype, self.values.shape, self.bounds.dtype, self.bounds.shape
+        is_shaped = found == (dtype, shape, np.int64, (rows + 1,))
+        return is_shaped and (self.bounds[0], self.bounds[-1]) == (0, shape[0]) and bool(self.lengths.min() >= 0)
 
     def save(self, folder: Path, name: str) -> None:
         np.save(folder / f"{name}.npy", self.values)

@@ -1,179 +1,112 @@
-"""What `--init` names, and how much of it a run keeps: an encoder, a reranker, or a model that was fine-tuned here."""
+"""How much of `--init` a run keeps, and what it leaves out."""
 
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import Self
+from dataclasses import fields, replace
 
-from finetune.config import FinetuneConfig
-from finetune.formats import RANKER, ranker_kind
-from finetune.model.head_config import HeadConfig, read_head_config
+from finetune.config import FinetuneConfig, text_room
+from finetune.model.head_config import HeadConfig
 from finetune.model.prompts import Prompts
 from finetune.model.texts import TextFormat
-from finetune.sources.source import TrainedParts, own_tokenizer
+from finetune.sources.source import Source
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, fingerprint
 from pretrain.engine.recipes import Values
-from pretrain.model.locating import locate_model
-from pretrain.model.model_files import describe_weights, model_fingerprint, read_encoder_config, usable_positions
-from shards.text.options import valid_unicode
-from shards.tokenizer import TextTokenizer
+from pretrain.model.model_files import describe_weights, usable_positions
 
-# What `--dry-run` shows as the source of a value that a fine-tuned model gave.
-FROM_INIT = "the model of --init"
 # The scale was calibrated for these, so a change of one calibrates it again.
 _SCALE_KEYS = ("reduction", "normalize", "keep_modules")
+_DESIGN_KEYS = {key.name for key in fields(HeadConfig)} & FinetuneConfig.model_fields.keys()
 
 
-@dataclass(frozen=True)
-class StartingPoint:
-    name: str
-    folder: Path
-    # The config.json of its encoder.
-    encoder: Json
-    parts: TrainedParts
-    fine_tuned: HeadConfig | None
+def continued_values(start: Source, asked: Values) -> Values:
+    """The keys that continue a fine-tuned model as it is. Under another head, only its towers continue."""
+    if (design := start.design) is None:
+        return {}
+    if design.arch != asked["arch"]:
+        return {} if design.head.reads_pairs else {"shared_tower": design.shared_tower}
+    values = {key: getattr(design, key) for key in _DESIGN_KEYS} | design.extras
+    values |= {"keep_head": design.classifier is not None, "keep_modules": bool(design.modules)}
+    if any(asked.get(key, values[key]) != values[key] for key in _SCALE_KEYS):
+        del values["output_scale"]
+    if asked.get("keep_head", True) or not values["keep_head"]:  # Only a reranker's two texts share one limit.
+        values |= {key: getattr(design.text_format, key) for key in ("max_context_tokens", "max_candidate_tokens")}
+    return values
 
-    @classmethod
-    def open(cls, name: str) -> Self:
-        folder, flag = locate_model(name), f"--init {name}"
-        if ranker_kind(folder).is_at(folder):
-            own = read_head_config(folder, flag)
-            return cls(
-                name, folder, read_encoder_config(folder / "context", flag), TrainedParts.of_fine_tuned(own), own
-            )
-        encoder = read_encoder_config(folder, flag)
-        return cls(name, folder, encoder, TrainedParts.read(folder, encoder), None)
 
-    @property
-    def encoder_folder(self) -> Path:
-        return self.folder / "context" if self.fine_tuned else self.folder
-
-    @property
-    def has_two_towers(self) -> bool:
-        return self.fine_tuned is not None and len(self.fine_tuned.tower_names) == 2
-
-    def fingerprint(self) -> str:
-        if self.fine_tuned:
-            return fingerprint([RANKER.read(self.folder).get(key) for key in ("design", "checksums")])
-        return model_fingerprint(self.folder)
-
-    def tokenizer(self) -> TextTokenizer:
-        return TextTokenizer.read(self.encoder_folder) if self.fine_tuned else own_tokenizer(self.folder)
-
-    def check_outside(self, run: Path) -> None:
-        if self.folder.resolve().is_relative_to((run / "model").resolve()):
-            raise UserError(
-                f"--init {self.name} is the model of {run}, which this run would replace. Choose another --out."
-            )
-
-    def own_values(self, given: FinetuneConfig) -> Values:
-        """The keys that continue a fine-tuned model as it is. Under another head, only its towers continue."""
-        if (own := self.fine_tuned) is None:
-            return {}
-        asked = given.model_dump(exclude_unset=True)
-        if asked.get("arch", given.arch if "codes" in asked else own.arch) != own.arch:
-            return {} if own.head.reads_pairs else {"shared_tower": own.shared_tower}
-        values = {key.name: getattr(own, key.name) for key in fields(own) if key.name in FinetuneConfig.model_fields}
-        values |= {
-            "keep_head": own.classifier is not None,
-            "keep_modules": bool(own.modules),
-            "max_context_tokens": own.text_format.max_context_tokens,
-            "max_candidate_tokens": own.text_format.max_candidate_tokens,
-        }
-        if any(asked.get(key, values[key]) != values[key] for key in _SCALE_KEYS):
-            del values["output_scale"]
-        if values["keep_head"] and not asked.get("keep_head", True):  # Only a reranker's two texts share one limit.
-            del values["max_context_tokens"], values["max_candidate_tokens"]
-        return values
-
-    def text_tokens(self, values: Values, tokenizer: TextTokenizer, specials: int) -> int:
-        """The encoder's positions, less the special tokens and both prompts. `values` are not yet resolved."""
-        given = (values.get(f"{side}_prompt", "auto") for side in ("context", "candidate"))
-        texts = [own if text == "auto" else str(text) for text, own in zip(given, self.parts.prompts, strict=True)]
-        positions = usable_positions(self.encoder)
-        prompts = len(tokenizer.encode_flat([valid_unicode(text).rstrip(" ") for text in texts])[0])
-        if positions - specials - prompts < 2:
-            raise UserError(f"The prompts leave no room in the {positions} positions of {self.name}. Shorten them.")
-        return positions - specials - prompts
-
-    def _check(self, config: FinetuneConfig) -> None:
-        if config.keep_head and not (config.head.reads_pairs and self.parts.classifier):
-            raise UserError(
-                "keep_head needs --arch cross, and an --init that is a reranker with one output. Leave it out."
-            )
-        if not config.head.uses_modules and (config.normalize or config.keep_modules or "+" in config.reduction):
-            raise UserError(
-                f"--arch {config.arch} has no use for normalize, keep_modules or several poolings. Leave them out."
-            )
-        if config.keep_modules and self.parts.modules and not self.parts.has_modules_for(config.reduction):
-            raise UserError(
-                f"The modules of {self.name} take the vectors of reduction={self.parts.reduction}, and those of "
-                f"{config.reduction} have another width. Leave out reduction, or set keep_modules=false."
-            )
-
-    def _text_format(self, config: FinetuneConfig, tokenizer: TextTokenizer) -> TextFormat:
-        prompts = Prompts.of(tokenizer, config.context_prompt, config.candidate_prompt)
-        context, candidate = config.max_context_tokens, config.max_candidate_tokens
-        own = self.fine_tuned.text_format if self.fine_tuned else TextFormat(tokenizer.special_tokens, 1, 1)
-        text_format = replace(
-            own, max_context_tokens=context, max_candidate_tokens=candidate, prompts=prompts, max_pair_tokens=None
+def _check(start: Source, config: FinetuneConfig) -> None:
+    if config.keep_head and not start.parts.classifier:
+        raise UserError("keep_head needs an --init that is a reranker with one output. Leave it out.")
+    if "+" in config.reduction and config.uses("reduction") and not config.uses("keep_modules"):
+        raise UserError(f"--arch {config.arch} has no use for several poolings. Give one as the reduction.")
+    if config.keep_modules and start.parts.modules and not start.parts.has_modules_for(config.reduction):
+        raise UserError(
+            f"The modules of {start.name} take the vectors of reduction={start.parts.reduction}, and those of "
+            f"{config.reduction} have another width. Leave out reduction, or set keep_modules=false."
         )
-        excess = text_format.longest_pair - usable_positions(self.encoder)
-        if config.keep_head and 0 < excess <= min(context, candidate):  # Each fits alone.
-            return replace(text_format, max_pair_tokens=context + candidate - excess)
-        return text_format
 
-    def head_config(self, config: FinetuneConfig, tokenizer: TextTokenizer) -> HeadConfig:
-        """Its scale is 1 until it is calibrated."""
-        self._check(config)
-        keys = {
-            key.name: getattr(config, key.name) for key in fields(HeadConfig) if key.name in type(config).model_fields
-        }
-        text_format = self._text_format(config, tokenizer)
-        own, pools_prompt = self.fine_tuned, self.parts.pools_prompt or not config.head.uses_modules
-        new = HeadConfig(
-            **{**keys, "output_scale": config.output_scale or 1.0},
-            text_format=text_format,
-            classifier=self.parts.classifier if config.keep_head else None,
-            modules=self.parts.modules if config.keep_modules else (),
-            unpooled_tokens=(0, 0) if pools_prompt else text_format.prompts.unpooled_tokens(tokenizer),
-            separate_embeddings=self.has_two_towers and not (config.shared_tower or config.head.reads_pairs),
+
+def _text_format(start: Source, config: FinetuneConfig) -> TextFormat:
+    context, candidate = config.max_context_tokens, config.max_candidate_tokens
+    trained = start.design.text_format if start.design else TextFormat(start.tokenizer.special_tokens, 1, 1)
+    texts = config.context_prompt, config.candidate_prompt
+    prompts = trained.prompts if texts == trained.prompts.texts else Prompts.of(start.tokenizer, *texts)
+    text_format = replace(
+        trained, max_context_tokens=context, max_candidate_tokens=candidate, prompts=prompts, max_pair_tokens=None
+    )
+    excess = text_format.longest_pair - usable_positions(start.encoder)
+    if config.keep_head and 0 < excess <= min(context, candidate):  # Each fits alone.
+        return replace(text_format, max_pair_tokens=context + candidate - excess)
+    return text_format
+
+
+def starting_design(start: Source, config: FinetuneConfig) -> HeadConfig:
+    """Its scale is 1 until it is calibrated."""
+    _check(start, config)
+    text_format, pools_prompt = _text_format(start, config), start.parts.pools_prompt or not config.uses("keep_modules")
+    has_two_towers = start.design is not None and len(start.design.tower_names) == 2
+    design = HeadConfig(
+        **config.model_dump(include=_DESIGN_KEYS - {"output_scale"}),
+        output_scale=config.output_scale or 1.0,
+        text_format=text_format,
+        extras=config.model_dump(mode="json", include=config.head.key_names - FinetuneConfig.model_fields.keys()),
+        classifier=start.parts.classifier if config.keep_head else None,
+        modules=start.parts.modules if config.keep_modules else (),
+        unpooled_tokens=(0, 0) if pools_prompt else text_format.prompts.unpooled_tokens(start.tokenizer),
+        separate_embeddings=has_two_towers and not (config.shared_tower or config.head.reads_pairs),
+    )
+    if design.longest_text > (positions := usable_positions(start.encoder)):
+        raise UserError(
+            f"--max-context-tokens {config.max_context_tokens} and --max-candidate-tokens "
+            f"{config.max_candidate_tokens} do not fit the {positions} positions of {start.name}. "
+            f"Lower them to {text_room(config, start)} {'together' if config.head.reads_pairs else 'each'}."
         )
-        return replace(new, score_offset=own.score_offset) if own and self.keeps_trained_head(new) else new
+    if start.design and keeps_trained_head(start, design):
+        return replace(design, score_offset=start.design.score_offset)
+    return design
 
-    def keeps_trained_head(self, new: HeadConfig) -> bool:
-        """Whether the run continues the codes, or other such weights, of a fine-tuned model."""
-        own = self.fine_tuned
-        if own is None or (own.arch, own.classifier) != (new.arch, new.classifier):
-            return False
-        if own.head.per_token and own.token_width != new.token_width:
-            return False
-        return not own.head.uses_codes or (own.codes, own.code_kind) == (new.codes, new.code_kind)
 
-    def unused_parts(self, new: HeadConfig) -> list[str]:
-        """In words, what the model was trained with and the run leaves out."""
-        from finetune.sources.hugging_face import load_tower
+def keeps_trained_head(start: Source, new: HeadConfig) -> bool:
+    """Whether the run continues a reranker's head, or the codes or other such weights of a fine-tuned model."""
+    if start.design is None:
+        return new.classifier is not None
+    return all(getattr(start.design, key) == getattr(new, key) for key in ("arch", "extras", *new.head.weight_keys))
 
-        own, parts = self.fine_tuned, self.parts
-        weights = [] if own else load_tower(self.folder, f"--init {self.name}", self.encoder)[1]
-        unused = [*parts.unsupported, *describe_weights([*weights, *parts.unread_files])]
-        if own and not self.keeps_trained_head(new):
-            unused.append(f"its head (it is a {own})")
-        elif parts.classifier and not new.classifier:
-            unused.append("its trained head (--arch cross keeps it, with keep_head=true)")
-        elif parts.reduction and new.head.per_token:
-            if not own:
-                unused.append(f"its pooling ({parts.reduction}; a {new} keeps every token's vector)")
-        elif parts.reduction not in (None, new.reduction):
-            unused.append(f"its pooling ({parts.reduction}; the reduction is {new.reduction})")
-        if self.has_two_towers and len(new.tower_names) == 1:
-            unused.append("its candidate tower")
-        if parts.modules and not new.modules:
-            unused.append(f"its modules after the pooling ({', '.join(module.kind for module in parts.modules)})")
-        if parts.normalizes and new.head.uses_modules and not new.normalize:
-            unused.append("its unit vectors (normalize=true keeps them)")
-        prompts = new.text_format.prompts.context, new.text_format.prompts.candidate
-        unused += [
-            f"its prompt {old!r}" for old, used in zip(parts.prompts, prompts, strict=True) if old not in ("", used)
-        ]
-        return unused
+
+def unused_parts(start: Source, new: HeadConfig) -> list[str]:
+    """In words, what the model was trained with and the run leaves out."""
+    parts, (towers, weights) = start.parts, start.load_towers(start.tower_config())
+    unused = [*parts.unsupported, *describe_weights([*weights, *parts.unread_files])]
+    if start.design and not keeps_trained_head(start, new):
+        unused.append(f"its head (it is a {start.design})")
+    elif parts.classifier and not new.classifier:
+        unused.append("its trained head (--arch cross keeps it, with keep_head=true)")
+    elif "reduction" not in new.head.key_names:
+        unused += [f"its pooling ({parts.reduction}; a {new} has none)"] if parts.reduction and not start.design else []
+    elif parts.reduction not in (None, new.reduction):
+        unused.append(f"its pooling ({parts.reduction}; the reduction is {new.reduction})")
+    if len(towers) > len(new.tower_names):
+        unused.append("its candidate tower")
+    if parts.modules and not new.modules:
+        unused.append(f"its modules after the pooling ({', '.join(module.kind for module in parts.modules)})")
+    if parts.normalizes and "normalize" in new.head.key_names and not new.normalize:
+        unused.append("its unit vectors (normalize=true keeps them)")
+    prompts = zip(parts.prompts, new.text_format.prompts.texts, strict=True)
+    return unused + [f"its prompt {old!r}" for old, used in prompts if old not in ("", used)]

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
+from finetune.data import candidates
 from finetune.data.examples import RowOptions
 from finetune.data.faq import field_names
-from finetune.data.sheets import read_sheet
 from polyenc.api.arguments import CandidateArguments
 from polyenc.api.command_line import read_here
 from polyenc.api.signatures import Given, with_keywords
@@ -20,7 +20,9 @@ class _Arguments(CandidateArguments):
 
 @with_keywords(_Arguments, RowOptions)
 def read_candidates(given: Given) -> dict[Any, str]:
-    """Candidates by their ids, as `polyenc index` reads them, for `Ranker.index`. A sheet keeps its questions."""
+    """Candidates by their ids, as `polyenc index` reads them, for `Ranker.index`. FAQ data keeps its questions."""
     fields = given.pop("fields", None)
-    read = partial(read_sheet, fields=() if fields is None else field_names(fields))
+    read = partial(
+        candidates.read_candidates, with_questions=True, fields=() if fields is None else field_names(fields)
+    )
     return read_here(read, RowOptions, given, "candidates")

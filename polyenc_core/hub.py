@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from polyenc_core.errors import TransientError, UserError, first_line, status_may_pass
+from polyenc_core.errors import TransientError, UserError, first_line, is_transient_status
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DESCRIPTIONS = ("config.json", "polyenc.json")
@@ -14,6 +14,7 @@ _SMALL_FILES = ["*.json", "vocab.txt", "merges.txt", "bpe.codes", "*.model"]
 _WEIGHTS = [
     "model*.safetensors", "[0-9]*_*/model.safetensors", "context/model*.safetensors", "candidate/model*.safetensors",
     "head.safetensors", "context.onnx*", "candidate.onnx*",
+    "model_head.pkl",  # SetFit's. It is never opened, but must be named as unused.
 ]  # fmt: skip
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 # What transformers and sentence-transformers ask for by name.
@@ -21,7 +22,7 @@ _USUAL_FILES = [
     *_DESCRIPTIONS, "model.safetensors", "model.safetensors.index.json", "adapter_config.json", "tokenizer.json",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt",
     "bpe.codes", "tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model",
-    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "config_setfit.json",
+    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "model_head.pkl",
 ]  # fmt: skip
 
 
@@ -145,7 +146,7 @@ def upload(folder: Path, names: list[str], hub_id: str) -> str:
         problem = f"{folder} is finished, but could not be uploaded to {hub_id} ({reason})"
         if status in (401, 403):
             raise UserError(f"{problem}. Give a token that may write there: `hf auth login`, or HF_TOKEN.") from None
-        if status and not status_may_pass(status):
+        if status and not is_transient_status(status):
             cause = getattr(error, "server_message", None) or "Check the name"
             raise UserError(f"{problem}. {cause.rstrip('.')}. Then run the command again.") from None
         raise TransientError(problem) from None

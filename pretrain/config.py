@@ -129,6 +129,11 @@ class PretrainConfig(TrainingConfig):
     )
     cache_gb: float = setting(DEFAULT_CACHE_GB, "The most that this cache may hold.", gt=0, runtime=True)
 
+    @classmethod
+    def inheritable(cls, parent: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        are_stale = "data" in given and len(given["data"] or []) != len(parent.get("weights", []))
+        return {key: value for key, value in parent.items() if not (key == "weights" and are_stale)}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not self.data:

@@ -31,4 +31,5 @@ def export_encoder(run: RunFolder, checkpoint: Path, out: Path) -> None:
         if (run.model_config / TEXT_LENGTH_FILE).exists():
             shutil.copyfile(run.model_config / TEXT_LENGTH_FILE, folder / TEXT_LENGTH_FILE)
         write_card(folder, "library_name: transformers\npipeline_tag: fill-mask", summary, _USE, origin)
-        ENCODER.seal(folder, origin)
+        recorded = {key: value for key, value in run.description().items() if key == "contrastive"}
+        ENCODER.seal(folder, origin | recorded)

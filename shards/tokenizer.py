@@ -14,8 +14,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError, first_line
+from polyenc_core.fingerprints import fingerprint
 from polyenc_core.model_guard import check_self_contained
-from polyenc_core.storage import fingerprint
 from shards.special_tokens import SpecialTokens
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -87,7 +87,7 @@ class TextTokenizer:
                 raise UserError(f"Cannot load the tokenizer of {model}: {first_line(error)} Choose another.") from None
         # The folder that it came from must not change a shard set's bytes.
         settings = {key: value for key, value in json.loads(config).items() if "file" not in key and key != "is_local"}
-        return cls._of(content, settings, model)
+        return cls._of(content, settings, str(model))
 
     @classmethod
     def _of(cls, content: bytes, config: dict[str, Any], origin: str) -> Self:

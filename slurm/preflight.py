@@ -13,6 +13,7 @@ from finetune.config import FinetuneConfig
 from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
 from finetune.formats import INDEX
+from finetune.sources import open_source
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import check_target
@@ -86,7 +87,7 @@ class Inputs:
             self.files(*names)
 
     def rankers(self, *names: str | None) -> None:
-        self._check(names, _locate_ranker)
+        self._check(names, lambda name: open_source(name).check())
 
     def indexes(self, *names: Path | None) -> None:
         self._check(names, lambda name: INDEX.read(Path(name)))
@@ -98,18 +99,12 @@ class Inputs:
         self._check(names, lambda name: locate_model(name, weights))
 
 
-def _locate_ranker(name: str) -> None:
-    from finetune.sources.fine_tuned import locate_ranker
-
-    locate_ranker(name)
-
-
 def _must_exist(name: str) -> None:
     if not is_url(name) and not Path(name).exists():
         raise UserError(f"{name} does not exist. Check the path.")
 
 
-def refuse_own_ranks(nproc: int | None) -> None:
+def refuse_nproc(nproc: int | None) -> None:
     if nproc is not None:
         raise UserError(
             "Slurm starts the ranks, one for each GPU or node. Leave out --nproc, and give --gpus-per-node."
@@ -117,7 +112,7 @@ def refuse_own_ranks(nproc: int | None) -> None:
 
 
 def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, site: Site, inputs: Inputs) -> None:
-    refuse_own_ranks(config.nproc)
+    refuse_nproc(config.nproc)
     if isinstance(config, PretrainConfig):
         inputs.shard_sets(config.data)
         inputs.files(config.probe)

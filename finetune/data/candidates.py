@@ -1,21 +1,18 @@
 """Candidates by their ids, with their named columns and, in FAQ data, their questions."""
 
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import orjson
 
 from finetune.data.candidate_files import Found, found_in, has_columns
 from finetune.data.examples import RowOptions, TaskOptions, TaskTally, are_questions
-from finetune.data.faq import Candidate, CandidateDict, Fields, StoredQuestion
+from finetune.data.faq import Candidate, CandidateDict, Fields, Id, StoredQuestion, out_of_scope_questions
 from finetune.data.readers import check_answered, report_reading
-from finetune.model.texts import Id
 from polyenc_core.console import log
 from polyenc_core.errors import UserError, suggestion
 from shards.text.inputs import InputFile, expand_inputs
-from shards.text.options import valid_unicode
+from shards.text.options import composed, valid_unicode
 from shards.text.redaction import redacted_ids
 from shards.text.roles import column_numbers, has_named_columns
 from shards.text.splits import DOCUMENTS
@@ -27,7 +24,7 @@ def _stored(text: str, options: RowOptions) -> str:
     """Line breaks stay, since the text is shown to people."""
     if options.redact:
         return options.clean(text)
-    return unicodedata.normalize("NFC", valid_unicode(text).replace("\r\n", "\n").strip())
+    return composed(valid_unicode(text).replace("\r\n", "\n").strip())
 
 
 def _field(cell: object, options: RowOptions) -> str:
@@ -166,14 +163,16 @@ def _has_task_columns(name: str, options: TaskOptions) -> bool:
     return open_table(source, lambda table: has_named_columns(table.header, named)) is not None
 
 
-@contextmanager
-def pool_options(options: TaskOptions) -> Iterator[RowOptions]:
-    """The pool has a format of its own. The task file's --columns apply only if the pool has all those columns too."""
-    columns = options.columns if _has_task_columns(str(options.candidates), options) else None
+def read_pool(options: TaskOptions, with_questions: bool = False) -> tuple[list[str], list[tuple[str, str | None]]]:
+    """The texts of --candidates; and `with_questions`, each question that it stores, with its answer."""
+    if not options.candidates:
+        return [], []
+    # The pool has its own format. The task file's --columns apply only if the pool has all those columns too.
+    columns = options.columns if _has_task_columns(options.candidates, options) else None
+    shared = {key: getattr(options, key) for key in ("redact", "encoding", "skip_bad_rows")}
     try:
-        yield RowOptions(
-            redact=options.redact, encoding=options.encoding, skip_bad_rows=options.skip_bad_rows, columns=columns
-        )
+        pool_options = RowOptions(**shared, columns=columns)
+        texts = read_candidates(options.candidates, pool_options, with_questions=with_questions).values()
     except UserError as error:
         if "--columns" not in str(error):
             raise
@@ -181,10 +180,9 @@ def pool_options(options: TaskOptions) -> Iterator[RowOptions]:
             f"{error} Here those flags describe the task file, so give the pool one column called `text`, "
             "or two called `question` and `answer`."
         ) from None
-
-
-def read_pool(options: TaskOptions) -> Iterable[str]:
-    if not options.candidates:
-        return ()
-    with pool_options(options) as own:
-        return map(options.clean, read_candidates(options.candidates, own).values())
+    answers = (text for text in texts if isinstance(text, Candidate))
+    questions: list[tuple[str, str | None]] = [
+        (options.clean(question.text), options.clean(answer)) for answer in answers for question in answer.questions
+    ]
+    questions += [(options.clean(question), None) for question in out_of_scope_questions(texts)]
+    return list(map(options.clean, texts)), questions

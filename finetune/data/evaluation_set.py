@@ -1,17 +1,21 @@
 """Which candidates each example is ranked against. They follow from the file alone, so all models meet the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.data.example_set import ExampleSet
+from finetune.data.candidates import read_pool
+from finetune.data.example_set import ExampleSet, TaskShape
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
 from polyenc_core.arrays import Ints
 from polyenc_core.console import log
 from polyenc_core.draws import below, derive, key_of, permutation
 from polyenc_core.errors import UserError
+from shards.text.splits import TEST
 
 DEFAULT_CANDIDATE_COUNT = 20
 _ROWS_SEED, _SHUFFLE_SEED, _WINDOW_SEED = 1, 2, 3
@@ -27,7 +31,7 @@ class EvaluationSet:
     ranks: Any = None
 
     @property
-    def own_rows(self) -> Ints:
+    def local_rows(self) -> Ints:
         return self.rows[self.ranks.rank :: self.ranks.size] if self.ranks else self.rows
 
     def gather(self, value: Any) -> list[Any]:
@@ -98,3 +102,27 @@ class EvaluationSet:
             )
         elif len(examples.pool) and not np.isin(right, examples.pool).all():
             log(f"--candidates gives the wrong answers, and each example of {name} is ranked with its right ones.")
+
+
+def _without_asked_questions(examples: ExampleSet, name: str, options: TaskOptions) -> ExampleSet:
+    """A stored question would find itself. Real traffic repeats a few, so up to 1% stay."""
+    alone = examples.contexts.values[examples.contexts.bounds[:-1][examples.contexts.lengths == 1]]
+    stored = examples.stored_questions
+    if (count := int(np.isin(alone, stored[:, 0]).sum())) <= len(examples) / 100:
+        return examples
+    log(
+        f"{count:,} of the {len(examples):,} questions of {name} are in {options.candidates} too. They are taken out "
+        "of its stored questions, so that they do not find themselves."
+    )
+    return replace(examples, stored_questions=stored[~np.isin(stored[:, 0], alone)])
+
+
+def read_evaluation_set(name: str, options: TaskOptions, with_questions: bool = False) -> EvaluationSet:
+    """`with_questions` keeps those of --candidates, if that is FAQ data."""
+    pool, questions = read_pool(options, with_questions)
+    examples = ExampleSet.of(read_examples(name, options, TEST), pool, questions)
+    examples = _without_asked_questions(examples, name, options)
+    # Twenty of a few answers would be an easier task than the real one.
+    if not options.candidates and not options.candidate_count and TaskShape.of(examples).has_few_shared_answers:
+        examples = replace(examples, pool=np.unique(examples.responses.values).astype(np.int64))
+    return EvaluationSet(examples, options.candidate_count)

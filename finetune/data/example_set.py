@@ -11,10 +11,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from finetune.data.examples import Example
+from finetune.data.examples import Example, are_questions
 from finetune.data.faq import NO_ANSWER
 from finetune.ragged import Ragged, mapped
 from polyenc_core.arrays import Ints
+
+# So many can all be scored for every held-out example.
+FEW_ANSWERS = 1000
 
 
 class _Rows:
@@ -65,12 +68,9 @@ class ExampleSet:
             return numbers[key]
 
         for example in examples:
-            for rows, own in (
-                (contexts, example.context),
-                (responses, example.responses),
-                (negatives, example.negatives),
-            ):
-                rows.add(list(map(number, own)))
+            contexts.add(list(map(number, example.context)))
+            responses.add(list(map(number, example.responses)))
+            negatives.add(list(map(number, example.negatives)))
             ids.add(example.id.encode(errors="replace"))
             dialogues.append(int.from_bytes(digest(example.dialogue)[:7]))
             lines.append(example.line)
@@ -89,6 +89,10 @@ class ExampleSet:
     def strings(self, numbers: Iterable[int]) -> list[str]:
         return [self.text(number) for number in numbers]
 
+    @property
+    def candidate_texts(self) -> Ints:
+        return np.concatenate([self.responses.values, self.negatives.values, self.pool])
+
     def all_texts(self) -> Iterator[str]:
         return map(self.text, range(len(self.texts)))
 
@@ -106,7 +110,7 @@ class ExampleSet:
         )
 
     def questions_and_answers(self) -> Iterator[tuple[str, str | None]]:
-        """Each context with each of its answers, as a sheet stores them."""
+        """Each context with each of its answers, as an index stores them."""
         for example in map(self.example, range(len(self))):
             answers: Iterable[str | None] = [None] if example.is_out_of_scope else example.responses
             yield from ((" ".join(example.context), answer) for answer in answers)
@@ -122,21 +126,13 @@ class ExampleSet:
         parts = (
             (getattr(self, name), getattr(other, name)) for name in ("texts", "contexts", "responses", "negatives")
         )
-        same = (np.array_equal(own.values, its.values) and np.array_equal(own.bounds, its.bounds) for own, its in parts)
+        same = (np.array_equal(a.values, b.values) and np.array_equal(a.bounds, b.bounds) for a, b in parts)
         return all(same) and np.array_equal(self.pool, other.pool)
 
     def subset(self, rows: Ints) -> Self:
         """The texts stay, and keep their numbers."""
         ragged = {name: getattr(self, name).take(rows) for name in ("contexts", "responses", "negatives", "ids")}
         return dataclasses.replace(self, **ragged, dialogues=self.dialogues[rows], lines=self.lines[rows])
-
-    def save(self, folder: Path) -> None:
-        folder.mkdir()
-        for name, value in vars(self).items():
-            if isinstance(value, Ragged):
-                value.save(folder, name)
-            else:
-                np.save(folder / f"{name}.npy", value)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -147,3 +143,32 @@ class ExampleSet:
         questions = folder / "stored_questions.npy"  # A cache of format version 1 may lack it.
         stored = np.load(questions) if questions.exists() else np.zeros((0, 2), np.int64)
         return cls(*parts, stored)  # type: ignore[call-arg, arg-type]
+
+
+@dataclass(frozen=True)
+class TaskShape:
+    """What kind of task a file holds: FAQ data or dialogues, with few answers or many."""
+
+    examples: int = 0
+    # Distinct right answers.
+    answers: int = 0
+    has_one_turn: bool = False
+    has_negatives: bool = False
+    # Whether most examples have an answer that another has too.
+    shares_answers: bool = False
+
+    @classmethod
+    def of(cls, examples: ExampleSet) -> Self:
+        counts = np.unique(examples.responses.values, return_counts=True)[1]
+        has_one_turn = are_questions(len(examples), int((examples.contexts.lengths > 1).sum()))
+        has_negatives = len(examples.negatives.values)
+        shares_answers = 2 * counts[counts > 1].sum() > counts.sum()
+        return cls(len(examples), len(counts), has_one_turn, bool(has_negatives), bool(shares_answers))
+
+    @property
+    def is_faq(self) -> bool:
+        return self.has_one_turn and not self.has_negatives
+
+    @property
+    def has_few_shared_answers(self) -> bool:
+        return self.shares_answers and not self.has_negatives and self.answers <= FEW_ANSWERS

@@ -15,6 +15,8 @@ MAX_TURNS = 256
 
 
 class RowOptions(ReadOptions):
+    heading = ReadOptions.heading
+
     skip_bad_rows: bool = setting(False, "Count and skip rows that cannot be used, instead of stopping at the first.")
 
     def redacted_id(self, name: str) -> str:
@@ -23,6 +25,8 @@ class RowOptions(ReadOptions):
 
 
 class TaskOptions(RowOptions):
+    heading = "validation"
+
     # Inputs may move, since their content is what a run remembers.
     answers: str | None = setting(None, "DSTC7: the TSV with a test file's right answers.", flag="FILE", runtime=True)
     candidates: str | None = setting(
@@ -49,7 +53,7 @@ class Example:
 
     @property
     def is_out_of_scope(self) -> bool:
-        """A question that a sheet leaves unanswered on purpose."""
+        """A question that FAQ data leaves unanswered on purpose."""
         return not self.responses and not self.negatives
 
 

@@ -11,22 +11,19 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.config import FinetuneConfig
 from finetune.data.candidates import read_pool
 from finetune.data.evaluation_set import DEFAULT_CANDIDATE_COUNT, EvaluationSet
-from finetune.data.example_set import ExampleSet, digest
-from finetune.data.examples import MAX_TURNS, Example
+from finetune.data.example_set import ExampleSet, TaskShape, digest
+from finetune.data.examples import MAX_TURNS, Example, TaskOptions
 from finetune.data.readers import has_validation_split, read_examples
 from finetune.data.readers.pairs import write_native
-from finetune.data.shape import TaskShape
-from finetune.data.sheets import read_pool_with_questions
-from finetune.model.cuts import warn_of_cuts
-from finetune.model.texts import TextFormat
-from finetune.ragged import Ragged
+from finetune.model.texts import TextFormat, Tokens
+from finetune.ragged import Ragged, save_arrays
 from polyenc_core.arrays import Ints
 from polyenc_core.console import log, warn
 from polyenc_core.draws import below, derive, key_of, permutation
 from polyenc_core.errors import UserError
+from polyenc_core.settings import Settings, setting
 from polyenc_core.storage import FolderKind, Json, replacing, staged
 from shards.text.splits import VALID_OR_TEST
 from shards.tokenizer import TextTokenizer
@@ -35,6 +32,31 @@ CACHE = FolderKind("polyenc-examples", "polyenc.json", "run's examples")
 MOST_HELD_OUT = 5000
 FEWEST_EXAMPLES = 4
 _HOLD_OUT_SEED, _SHUFFLE_SEED, _WINDOW_SEED = 4, 5, 6
+
+Mask = NDArray[np.bool_]
+MAIN_HEADING = "the data and the model"
+
+
+class TaskFiles(Settings):
+    heading = MAIN_HEADING
+
+    train: str | None = setting(None, "The task file to train on.", flag="FILE", runtime=True)
+    valid: str | None = setting(
+        None, "The task file to validate on. Default: part of --train.", flag="FILE", runtime=True
+    )
+    augment: bool = setting(False, "A context's earlier turns become examples too.")
+
+
+class SplitOptions(TaskOptions, TaskFiles):
+    heading = TaskOptions.heading
+
+    valid_share: float = setting(0.1, "Without --valid, the fraction of examples held out, up to 5,000.", gt=0, lt=1)
+    all_answers: bool = setting(False, "Validate against all the answers of --train, instead of 20.")
+    valid_examples: int | None = setting(None, "The most examples that a validation uses; null for all.", ge=1)
+
+    @property
+    def has_validation_set(self) -> bool:
+        return bool(self.valid) or has_validation_split(str(self.train), self)
 
 
 def _with_earlier_turns(examples: Iterable[Example], is_added: "array[int]") -> Iterator[Example]:
@@ -57,7 +79,7 @@ def _with_earlier_turns(examples: Iterable[Example], is_added: "array[int]") -> 
         yield example
 
 
-def _held_out_dialogues(dialogues: Ints, config: FinetuneConfig) -> Ints:
+def _held_out_dialogues(dialogues: Ints, config: SplitOptions) -> Ints:
     names, sizes = np.unique(dialogues, return_counts=True)
     # A draw keyed by the dialogue itself is the same for every --seed, so runs on one file can be compared.
     order = derive(key_of(_HOLD_OUT_SEED), names).argsort()
@@ -83,7 +105,7 @@ def _with_enough_candidates(examples: list[Example], train: ExampleSet) -> Itera
         yield dataclasses.replace(example, negatives=example.negatives or wrong[: DEFAULT_CANDIDATE_COUNT - 1])
 
 
-def _unseen(valid: ExampleSet, train: ExampleSet, config: FinetuneConfig) -> ExampleSet:
+def _unseen(valid: ExampleSet, train: ExampleSet, config: SplitOptions) -> ExampleSet:
     """Examples that are trained on would flatter the scores, the choice of checkpoint and the confidence."""
 
     def keys(examples: ExampleSet) -> Ints:
@@ -112,10 +134,10 @@ class TrainingFile:
 
     examples: ExampleSet
     # False for those that `augment` added.
-    is_original: NDArray[np.bool_]
+    is_original: Mask
 
     @classmethod
-    def read(cls, config: FinetuneConfig) -> Self:
+    def read(cls, config: SplitOptions) -> Self:
         is_added = array("b")
         examples = read_examples(str(config.train), config)
         whole = ExampleSet.of(_with_earlier_turns(examples, is_added) if config.augment else examples)
@@ -130,35 +152,33 @@ class TrainingFile:
     def shape(self) -> TaskShape:
         return TaskShape.of(self.examples)
 
-
-def _held_out(file: TrainingFile, trains: NDArray[np.bool_], config: FinetuneConfig) -> NDArray[np.bool_]:
-    whole = file.examples
-    is_held = np.isin(whole.dialogues, _held_out_dialogues(whole.dialogues[trains & file.is_original], config))
-    if config.faq and file.shape.shares_answers:
-        # An answer's only question stays. Once served, no answer has to do without a stored question.
-        responses, rows = whole.responses.values, whole.responses.row_of_value
-        is_only = ~np.isin(responses, responses[~is_held[rows]])
-        fewer = is_held & ~np.isin(whole.dialogues, whole.dialogues[rows[is_only]])
-        return fewer if fewer[rows].any() else is_held
-    return is_held
+    def held_out(self, usable: Mask, config: SplitOptions) -> Mask:
+        """The rows of some of the dialogues that have a `usable` row; or none, beside a validation set."""
+        dialogues = self.examples.dialogues
+        if config.has_validation_set:
+            return np.zeros(len(dialogues), bool)
+        return np.isin(dialogues, _held_out_dialogues(dialogues[usable & self.is_original], config))
 
 
 def _validation_set(
-    examples: list[Example], train: ExampleSet, shape: TaskShape, config: FinetuneConfig, is_held_out: bool
+    file: TrainingFile, train: ExampleSet, is_held: Mask, config: SplitOptions, with_questions: bool
 ) -> ExampleSet:
-    pool, questions = read_pool_with_questions(config) if config.faq else (list(read_pool(config)), [])
+    if is_held_out := bool(is_held.any()):
+        examples = [file.examples.example(row) for row in np.flatnonzero(is_held & file.is_original)]
+    else:
+        examples = list(read_examples(str(config.valid or config.train), config, VALID_OR_TEST))
+    pool, questions = read_pool(config, with_questions)
     if config.all_answers and not pool:
         known = train.strings(np.unique(train.responses.values))
-        pool = known + (asked_for := [text for own in examples for text in own.responses])
+        pool = known + (asked_for := [text for example in examples for text in example.responses])
         # Otherwise the wrong answers would have stored questions, and the right ones none.
-        if shape.is_sheet and 2 * sum(map(set(known).__contains__, asked_for)) > len(asked_for):
+        if file.shape.is_faq and 2 * sum(map(set(known).__contains__, asked_for)) > len(asked_for):
             questions = list(train.questions_and_answers())
-    if is_held_out:
-        asked = {example.context[-1] for example in examples}
-        questions = [question for question in questions if question[0] not in asked]
-    return ExampleSet.of(
-        examples if pool or not is_held_out else _with_enough_candidates(examples, train), pool, questions
-    )
+    if not is_held_out:
+        return _unseen(ExampleSet.of(examples, pool, questions), train, config)
+    asked = {example.context[-1] for example in examples}
+    questions = [question for question in questions if question[0] not in asked]
+    return ExampleSet.of(examples if pool else _with_enough_candidates(examples, train), pool, questions)
 
 
 @dataclass(frozen=True)
@@ -166,41 +186,31 @@ class TaskData:
     train: ExampleSet
     valid: ExampleSet
     shape: TaskShape
-    # So many of the last rows of `train` are those of `valid`. Only a sheet has any: see `all_rows_from`.
+    # So many of the last rows of `train` are those of `valid`. They are trained on from the step `all_rows_from`.
     held_out: int = 0
 
     @classmethod
-    def read(cls, config: FinetuneConfig) -> Self:
-        return cls.split(TrainingFile.read(config), config)
-
-    @classmethod
-    def split(cls, file: TrainingFile, config: FinetuneConfig) -> Self:
-        whole = file.examples.as_questions() if config.faq else file.examples
-        is_held = np.zeros(len(whole), bool)
-        # Out-of-scope questions are a sheet's negatives.
-        trains = (whole.responses.lengths > 0) | config.faq
-        if not trains.all():
-            log(f"{config.train}: {(~trains).sum():,} contexts have no right answer, and are not trained on.")
-        if has_own := bool(config.valid or has_validation_split(str(config.train), config)):
-            examples = list(read_examples(str(config.valid or config.train), config, VALID_OR_TEST))
-        else:
-            is_held = _held_out(file, trains, config)
-            examples = [whole.example(row) for row in np.flatnonzero(is_held & file.is_original)]
-        rows = np.flatnonzero(trains & ~is_held)
-        train = whole.subset(rows)
-        valid = _validation_set(examples, train, file.shape, config, is_held_out=not has_own)
-        if has_own:
-            valid = _unseen(valid, train, config)
-        if len(np.union1d(train.responses.values, train.negatives.values)) < 2:
+    def of(
+        cls, file: TrainingFile, usable: Mask, is_held: Mask, config: SplitOptions, with_questions: bool = False
+    ) -> Self:
+        train = file.examples.subset(np.flatnonzero(usable & ~is_held))
+        valid = _validation_set(file, train, is_held, config, with_questions)
+        if len(np.unique(train.candidate_texts)) < 2:
             raise UserError(
                 f"Every example of {config.train} has the same response, so there is nothing to rank. Check --columns."
             )
         EvaluationSet(valid, config.candidate_count, config.valid_examples).check(
             config.valid or f"the held-out part of {config.train}"
         )
-        if not config.faq:
-            return cls(train, valid, file.shape)
-        return cls(whole.subset(np.concatenate([rows, np.flatnonzero(is_held)])), valid, file.shape, int(is_held.sum()))
+        return cls(train, valid, file.shape)
+
+    @classmethod
+    def split(cls, file: TrainingFile, config: SplitOptions) -> Self:
+        """The usual split, which trains on the examples that have a right answer."""
+        answered = file.examples.responses.lengths > 0
+        if not answered.all():
+            log(f"{config.train}: {(~answered).sum():,} contexts have no right answer, and are not trained on.")
+        return cls.of(file, answered, file.held_out(answered, config), config)
 
     def counts(self) -> Json:
         """`characters` is of an average example, for estimates."""
@@ -217,22 +227,15 @@ class TaskData:
 
     def save(self, folder: Path, text_format: TextFormat, tokenizer: TextTokenizer) -> None:
         with staged(folder, CACHE) as tmp_folder:
-            for name, examples in (("train", self.train), ("valid", self.valid)):
-                examples.save(tmp_folder / name)
-                tokens = text_format.tokenize(tokenizer, examples.all_texts())
-                tokens.save(tmp_folder / name, "tokens")
-                if name == "train":
-                    candidates = examples.responses.values, examples.negatives.values
-                    warn_of_cuts("the training set", text_format, tokens, examples.contexts, *candidates)
-                if (
-                    tokenizer.unknown_id is not None
-                    and name == "train"
-                    and (unknown := (tokens.values == tokenizer.unknown_id).mean()) > 0.02
-                ):
-                    warn(
-                        f"{unknown:.0%} of the tokens are unknown to this model. "
-                        "Choose an --init for the text's language."
-                    )
+            for name, examples in (("valid", self.valid), ("train", self.train)):
+                (tmp_folder / name).mkdir()
+                save_arrays(examples, tmp_folder / name)
+                (tokens := text_format.tokenize(tokenizer, examples.all_texts())).save(tmp_folder / name)
+            text_format.warn_of_cuts("the training set", tokens, examples.candidate_texts, examples.contexts)
+            if (unknown := np.mean(tokens.as_turns.values == tokenizer.unknown_id)) > 0.02:
+                warn(
+                    f"{unknown:.0%} of the tokens are unknown to this model. Choose an --init for the text's language."
+                )
             CACHE.seal(tmp_folder, {"counts": self.counts()})
 
     def write_held_out(self, path: Path) -> None:
@@ -249,6 +252,6 @@ def cached_counts(folder: Path) -> Json | None:
     return dict(CACHE.read(folder)["counts"]) if is_whole else None
 
 
-def open_cached(folder: Path, name: str) -> tuple[ExampleSet, Ragged]:
+def open_cached(folder: Path, name: str) -> tuple[ExampleSet, Tokens]:
     """The examples, and their texts' tokens."""
-    return ExampleSet.open(folder / name), Ragged.open(folder / name, "tokens")
+    return ExampleSet.open(folder / name), Tokens.open(folder / name)

@@ -6,9 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from finetune.data.evaluation_set import EvaluationSet
-from finetune.data.shape import FEW_ANSWERS
-from finetune.evaluation.answers import Scores
-from finetune.search.confidence import Calibration, Evidence, Trial
+from finetune.data.example_set import FEW_ANSWERS
+from finetune.evaluation.scoring import Scores, answer_scores
+from finetune.model.head_config import Calibration
+from finetune.model.texts import Tokens
+from finetune.search.confidence import TopScores, Trial, fit_calibration
+from finetune.sources.loading import StoredModel
 
 # With fewer, two fitted numbers would be mostly noise.
 FEWEST_ROWS = 20
@@ -17,21 +20,23 @@ _UNANSWERABLE = 0.05
 _MOST_ROWS = 1000
 
 
-def against_a_pool(task: EvaluationSet) -> EvaluationSet:
-    """The same examples against many more candidates, as in an index."""
-    pool = np.unique(task.examples.responses.take(task.rows).values)[:FEW_ANSWERS]
-    return EvaluationSet(replace(task.examples, pool=pool), None, min(len(task.rows), _MOST_ROWS))
-
-
-def trials(scored: Iterable[Scores], task: EvaluationSet) -> Iterator[Trial]:
+def _trials(scored: Iterable[Scores], task: EvaluationSet) -> Iterator[Trial]:
     """Each example as it is, and again with its right answers taken away."""
     answers = task.examples.responses.lengths
     for row, _, scores, out_of_scope in scored:
         is_best = scores == scores.max()
-        yield Trial(Evidence.of(scores, out_of_scope), float(is_best[: answers[row]].sum() / is_best.sum()))
+        yield Trial(TopScores.of(scores, out_of_scope), float(is_best[: answers[row]].sum() / is_best.sum()))
         if 0 < answers[row] < len(scores):
-            yield Trial(Evidence.of(scores[answers[row] :], out_of_scope), 0, _UNANSWERABLE)
+            yield Trial(TopScores.of(scores[answers[row] :], out_of_scope), 0, _UNANSWERABLE)
 
 
-def calibrate(found: list[Trial], rows: int) -> Calibration:
-    return Calibration.fit(found, rows) if rows >= FEWEST_ROWS else Calibration()
+def calibrate(stored: StoredModel, scored: list[Scores], tokens: Tokens, task: EvaluationSet) -> Calibration:
+    """Where it is cheap, the same examples also meet many more candidates, as in an index."""
+    if len(scored) < FEWEST_ROWS:
+        return Calibration()
+    trials = list(_trials(scored, task))
+    if not stored.model.config.head.reads_pairs and not len(task.examples.pool):
+        pool = np.unique(task.examples.responses.take(task.rows).values)[:FEW_ANSWERS]
+        served = EvaluationSet(replace(task.examples, pool=pool), None, min(len(task.rows), _MOST_ROWS))
+        trials += _trials(answer_scores(stored.model, stored.answers, tokens, served), served)
+    return fit_calibration(trials, len(scored))

@@ -7,11 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from finetune.search.confidence import Floats
 from polyenc_core.storage import Json
 
-Floats = NDArray[Any]
 CUTOFFS = (1, 2, 5, 10, 50, 100)
 METRICS = (*(f"recall@{k}" for k in CUTOFFS), "mrr", "map")
 _Z = 1.959964  # 95%
@@ -116,7 +115,7 @@ def _answered(name: str, values: Floats, floors: Iterable[float], hits: Floats, 
 def thresholds(outcomes: Sequence[Outcome], dialogues: Floats) -> list[Json]:
     """For some values of `--min-score`."""
     best, hits = np.array([(outcome.best_score, outcome.hit) for outcome in outcomes]).T
-    # Rounded down, so that the figure that a user copies is the one that was measured.
+    # Rounded down, so that the number that a user copies is the one that was measured.
     floors = np.unique(np.floor(np.quantile(best, [0, 0.1, 0.25, 0.5, 0.75, 0.9], method="lower") * 1000) / 1000)
     return _answered("min_score", best, floors, hits, dialogues)
 

@@ -10,11 +10,11 @@ from finetune.data.example_set import ExampleSet
 from finetune.data.examples import Example
 from finetune.model.heads.head import ContextVectors
 from finetune.model.towers import DualEncoder
-from finetune.model.vectors import compact, concatenate, to_host
 from finetune.ragged import slices
 from finetune.search.index import Index
-from finetune.search.indexing import BLOCK, check_approximate
-from finetune.sources.fine_tuned import StoredModel
+from finetune.search.indexing import check_approximate, encode_texts
+from finetune.search.records import Records
+from finetune.sources.loading import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError
@@ -56,8 +56,8 @@ def with_hard_negatives(
     if share < 1:
         check_approximate(stored)
         log(f"Searching {len(texts):,} candidates approximately, with --search-share {share:.2g}. 1 is exact.")
-    vectors = [compact(to_host(model.encode_candidates(tokens, texts[rows]))) for rows in slices(len(texts), BLOCK)]
-    index = Index.of(dict.fromkeys(range(len(texts)), ""), concatenate(vectors), stored.fingerprint, share < 1)
+    vectors = encode_texts(stored, examples.strings(texts))
+    index = Index.of(Records.blank(len(texts)), vectors, stored.fingerprint, share < 1)
     # An answer that the file gives to the same context elsewhere is right too.
     contexts, right = examples.contexts.hashes().tolist(), defaultdict(set)
     response_keys = text_format.candidate_keys(tokens, examples.responses.values)

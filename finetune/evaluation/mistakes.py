@@ -1,4 +1,4 @@
-"""`polyenc evaluate --mistakes`: a sheet of the wrong answers, with the commonest confusions first."""
+"""`polyenc evaluate --mistakes`: a table of the wrong answers, with the commonest confusions first."""
 
 import csv
 from collections import Counter
@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from finetune.data.example_set import ExampleSet
-from finetune.evaluation.answers import Scores
-from finetune.search.confidence import Calibration, Evidence
+from finetune.evaluation.scoring import Scores
+from finetune.model.head_config import Calibration
 from polyenc_core.console import log, printable
 from polyenc_core.errors import writing
 from polyenc_core.storage import replacing
@@ -33,26 +33,20 @@ class Mistake(NamedTuple):
     rank_of_right_answer: int | None
 
 
-class Mistakes:
-    def __init__(self, examples: ExampleSet) -> None:
-        self._examples = examples
-        self.found: list[Mistake] = []
-
-    def note(self, model: str, calibration: Calibration, example: Scores) -> None:
-        """A tie with a wrong candidate is a mistake too."""
-        examples, (row, candidates, scores, out_of_scope) = self._examples, example
-        answers = len(examples.responses[row])
-        wrong, right = scores[answers:], scores[:answers].max(initial=-np.inf)
-        if not len(wrong) or not wrong.max() >= right:
-            return
-        confidence = float(calibration.confidences(Evidence.of(scores, out_of_scope))[0])
-        if not answers and confidence < _BELIEVED:
-            return
-        context = "\n".join(examples.strings(examples.contexts[row]))
-        wanted = "\n".join(examples.strings(candidates[:answers])) or _OUT_OF_SCOPE
-        given = examples.text(candidates[answers + wrong.argmax()])
-        rank = int((wrong >= right).sum()) + 1 if answers else None
-        self.found.append(Mistake(model, int(examples.lines[row]), context, wanted, given, round(confidence, 3), rank))
+def mistake_in(example: Scores, examples: ExampleSet, model: str, calibration: Calibration) -> Mistake | None:
+    """A tie with a wrong candidate is a mistake too."""
+    row, candidates, scores, _ = example
+    answers = len(examples.responses[row])
+    wrong, right = scores[answers:], scores[:answers].max(initial=-np.inf)
+    if not len(wrong) or not wrong.max() >= right:
+        return None
+    if (confidence := example.confidence(calibration)) < _BELIEVED and not answers:
+        return None
+    context = "\n".join(examples.strings(examples.contexts[row]))
+    wanted = "\n".join(examples.strings(candidates[:answers])) or _OUT_OF_SCOPE
+    given = examples.text(candidates[answers + wrong.argmax()])
+    rank = int((wrong >= right).sum()) + 1 if answers else None
+    return Mistake(model, int(examples.lines[row]), context, wanted, given, round(confidence, 3), rank)
 
 
 def _tables(mistakes: list[Mistake]) -> dict[str, Table]:
@@ -60,11 +54,11 @@ def _tables(mistakes: list[Mistake]) -> dict[str, Table]:
         return mistake.model, mistake.right_answer, mistake.given_answer
 
     counts = Counter(map(confusion, mistakes))
-    ordered = sorted(mistakes, key=lambda own: (-counts[confusion(own)], confusion(own), -own.confidence, own[:3]))
+    ordered = sorted(mistakes, key=lambda row: (-counts[confusion(row)], confusion(row), -row.confidence, row[:3]))
     header = [name.replace("_", " ") for name in (*Mistake._fields, "times_confused")]
     confusions = ((*names, count) for names, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])))
     return {
-        "Mistakes": [header, *((*own, counts[confusion(own)]) for own in ordered)],
+        "Mistakes": [header, *((*row, counts[confusion(row)]) for row in ordered)],
         "Confusions": [("model", "right answer", "given answer", "times confused"), *confusions],
     }
 
@@ -106,9 +100,9 @@ def write_mistakes(mistakes: list[Mistake], path: Path) -> None:
     tables, suffix = _tables(mistakes), path.suffix.lower()
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as aside:
+    with replacing(path) as tmp_path:
         if suffix == ".xlsx":
-            _write_workbook(tables, aside)
+            _write_workbook(tables, tmp_path)
         else:
-            _write_text(tables["Mistakes"], "\t" if suffix == ".tsv" else ",", aside)
+            _write_text(tables["Mistakes"], "\t" if suffix == ".tsv" else ",", tmp_path)
     log(f"{path} lists {len(mistakes):,} mistakes, with the commonest confusions first.")

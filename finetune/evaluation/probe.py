@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from finetune.data.evaluation_files import read_evaluation_set
-from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.evaluation_set import EvaluationSet, read_evaluation_set
 from finetune.data.examples import TaskOptions
+from finetune.sources.hugging_face import trained_text_format
 from polyenc_core.errors import UserError
 from shards.tokenizer import TextTokenizer
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RankingProbe:
-    """It gives the figure that `polyenc evaluate` gives for the exported encoder."""
+    """It gives the R@1 that `polyenc evaluate` gives for the exported encoder."""
 
     task: EvaluationSet
 
@@ -34,14 +34,13 @@ class RankingProbe:
         return cls(task)
 
     def start(self, model_config: Path, ranks: Ranks) -> Callable[[Any, int], dict[str, float]]:
-        from finetune.evaluation.answers import as_answers
         from finetune.evaluation.baselines import best_bm25
-        from finetune.evaluation.report import collect, figures
+        from finetune.evaluation.report import collect, mean_metrics
         from finetune.evaluation.scoring import model_scores
-        from finetune.model.cosine_encoder import cosine_encoder, own_text_format
+        from finetune.model.towers import cosine_encoder
 
         task, tokenizer = replace(self.task, ranks=ranks), TextTokenizer.read(model_config)
-        text_format = own_text_format(model_config, tokenizer)
+        text_format = trained_text_format(model_config, tokenizer)
         tokens = text_format.tokenize(tokenizer, task.examples.all_texts())
 
         bm25 = best_bm25(task)["recall@1"]
@@ -49,7 +48,7 @@ class RankingProbe:
         def measure(encoder: Any, micro_batch_tokens: int) -> dict[str, float]:
             batch_tokens = micro_batch_tokens if ranks.device.type == "cuda" else None
             scored = model_scores(cosine_encoder(encoder, text_format), tokens, task, batch_tokens)
-            recall = figures(collect(as_answers(scored), task), task)["recall@1"]
+            recall = mean_metrics(collect(scored, task), task)["recall@1"]
             return {"probe_recall@1": recall, "probe_bm25_recall@1": bm25}
 
         return measure

@@ -1,4 +1,4 @@
-"""From scores to the figures that `evaluate` prints."""
+"""From scores to the metrics that `evaluate` prints."""
 
 from collections.abc import Iterable
 from typing import IO
@@ -8,9 +8,9 @@ import orjson
 
 from finetune.data.evaluation_set import EvaluationSet
 from finetune.data.example_set import ExampleSet
-from finetune.evaluation.answers import Scores
 from finetune.evaluation.metrics import METRICS, Outcome, confidence_thresholds, summarize, thresholds
-from finetune.search.confidence import Calibration, Evidence
+from finetune.evaluation.scoring import Scores
+from finetune.model.head_config import Calibration
 from polyenc_core.console import say, show_table
 from polyenc_core.errors import NotFinite
 from polyenc_core.storage import Json
@@ -28,13 +28,13 @@ BASELINE_NAMES = {
 
 def collect(scored: Iterable[Scores], task: EvaluationSet, calibration: Calibration | None = None) -> list[Outcome]:
     """Every rank's outcomes, in the file's order."""
-    answers, own = task.examples.responses.lengths, {}
-    for row, candidates, scores, out_of_scope in (Scores(*example) for example in scored):
+    answers, local = task.examples.responses.lengths, {}
+    for row, candidates, scores, out_of_scope in scored:
         if np.isfinite(scores).all():
             scores = scores[~task.is_lacking[candidates]]
-            confidence = float(calibration.confidences(Evidence.of(scores, out_of_scope))[0]) if calibration else None
-            own[row] = Outcome.of(scores, int(answers[row]), confidence, len(candidates) - len(scores))
-    outcomes = {row: outcome for part in task.gather(own) for row, outcome in part.items()}
+            confidence = Scores(row, candidates, scores, out_of_scope).confidence(calibration) if calibration else None
+            local[row] = Outcome.of(scores, int(answers[row]), confidence, len(candidates) - len(scores))
+    outcomes = {row: outcome for part in task.gather(local) for row, outcome in part.items()}
     if len(outcomes) < len(task.rows):
         raise NotFinite(
             "The model gives scores that are not finite. Train it with a lower --lr, or with --precision fp32."
@@ -42,15 +42,15 @@ def collect(scored: Iterable[Scores], task: EvaluationSet, calibration: Calibrat
     return [outcomes[row] for row in task.rows]
 
 
-def figures(outcomes: list[Outcome], task: EvaluationSet) -> Json:
+def mean_metrics(outcomes: list[Outcome], task: EvaluationSet) -> Json:
     return summarize(outcomes, task.examples.dialogues[task.rows])
 
 
-def model_figures(
+def model_metrics(
     name: str, scored: Iterable[Scores], task: EvaluationSet, calibration: Calibration | None = None
 ) -> Json:
     outcomes, dialogues = collect(scored, task, calibration), task.examples.dialogues[task.rows]
-    found = {"model": name, **figures(outcomes, task), "thresholds": thresholds(outcomes, dialogues)}
+    found = {"model": name, **mean_metrics(outcomes, task), "thresholds": thresholds(outcomes, dialogues)}
     if calibration:
         found["calibration_rows"] = calibration.rows
         found["confidence_thresholds"] = confidence_thresholds(outcomes, dialogues)
@@ -76,9 +76,9 @@ def write_ranking(file: IO[bytes], name: str, examples: ExampleSet, example: Sco
     file.write(orjson.dumps(line) + b"\n")
 
 
-def metric_cell(own: Json, metric: str, with_interval: bool = True) -> str:
-    interval = own.get("intervals", {}).get(metric) if with_interval else None
-    return f"{100 * own[metric]:.1f}" + (f" [{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]" if interval else "")
+def metric_cell(result: Json, metric: str, with_interval: bool = True) -> str:
+    interval = result.get("intervals", {}).get(metric) if with_interval else None
+    return f"{100 * result[metric]:.1f}" + (f" [{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]" if interval else "")
 
 
 def show_comparison(models: list[Json], baselines: Json) -> None:
@@ -89,10 +89,12 @@ def show_comparison(models: list[Json], baselines: Json) -> None:
         without = f", and {first['without_answer']:,} without a right answer, which only the thresholds count"
     counts = f"{first['examples']:,} examples of {first['candidates']:,.0f} candidates"
     say(f"{counts}{without}. Percent, with 95% intervals:")
-    named = [(own["model"], own) for own in models]
+    named = [(result["model"], result) for result in models]
     named += [(label, baselines[name]) for name, label in BASELINE_NAMES.items() if name in baselines]
     header = ["", *(name.replace("recall", "R").upper() for name in metrics)]
-    rows = ([name, *(metric_cell(own, metric, metric in _WITH_INTERVAL) for metric in metrics)] for name, own in named)
+    rows = (
+        [name, *(metric_cell(result, metric, metric in _WITH_INTERVAL) for metric in metrics)] for name, result in named
+    )
     show_table(rows, header)
 
 
@@ -101,9 +103,9 @@ def _show_floors(rows: list[Json], key: str, digits: int) -> None:
     show_table(cells, [f"--{key.replace('_', '-')}", "coverage", "precision"])
 
 
-def show_thresholds(own: Json) -> None:
-    say(f"\n{own['model']}: the percentage of contexts that get an answer, and of those answers that are right")
-    if own["calibration_rows"]:
-        _show_floors(own["confidence_thresholds"], "min_confidence", 2)
+def show_thresholds(result: Json) -> None:
+    say(f"\n{result['model']}: the percentage of contexts that get an answer, and of those answers that are right")
+    if result["calibration_rows"]:
+        _show_floors(result["confidence_thresholds"], "min_confidence", 2)
         say()
-    _show_floors(own["thresholds"], "min_score", 3)
+    _show_floors(result["thresholds"], "min_score", 3)

@@ -1,26 +1,56 @@
-"""Scores for a task's examples: each context against its own candidates."""
+"""Scores for a task's examples, each against its candidates, which a pool's stored questions may help to find."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from finetune.data.evaluation_set import EvaluationSet
-from finetune.evaluation.metrics import Floats
-from finetune.model.towers import PAIRS_AT_ONCE, CrossEncoder, DualEncoder
-from finetune.model.vectors import concatenate, from_host, select, to_host
+from finetune.data.faq import NO_ANSWER
+from finetune.model.head_config import AnswerConfig, Calibration
+from finetune.model.texts import Tokens
+from finetune.model.towers import PAIRS_AT_ONCE, Model
 from finetune.ragged import Ragged
+from finetune.search.confidence import Floats, TopScores, confidences
+from finetune.search.scoring import Scorer, pooled_scores
 from polyenc_core.arrays import Ints
+from polyenc_core.errors import UserError
+from polyenc_core.storage import Json, replacing
 
-# For each example: its row, its candidates and their scores.
-Scored = Iterator[tuple[int, Ints, Floats]]
+SEEN_ALL_ROWS = (
+    "The model has trained on all rows. These metrics are from before the held-out ones joined, and without them "
+    "among the stored questions."
+)
 _CONTEXTS_AT_ONCE = 256
 _SCORES_AT_ONCE = 2**22
+# So large that a log-sum-exp is its highest term.
+_ONLY_THE_NEAREST = 1e9
+
+
+class Scores(NamedTuple):
+    """Of one example. The right candidates come first."""
+
+    row: int
+    candidates: Ints
+    scores: Floats
+    out_of_scope: float = -math.inf
+
+    def confidence(self, calibration: Calibration) -> float:
+        """Of its first result."""
+        return float(confidences(calibration, TopScores.of(self.scores, self.out_of_scope))[0])
+
+
+# Gives the scores of this rank's examples.
+TaskScorer = Callable[[EvaluationSet], Iterator[Scores]]
 
 
 def _blocks(task: EvaluationSet, enough: int) -> Iterator[tuple[dict[int, Ints], Ragged]]:
     """This rank's examples with their candidates, and their contexts. A block ends once it has `enough` candidates."""
-    block, count, rows = {}, 0, task.own_rows.tolist()
+    block, count, rows = {}, 0, task.local_rows.tolist()
     for row in rows:
         block[row] = task.candidates(row)
         count += len(block[row])
@@ -29,35 +59,71 @@ def _blocks(task: EvaluationSet, enough: int) -> Iterator[tuple[dict[int, Ints],
             block, count = {}, 0
 
 
-def _needed(indices: Ints, pool: int) -> tuple[Ints, Ints]:
-    """The distinct candidates to score for an example, and the index of each of its own among them."""
-    if 0 < pool < 4 * len(indices):  # Scoring a whole pool of vectors is quicker than copying most of it.
-        return np.arange(pool), indices
-    needed, inverse = np.unique(indices, return_inverse=True)
-    return needed, inverse
-
-
 def model_scores(
-    model: DualEncoder | CrossEncoder, tokens: Ragged, task: EvaluationSet, batch_tokens: int | None = None
-) -> Scored:
-    """Of this rank's examples. A GPU is waited for once a block of them, not once an example."""
-    distinct, inverse = model.text_format.distinct_candidates(tokens, task.all_candidates)
-    index_of_text = np.zeros(len(tokens), np.int64)
-    index_of_text[task.all_candidates] = inverse
-    pool = 0
-    if isinstance(model, DualEncoder):  # Each candidate is encoded once, by one of the ranks.
-        mine = np.array_split(distinct, task.ranks.size)[task.ranks.rank] if task.ranks else distinct
-        parts = task.gather(to_host(model.encode_candidates(tokens, mine, batch_tokens)))
-        vectors, pool = from_host(concatenate(parts)).to(model.device), len(distinct)
-    for block, contexts in _blocks(task, _SCORES_AT_ONCE if pool else PAIRS_AT_ONCE):
-        wanted = [_needed(index_of_text[own], pool) for own in block.values()]
-        needed = Ragged.from_rows([own for own, _ in wanted])
-        if isinstance(model, CrossEncoder):
-            found = model.score_pairs(tokens, contexts, Ragged(distinct[needed.values], needed.bounds), batch_tokens)
-        else:
-            own_vectors = (vectors if len(own) == pool else select(vectors, own) for own, _ in wanted)
-            separate = model.encode_contexts(tokens, contexts, batch_tokens).separate()
-            found = torch.cat(list(map(model.scoring.scores, separate, own_vectors)), 1)[0]
-        scores = Ragged(found.cpu().numpy(), needed.bounds)
-        for number, (row, candidates) in enumerate(block.items()):
-            yield row, candidates, scores[number][wanted[number][1]]
+    model: Model, tokens: Tokens, task: EvaluationSet, batch_tokens: int | None = None
+) -> Iterator[Scores]:
+    scorer = Scorer(model, tokens, task.all_candidates, batch_tokens, task.ranks)
+    for block, contexts in _blocks(task, PAIRS_AT_ONCE if model.config.head.reads_pairs else _SCORES_AT_ONCE):
+        yield from map(Scores, block, block.values(), scorer(contexts, list(block.values())))
+
+
+@dataclass(frozen=True)
+class _WithQuestions(EvaluationSet):
+    def candidates(self, row: int) -> Ints:
+        return np.concatenate([super().candidates(row), self.examples.stored_questions[:, 0]])
+
+
+def _with_questions(scorer: TaskScorer, task: EvaluationSet, logit_scale: float, by_text: bool) -> Iterator[Scores]:
+    answers = task.examples.stored_questions[:, 1]
+    for row, texts, scores, _ in scorer(_WithQuestions(task.examples, task.candidate_count, task.limit, task.ranks)):
+        count = len(texts) - len(answers)
+        # The questions of answers that this example does not meet form a further group.
+        group_of = np.full(len(task.examples.texts), count)
+        group_of[texts[:count]] = np.arange(count)
+        groups = np.concatenate([np.arange(count), np.where(answers == NO_ANSWER, NO_ANSWER, group_of[answers])])
+        if not by_text:
+            scores = np.concatenate([np.full(count, scores.min() - 1), scores[count:]])
+        pooled = pooled_scores(scores, groups, count + 1, logit_scale)
+        yield Scores(row, texts[:count], pooled[:count], float(pooled[-1]))
+
+
+def answer_scores(
+    model: Model, config: AnswerConfig, tokens: Tokens, task: EvaluationSet, batch_tokens: int | None = None
+) -> Iterator[Scores]:
+    """Of this rank's examples, as `rank` would score them."""
+    scorer = partial(model_scores, model, tokens, batch_tokens=batch_tokens)
+    if config.matches_questions and len(task.examples.stored_questions):
+        return _with_questions(scorer, task, config.logit_scale, by_text=True)
+    return scorer(task)
+
+
+def nearest_question_scores(scorer: TaskScorer, task: EvaluationSet) -> Iterator[Scores]:
+    """An answer has the score of its best stored question."""
+    return _with_questions(scorer, task, _ONLY_THE_NEAREST, by_text=False)
+
+
+def save_scores(scored: Iterable[Scores], path: Path) -> None:
+    examples = sorted(scored, key=lambda example: example.row)
+    rows, _, scores, out_of_scope = zip(*examples, strict=True)
+    with replacing(path) as tmp_path, tmp_path.open("wb") as file:
+        np.savez(file, rows=rows, scores=np.concatenate(scores), out_of_scope=out_of_scope)
+
+
+def saved_scores(path: Path, task: EvaluationSet) -> Iterator[Scores]:
+    """Of this rank's examples. `task` is the one that they were saved for."""
+    try:
+        with np.load(path) as saved:
+            scores = Ragged.of(saved["scores"], [len(task.candidates(row)) for row in task.rows])
+            out_of_scope, fits = saved["out_of_scope"], np.array_equal(saved["rows"], task.rows)
+    except Exception:  # zipfile and numpy have many kinds.
+        fits = False
+    if not fits or scores.bounds[-1] != len(scores.values):
+        raise UserError(f"{path} is missing or damaged. Evaluate the model on a task file, with --data.")
+    for row, number in zip(task.local_rows.tolist(), task.rows.searchsorted(task.local_rows), strict=True):
+        yield Scores(row, task.candidates(row), scores[number], float(out_of_scope[number]))
+
+
+def has_seen_held_out(model: Json) -> bool:
+    """From a model's polyenc.json."""
+    first = model["settings"].get("all_rows_from")
+    return first is not None and model["step"] > first

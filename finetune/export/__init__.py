@@ -1,27 +1,24 @@
 """A ranking model in a format for other software. The command reads this table, so it does not import torch."""
 
-from __future__ import annotations
-
 import importlib.util
-from collections.abc import Callable
+import pkgutil
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from finetune.formats import ONNX, SENTENCE_TRANSFORMERS
+from finetune.formats import ONNX, SENTENCE_TRANSFORMERS, is_finished
+from finetune.sources import open_source
+from polyenc_core.console import log
 from polyenc_core.errors import UserError
-from polyenc_core.storage import FolderKind, Json
-
-if TYPE_CHECKING:
-    from finetune.sources.fine_tuned import StoredModel
+from polyenc_core.fingerprints import fingerprint
+from polyenc_core.storage import FolderKind, check_target, staged
 
 
 @dataclass(frozen=True)
 class Format:
     kind: FolderKind
-    # From a model, its provenance and an empty folder: fills the folder, checks it, and gives keys for its description.
-    write: Callable[[StoredModel, Json, Path], Json]
+    # A function in this package. From a model, its provenance and an empty folder, it fills the folder, checks it, and
+    # gives keys for its description.
+    writer: str
     extra: str
     libraries: tuple[str, ...]
 
@@ -30,23 +27,35 @@ class Format:
             raise UserError(f"--to {name} needs a library that is not installed: pip install 'polyenc[{self.extra}]'")
 
 
-def _write_onnx(stored: StoredModel, origin: Json, folder: Path, int8: bool = False) -> Json:
-    from finetune.export.onnx_folder import write_onnx
-
-    return write_onnx(stored, origin, folder, int8)
-
-
-def _write_sentence_transformers(stored: StoredModel, origin: Json, folder: Path) -> Json:
-    from finetune.export.sentence_folder import write_sentence_transformers
-
-    return write_sentence_transformers(stored, origin, folder)
-
-
 _ONNX_LIBRARIES = ("onnxruntime", "onnxscript")
 FORMATS = {
-    "onnx": Format(ONNX, _write_onnx, "onnx", _ONNX_LIBRARIES),
-    "onnx-int8": Format(ONNX, partial(_write_onnx, int8=True), "onnx", _ONNX_LIBRARIES),
+    "onnx": Format(ONNX, "onnx:write_onnx", "onnx", _ONNX_LIBRARIES),
+    "onnx-int8": Format(ONNX, "onnx:write_int8", "onnx", _ONNX_LIBRARIES),
     "sentence-transformers": Format(
-        SENTENCE_TRANSFORMERS, _write_sentence_transformers, "sentence-transformers", ("sentence_transformers",)
+        SENTENCE_TRANSFORMERS, "sentence_folder:write_modules", "sentence-transformers", ("sentence_transformers",)
     ),
 }
+# These describe a folder's own files. Every other key goes into the export.
+_FOLDER_KEYS = ("format", "format_version", "files", "checksums")
+
+
+def convert(folder: Path, name: str, to: str, out: Path, overwrite: bool) -> None:
+    """`name` is what the user called the model in `folder`, and `to` is a row of `FORMATS`."""
+    from finetune.sources.loading import load_model
+    from pretrain.model_card import base_model
+
+    target = FORMATS[to]
+    write = pkgutil.resolve_name(f"{__name__}.{target.writer}")
+    if ONNX.is_at(folder):
+        raise UserError(f"{name} is in ONNX already. Export the model that it was made from.")
+    check_target(out, target.kind)
+    stored, description = load_model(folder, "cpu", "fp32", cpu_kernels=False), open_source(folder).description
+    origin = {key: description[key] for key in description if key not in _FOLDER_KEYS} or {
+        "base_model": base_model(name)
+    }
+    wanted = {"to": to, "source": fingerprint([stored.fingerprint, stored.model.config.to_json(), origin])}
+    if is_finished(out, target.kind, overwrite, wanted, f"another model than {name}, or was made with another --to"):
+        return
+    with staged(out, target.kind) as tmp_folder:
+        target.kind.seal(tmp_folder, {**origin, **write(stored, origin, tmp_folder), **wanted})
+    log(f"Wrote {name} to {out}, as {to}.")

@@ -10,14 +10,13 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling, Router, Transformer
 from torch import Tensor, nn
 
-from finetune.export.checks import SAMPLES, check_same
-from finetune.export.tracing import unpacked
+from finetune.export.checks import SAMPLES, check_same, unpacked
 from finetune.model.heads.head import VectorModule
 from finetune.model.heads.vector_modules import weight_name
 from finetune.model.towers import DualEncoder, RankingModel
 from finetune.ragged import Ragged
 from finetune.search.ranker import Ranker
-from finetune.sources.fine_tuned import StoredModel
+from finetune.sources.loading import StoredModel
 from finetune.sources.sentence_transformer import ACTIVATIONS, POOLING_NAMES
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
@@ -72,10 +71,10 @@ def _vector_modules(model: RankingModel, width: int) -> list[Any]:
     config, modules = model.config, []
     for number, module in enumerate(config.modules):
         start = weight_name(number, "")
-        own = {
+        weights = {
             name.removeprefix(start): value for name, value in _head_weights(model).items() if name.startswith(start)
         }
-        modules.append(_vector_module(module, own, width))
+        modules.append(_vector_module(module, weights, width))
         width = module.width
     modules += [Normalize()] if config.normalize else []
     return modules + ([_dense(config.output_scale * torch.eye(width))] if config.output_scale != 1 else [])
@@ -180,14 +179,14 @@ def _differences(stored: StoredModel) -> list[str]:
     return found
 
 
-def write_sentence_transformers(stored: StoredModel, origin: Json, folder: Path) -> Json:
+def write_modules(stored: StoredModel, origin: Json, folder: Path) -> Json:
     _check_expressible(stored)
     config, reads_pairs = stored.model.config, stored.model.config.head.reads_pairs
     with tempfile.TemporaryDirectory(dir=folder) as scratch, saving(folder):
         model = (_cross_encoder if reads_pairs else _bi_encoder)(stored, Path(scratch))
         model.save_pretrained(str(folder), create_model_card=False)
     limit = min(config.text_format.max_context_tokens, config.text_format.max_candidate_tokens)
-    lengths = stored.tokenize(SAMPLES).lengths
+    lengths = stored.tokenize(SAMPLES).as_turns.lengths
     uncut = [text for text, length in zip(SAMPLES, lengths, strict=True) if 2 * length <= limit] or SAMPLES[:1]
     expected = torch.tensor(Ranker(stored).score([[text] for text in uncut], uncut))
     check_same(_scores(folder, reads_pairs, uncut), expected, "sentence-transformers")

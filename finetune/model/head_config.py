@@ -1,13 +1,11 @@
-"""What a fine-tuned model is besides its weights. Its `polyenc.json` stores this."""
+"""What a fine-tuned model is besides its weights. Its `polyenc.json` stores this as `design` and `answers`."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, FiniteFloat, TypeAdapter
 
-from finetune.formats import RANKER, ranker_kind
-from finetune.model.heads import head_named
+from finetune.model.heads import HEADS
 from finetune.model.heads.head import Head, HeadOptions
 from finetune.model.texts import TextFormat
 from polyenc_core.errors import UserError
@@ -25,7 +23,7 @@ class HeadConfig(HeadOptions):
 
     @property
     def head(self) -> Head:
-        return head_named(self.arch)
+        return HEADS[self.arch]
 
     @property
     def tower_names(self) -> tuple[str, ...]:
@@ -37,11 +35,7 @@ class HeadConfig(HeadOptions):
         return self.text_format.longest_pair if self.head.reads_pairs else self.text_format.longest_single
 
     def __str__(self) -> str:
-        codes = f" with {self.codes} codes ({self.code_kind})" if self.head.uses_codes else ""
-        return f"{self.arch}-encoder{codes}"
-
-    def vector_width(self, tower_width: int) -> int:
-        return min(tower_width, self.token_width) if self.head.per_token else super().vector_width(tower_width)
+        return self.head.describe(self)
 
     def to_json(self) -> Json:
         """Without the defaults, so that a new field does not change the fingerprint of an older run's model."""
@@ -50,7 +44,10 @@ class HeadConfig(HeadOptions):
     @classmethod
     def from_json(cls, stored: object) -> Self:
         config = TypeAdapter(cls).validate_python(stored)
-        head_named(config.arch)
+        if config.arch not in HEADS:
+            raise UserError(
+                f"There is no head '{config.arch}', only {', '.join(HEADS)}. Upgrade polyenc, or add it to HEADS."
+            )
         text = config.text_format
         sizes = (config.codes, config.reduction_tokens, text.max_context_tokens, text.max_candidate_tokens)
         if not all(
@@ -59,17 +56,36 @@ class HeadConfig(HeadOptions):
             raise ValueError("a size is out of range")
         return config
 
+    @classmethod
+    def untrained(cls, arch: str, reduction: str, text_format: TextFormat, **parts: Any) -> Self:
+        """For a model that was not fine-tuned here: one tower, and no scale."""
+        return cls(arch, 1, "learnt", reduction, 1, True, 1, text_format, **parts)
 
-def damaged(folder: Path, cause: str) -> UserError:
-    return UserError(f"The model {folder} is damaged: {cause}. Copy it again, or export it again from its run.")
+
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-def read_head_config(folder: Path, name: str) -> HeadConfig:
-    """Of a fine-tuned model, or an ONNX export."""
-    description = ranker_kind(folder).read(folder)
-    try:
-        return HeadConfig.from_json(description.get("design"))
-    except UserError as error:
-        raise UserError(f"Cannot load {name}. {error}") from None
-    except ValueError:
-        raise damaged(folder, f"its {RANKER.marker} describes no model") from None
+@dataclass(frozen=True)
+class Calibration:
+    inverse_temperature: Annotated[_Positive, Field(alias="sharpness")] = 1.0
+    no_answer_score: FiniteFloat | None = None
+    # The held-out rows that it was fitted on. With none, a confidence is only a softmax.
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class AnswerConfig:
+    """How a model's scores become answers."""
+
+    # Whether an answer is also found by the questions that FAQ data stores with it.
+    matches_questions: bool = False
+    # The model's scores times this are logits.
+    logit_scale: _Positive = 1.0
+    calibration: Calibration = field(default_factory=Calibration)
+
+    def to_json(self) -> Json:
+        return dict(TypeAdapter(AnswerConfig).dump_python(self, by_alias=True))
+
+
+# Encoders are trained on their cosines times about 20.
+PLAIN_ENCODER = AnswerConfig(True, 20.0, Calibration(20.0))

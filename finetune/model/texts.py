@@ -3,21 +3,44 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from finetune.model.prompts import NO_PROMPTS, Prompts
 from finetune.ragged import Ragged, side_by_side
 from polyenc_core.arrays import Ints
+from polyenc_core.console import warn
 from polyenc_core.draws import Keys
 from shards.special_tokens import SpecialTokens
 from shards.tokenizer import TextTokenizer
 
-# What a user calls a candidate.
-Id = str | int
 # No vocabulary averages this many characters a token, so a text can be cut here before it is tokenized.
 _CHARACTERS_PER_TOKEN = 32
 _TOKENIZED_AT_ONCE = 8192
+_MANY_CUT = 0.05
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Each text's tokens in both of its roles. They differ only where a prompt changes one side's first word."""
+
+    as_turns: Ragged
+    as_candidates: Ragged
+
+    def __len__(self) -> int:
+        return len(self.as_turns)
+
+    def save(self, folder: Path) -> None:
+        self.as_turns.save(folder, "tokens")
+        if self.as_candidates is not self.as_turns:
+            self.as_candidates.save(folder, "candidate_tokens")
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        as_turns, differ = Ragged.open(folder, "tokens"), (folder / "candidate_tokens.npy").exists()
+        return cls(as_turns, Ragged.open(folder, "candidate_tokens") if differ else as_turns)
 
 
 @dataclass(frozen=True)
@@ -85,13 +108,17 @@ class TextFormat:
         later = sum(length < limit for length in itertools.accumulate(map(len, reversed(turns))))
         return turns[-later - 1 :]
 
-    def tokenize(self, tokenizer: TextTokenizer, texts: Iterable[str]) -> Ragged:
+    def tokenize(self, tokenizer: TextTokenizer, texts: Iterable[str]) -> Tokens:
+        spaces = self.prompts.spaces
+        texts = texts if spaces[0] == spaces[1] else list(texts)
+        by_space = {space: self._tokenize(tokenizer, (" " * space + text for text in texts)) for space in set(spaces)}
+        return Tokens(by_space[spaces[0]], by_space[spaces[1]])
+
+    def _tokenize(self, tokenizer: TextTokenizer, texts: Iterable[str]) -> Ragged:
         """Each text's tokens, less a middle that neither a context nor a candidate would keep."""
         head, tail = self.max_candidate_tokens, self.max_context_tokens
         first, last = head * _CHARACTERS_PER_TOKEN, tail * _CHARACTERS_PER_TOKEN
         cut = (text if len(text) <= first + last else f"{text[:first]} {text[-last:]}" for text in texts)
-        if self.prompts.space_before_text:
-            cut = (f" {text}" for text in cut)
         parts = [Ragged.of(np.zeros(0, np.int32), [])]
         while batch := list(itertools.islice(cut, _TOKENIZED_AT_ONCE)):
             whole = Ragged.of(*tokenizer.encode_flat(batch))
@@ -121,22 +148,22 @@ class TextFormat:
         has_room = candidates.lengths < self.max_candidate_tokens
         return Ragged.of(np.tile(np.array(suffix, np.int32), has_room.sum()), has_room * len(suffix))
 
-    def contexts(self, tokens: Ragged, contexts: Ragged) -> Texts:
+    def contexts(self, tokens: Tokens, contexts: Ragged) -> Texts:
         """`contexts` holds each context's turns as rows of `tokens`."""
         prefix = [*self.special.prefix, *self.prompts.context_tokens]
-        parts = (prefix, self._joined_turns(tokens, contexts), self.special.single_suffix)
+        parts = (prefix, self._joined_turns(tokens.as_turns, contexts), self.special.single_suffix)
         return Texts(side_by_side(parts, len(contexts)))
 
-    def candidates(self, tokens: Ragged, rows: Ints) -> Texts:
+    def candidates(self, tokens: Tokens, rows: Ints) -> Texts:
         prefix = [*self.special.prefix, *self.prompts.candidate_tokens]
-        kept = tokens.take(rows, first=self.max_candidate_tokens)
+        kept = tokens.as_candidates.take(rows, first=self.max_candidate_tokens)
         return Texts(side_by_side((prefix, kept, self._ends(self.special.single_suffix, kept)), len(rows)))
 
-    def pairs(self, tokens: Ragged, contexts: Ragged, candidates: Ragged) -> Texts:
-        """Each context joined with each of its own candidates, for a cross-encoder."""
+    def pairs(self, tokens: Tokens, contexts: Ragged, candidates: Ragged) -> Texts:
+        """Each context joined with each of its candidates, for a cross-encoder."""
         special = self.special
-        inputs = self._joined_turns(tokens, contexts).take(candidates.row_of_value)
-        labels = tokens.take(candidates.values, first=self.max_candidate_tokens)
+        inputs = self._joined_turns(tokens.as_turns, contexts).take(candidates.row_of_value)
+        labels = tokens.as_candidates.take(candidates.values, first=self.max_candidate_tokens)
         if self.max_pair_tokens:
             inputs, labels = _longest_first(inputs, labels, self.max_pair_tokens)
         prefix = [*special.prefix, *self.prompts.context_tokens]
@@ -145,11 +172,11 @@ class TextFormat:
         label_starts = len(prefix) + inputs.lengths + special.middle_in_first_segment
         return Texts(joined, label_starts if special.label_segment else None)
 
-    def candidate_keys(self, tokens: Ragged, rows: Ints) -> Keys:
+    def candidate_keys(self, tokens: Tokens, rows: Ints) -> Keys:
         """Equal for candidates that the model cannot tell apart, such as two spellings under an uncased tokenizer."""
-        return tokens.take(rows, first=self.max_candidate_tokens).hashes()
+        return tokens.as_candidates.take(rows, first=self.max_candidate_tokens).hashes()
 
-    def distinct_candidates(self, tokens: Ragged, rows: Ints) -> tuple[Ints, Ints]:
+    def distinct_candidates(self, tokens: Tokens, rows: Ints) -> tuple[Ints, Ints]:
         """The rows that differ in their tokens, and each row's index among them.
 
         Scoring these alone makes the others tie exactly, although rounding depends on what shares a pass.
@@ -157,3 +184,16 @@ class TextFormat:
         _, firsts, inverse = np.unique(self.candidate_keys(tokens, rows), return_index=True, return_inverse=True)
         kept, indices = np.unique(firsts[inverse], return_inverse=True)
         return rows[kept], indices
+
+    def warn_of_cuts(self, where: object, tokens: Tokens, candidates: Ints, contexts: Ragged | None = None) -> None:
+        """Say how many texts are longer than the model reads, if many are."""
+        sides = [("candidate", "first", self.max_candidate_tokens, tokens.as_candidates.lengths[np.unique(candidates)])]
+        if contexts is not None:  # A separator stands between two turns.
+            joined = np.add.reduceat(tokens.as_turns.lengths[contexts.values] + 1, contexts.bounds[:-1]) - 1
+            sides.insert(0, ("context", "last", self.max_context_tokens, joined))
+        for noun, end, limit, lengths in sides:
+            if (cut := int((lengths > limit).sum())) > _MANY_CUT * len(lengths):
+                warn(
+                    f"{cut:,} of the {len(lengths):,} {noun}s of {where} ({cut / len(lengths):.0%}) are cut to their "
+                    f"{end} {limit} tokens. To read more of them, train with a higher --max-{noun}-tokens."
+                )

@@ -1,4 +1,4 @@
-"""The dual encoder and the cross-encoder: Hugging Face's own towers under a head."""
+"""The dual encoder and the cross-encoder: Hugging Face towers under a head."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from finetune.model.head_config import HeadConfig, InferencePrecision
 from finetune.model.heads.head import ContextVectors, Cross, Dual, HeadOptions, Weights
 from finetune.model.outputs import Outputs
-from finetune.model.texts import Texts
-from finetune.model.vectors import CandidateVectors, TokenVectors
+from finetune.model.texts import TextFormat, Texts, Tokens
+from finetune.model.vectors import CandidateVectors
 from finetune.ragged import Ragged, slices
 from polyenc_core.arrays import Ints
 from polyenc_core.console import warn
@@ -43,14 +43,13 @@ class HeadWeights(nn.Module):
 class RankingModel(nn.Module):
     """What both encoders share. `towers` are transformers' models, in the order of `config.tower_names`."""
 
-    def __init__(self, config: HeadConfig, towers: list[Any], scoring: Dual | Cross, code_range: float = 1.0) -> None:
+    def __init__(self, config: HeadConfig, towers: list[Any], code_range: float = 1.0) -> None:
         super().__init__()
-        self.config, self.text_format, self.scoring = config, config.text_format, scoring
+        self.config, self.text_format, self.scoring = config, config.text_format, config.head.scoring
         for tower in towers:
             pack_layers(tower)
         self.towers = nn.ModuleDict(dict(zip(config.tower_names, towers, strict=True)))
         self.is_padded = runs_padded(towers[0].config)
-        self.width = config.vector_width(towers[0].config.hidden_size)
         self.head = HeadWeights()
         for name, value in config.head.initial_weights(config, towers[0].config.hidden_size, code_range).items():
             self.head.register_parameter(name, nn.Parameter(value))
@@ -77,6 +76,10 @@ class RankingModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def encode_candidates(self, tokens: Tokens, rows: Ints, batch_tokens: int | None = None) -> CandidateVectors:
+        """What can be computed before a context is known, which is nothing unless it is a dual encoder."""
+        return CandidateVectors(torch.zeros(len(rows), 0, device=self.device))
 
     def _run(self, tower: int, packed: Packed, head: Callable[[Outputs, HeadOptions, Weights], Any]) -> Any:
         rows = encode(self.towers[self.config.tower_names[tower]], packed).float() * self.config.output_scale
@@ -121,19 +124,27 @@ class DualEncoder(RankingModel):
         """Both sides in one call, since DeepSpeed expects one forward pass for each backward pass."""
         return [self._context_side(contexts), self._candidate_side(candidates)]
 
-    def encode_contexts(self, tokens: Ragged, contexts: Ragged, batch_tokens: int | None = None) -> ContextVectors:
-        texts = self.text_format.contexts(tokens, contexts)
-        encoded = self._encode(self._context_side, texts, batch_tokens)
-        if self.scoring.per_token:
-            return ContextVectors(*TokenVectors.of(encoded[0], texts.lengths).padded())
-        return ContextVectors(*encoded)
+    def as_contexts(self, outputs: Sequence[Tensor], lengths: Ints) -> ContextVectors:
+        """From what `forward` gives for contexts of these lengths. A short one repeats its last token's vector."""
+        if not self.scoring.per_token:
+            return ContextVectors(*outputs)
+        positions = np.minimum(np.arange(lengths.max(initial=1)), lengths[:, None] - 1)
+        rows = to_device(((lengths.cumsum() - lengths)[:, None] + positions).ravel(), outputs[0].device)
+        vectors = outputs[0].index_select(0, rows).unflatten(0, positions.shape)
+        return ContextVectors(vectors, to_device(lengths, vectors.device))
 
-    def encode_candidates(self, tokens: Ragged, rows: Ints, batch_tokens: int | None = None) -> CandidateVectors:
-        vectors, lengths = torch.zeros(0, self.width, device=self.device), np.zeros(0, np.int64)
-        if len(rows):
-            texts = self.text_format.candidates(tokens, rows)
-            vectors, lengths = self._encode(self._candidate_side, texts, batch_tokens)[0], texts.lengths
-        return TokenVectors.of(vectors, lengths) if self.scoring.per_token else vectors
+    def as_candidates(self, rows: Tensor, lengths: Ints) -> CandidateVectors:
+        return CandidateVectors.of(rows, lengths if self.scoring.per_token else None)
+
+    def encode_contexts(self, tokens: Tokens, contexts: Ragged, batch_tokens: int | None = None) -> ContextVectors:
+        texts = self.text_format.contexts(tokens, contexts)
+        return self.as_contexts(self._encode(self._context_side, texts, batch_tokens), texts.lengths)
+
+    def encode_candidates(self, tokens: Tokens, rows: Ints, batch_tokens: int | None = None) -> CandidateVectors:
+        if not len(rows):
+            return super().encode_candidates(tokens, rows)
+        texts = self.text_format.candidates(tokens, rows)
+        return self.as_candidates(self._encode(self._candidate_side, texts, batch_tokens)[0], texts.lengths)
 
 
 class CrossEncoder(RankingModel):
@@ -143,9 +154,9 @@ class CrossEncoder(RankingModel):
         return [[self._run(0, pairs, self.scoring.scores)]]
 
     def score_pairs(
-        self, tokens: Ragged, contexts: Ragged, candidates: Ragged, batch_tokens: int | None = None
+        self, tokens: Tokens, contexts: Ragged, candidates: Ragged, batch_tokens: int | None = None
     ) -> Tensor:
-        """The scores of each context's own candidates, end to end. Both are given as rows of `tokens`."""
+        """The scores of each context's candidates, end to end. Both are given as rows of `tokens`."""
         scores, context_of_pair = torch.zeros(len(candidates.values), device=self.device), candidates.row_of_value
         for block in slices(len(scores), PAIRS_AT_ONCE):
             rows, counts = np.unique(context_of_pair[block], return_counts=True)
@@ -154,6 +165,13 @@ class CrossEncoder(RankingModel):
         return scores
 
 
-def build_model(config: HeadConfig, towers: list[Any], code_range: float = 1.0) -> DualEncoder | CrossEncoder:
-    model_class = CrossEncoder if config.head.reads_pairs else DualEncoder
-    return model_class(config, towers, config.head.scoring, code_range)
+Model = DualEncoder | CrossEncoder
+
+
+def build_model(config: HeadConfig, towers: list[Any], code_range: float = 1.0) -> Model:
+    return (CrossEncoder if config.head.reads_pairs else DualEncoder)(config, towers, code_range)
+
+
+def cosine_encoder(tower: Any, text_format: TextFormat) -> DualEncoder:
+    """Any encoder as a bi-encoder: the score is the cosine of two mean vectors."""
+    return DualEncoder(HeadConfig.untrained("bi", "mean", text_format, normalize=True), [tower])

@@ -1,5 +1,6 @@
 # Ubuntu V2 as in Humeau et al. 2020. The recipes of the paper's other tasks extend this one.
 # A value without a mark is the paper's, or that of the models released with it for ConvAI2.
+arch: poly
 optimizer: adamax
 lr: 5.0e-5
 beta1: 0.9          # GUESS: not stated; torch's defaults.

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from finetune.model.heads.head import ContextVectors, Dual
-from finetune.model.vectors import CandidateVectors, is_array_of
-from finetune.ragged import Ragged, mapped, slices
+from finetune.model.vectors import CandidateVectors
+from finetune.ragged import Ragged, mapped_as, slices
 from finetune.search.exact import Best, best_among, exact_search
 from polyenc_core.draws import key_of, permutation
 
@@ -27,7 +27,6 @@ _SAMPLES_PER_CLUSTER, _SAMPLE_SEED = 64, 0
 _ENCODED_AT_ONCE = 65_536
 # Each two dimensions become one of 16 points, which faiss looks up with vector instructions.
 _BITS = 4
-_ARRAYS = ("centroids", "codebook", "codes")
 
 
 def _parts(width: int) -> int:
@@ -44,9 +43,10 @@ class Clusters:
     members: Ragged
 
     @classmethod
-    def of(cls, vectors: NDArray[Any]) -> Self:
+    def of(cls, candidates: CandidateVectors) -> Self:
         import faiss
 
+        vectors = candidates.rows.numpy()
         count, width = math.isqrt(len(vectors)), vectors.shape[1]
         drawn = np.resize(permutation(key_of(_SAMPLE_SEED), len(vectors)), count * _SAMPLES_PER_CLUSTER)
         sample, means = vectors[np.sort(drawn)], faiss.Kmeans(width, count, niter=10, seed=0)
@@ -61,29 +61,18 @@ class Clusters:
         members = Ragged.of(nearest.argsort(kind="stable"), np.bincount(nearest, minlength=count))
         return cls(centroids, faiss.vector_to_array(quantizer.centroids), codes, members)
 
-    def save(self, folder: Path) -> None:
-        for name in _ARRAYS:
-            np.save(folder / f"{name}.npy", getattr(self, name))
-        self.members.save(folder, "members")
-
     @classmethod
-    def open(cls, folder: Path, candidates: int, width: int) -> Self:
+    def open(cls, folder: Path, vectors: CandidateVectors) -> Self:
         """Raises ValueError for arrays that would lead faiss outside them."""
-        centroids, codebook, codes = (mapped(folder / f"{name}.npy") for name in _ARRAYS)
-        members = Ragged.open(folder, "members")
-        wanted = [
-            (centroids, (members.bounds.size - 1, width), np.float32),
-            (codebook, (2**_BITS * width,), np.float32),
-            (codes, (candidates, -(-_parts(width) * _BITS // 8)), np.uint8),
-            (members.values, (candidates,), np.int64),
-            (members.bounds, (math.isqrt(candidates) + 1,), np.int64),
-        ]
-        if (
-            not all(is_array_of(array, kind, *shape) for array, shape, kind in wanted)
-            or not (np.isfinite(centroids).all() and np.isfinite(codebook).all())
-            or not 0 <= members.values.min() <= members.values.max() < candidates
-            or (members.bounds[0], members.bounds[-1]) != (0, candidates)
-            or members.lengths.min() < 0
+        members, (candidates, width) = Ragged.open(folder, "members"), vectors.rows.shape
+        centroids = mapped_as(folder / "centroids.npy", np.float32, math.isqrt(candidates), width)
+        codebook = mapped_as(folder / "codebook.npy", np.float32, 2**_BITS * width)
+        codes = mapped_as(folder / "codes.npy", np.uint8, candidates, -(-_parts(width) * _BITS // 8))
+        if not (
+            members.is_whole(len(centroids), np.int64, candidates)
+            and np.isfinite(centroids).all()
+            and np.isfinite(codebook).all()
+            and 0 <= members.values.min() <= members.values.max() < candidates
         ):
             raise ValueError("its clusters do not match its texts")
         return cls(centroids, codebook, codes, members)

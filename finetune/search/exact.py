@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from finetune.model.heads.head import ContextVectors, Dual
-from finetune.model.vectors import CandidateVectors, select
+from finetune.model.vectors import CandidateVectors
 from finetune.ragged import slices
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError
@@ -41,19 +41,19 @@ def _search_group(scoring: Dual, contexts: ContextVectors, candidates: Candidate
     best = Best(vectors.new_zeros(count, 0), torch.zeros(count, 0, dtype=torch.long, device=device))
     for start in range(0, len(candidates), size):
         block = candidates[start : start + size].to(device)
-        if scoring.mean_of_products is None or not isinstance(block, Tensor):
-            scores = _finite(scoring.scores(contexts, block))
+        if scoring.mean_of_products is None or block.per_token:
+            scores = _finite(scoring.score(contexts, block))
         else:
-            products = (block @ vectors.flatten(0, 1).T).unflatten(1, (count, codes))
+            products = (block.rows @ vectors.flatten(0, 1).T).unflatten(1, (count, codes))
             scores = _finite(products.amax(2).T)  # [contexts, block]
             if codes > 1:  # The mean is needed only where the largest product is not already too low.
                 context, row = (scores >= (best.scores[:, -1:] if start else -torch.inf)).nonzero(as_tuple=True)
                 exact = scoring.mean_of_products(products[row, context], 1, None if absent is None else absent[context])
                 scores = torch.full_like(scores, -torch.inf).index_put_((context, row), exact)
-        own = scores.topk(min(top, scores.shape[1]))
-        merged = torch.cat([best.scores, own.values], 1).sort(descending=True, stable=True)
+        local = scores.topk(min(top, scores.shape[1]))
+        merged = torch.cat([best.scores, local.values], 1).sort(descending=True, stable=True)
         best = Best(
-            merged.values[:, :top], torch.cat([best.rows, own.indices + start], 1).gather(1, merged.indices[:, :top])
+            merged.values[:, :top], torch.cat([best.rows, local.indices + start], 1).gather(1, merged.indices[:, :top])
         )
     return best
 
@@ -69,5 +69,5 @@ def exact_search(scoring: Dual, contexts: ContextVectors, candidates: CandidateV
 
 def best_among(scoring: Dual, context: ContextVectors, candidates: CandidateVectors, rows: Ints, top: int) -> Best:
     """The exact search of one context, in the `rows` that an approximate one has proposed."""
-    best = exact_search(scoring, context, select(candidates, rows), top)
+    best = exact_search(scoring, context, candidates.take(rows), top)
     return Best(best.scores, to_device(rows, best.rows.device)[best.rows])

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from finetune.data.faq import Id
 from finetune.formats import INDEX
-from finetune.model.cuts import warn_of_cut_candidates
-from finetune.model.texts import Id
 from finetune.model.towers import DualEncoder
-from finetune.model.vectors import HostVectors, compact, select, to_host
-from finetune.ragged import Ragged, mapped, slices
+from finetune.model.vectors import CandidateVectors
+from finetune.ragged import mapped, slices
 from finetune.search.index import VECTORS_FILE, Index, check_files
 from finetune.search.records import Records
-from finetune.sources.fine_tuned import StoredModel
+from finetune.sources.loading import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError
@@ -25,12 +25,14 @@ from shards.text.options import clean_text
 BLOCK = 4096
 
 
-def encode_texts(stored: StoredModel, texts: list[str]) -> HostVectors:
+def encode_texts(stored: StoredModel, texts: list[str]) -> CandidateVectors:
     """As an index holds them."""
-    assert isinstance(stored.model, DualEncoder)
-    tokens = stored.tokenize(map(clean_text, texts))
-    distinct, indices = stored.model.text_format.distinct_candidates(tokens, np.arange(len(texts)))
-    return compact(to_host(select(stored.model.encode_candidates(tokens, distinct), indices)))
+    model, parts = stored.model, []
+    for block in slices(len(texts), BLOCK):
+        tokens = stored.tokenize(map(clean_text, texts[block]))
+        distinct, indices = model.text_format.distinct_candidates(tokens, np.arange(len(tokens)))
+        parts.append(model.encode_candidates(tokens, distinct).take(indices).for_index())
+    return CandidateVectors.joined(parts)
 
 
 def check_approximate(stored: StoredModel) -> None:
@@ -50,51 +52,47 @@ def _earlier_index(stored: StoredModel, out: Path) -> Index | None:
     return earlier
 
 
-def _by_candidate(vectors: HostVectors) -> Ragged:
-    return vectors if isinstance(vectors, Ragged) else Ragged(vectors, np.arange(len(vectors) + 1))
-
-
-def _encoded_block(stored: StoredModel, texts: list[str], kept: Path) -> Ragged:
+def _encoded_block(stored: StoredModel, texts: list[str], kept: Path) -> CandidateVectors:
     path = kept / f"{fingerprint([stored.fingerprint, texts])}.npz"
     if path.exists():
         with np.load(path) as arrays:
-            return Ragged(arrays["values"], arrays["bounds"])
-    vectors = _by_candidate(encode_texts(stored, texts))
-    with replacing(path) as aside, aside.open("wb") as file:
-        np.savez(file, values=vectors.values, bounds=vectors.bounds)
+            bounds = arrays["bounds"] if stored.model.config.head.per_token else None
+            return CandidateVectors(torch.from_numpy(arrays["values"]), bounds)
+    vectors = encode_texts(stored, texts)
+    with replacing(path) as tmp_path, tmp_path.open("wb") as file:
+        np.savez(file, values=vectors.rows.numpy(), bounds=[] if vectors.bounds is None else vectors.bounds)
     return vectors
 
 
 def _blocks(
-    stored: StoredModel, texts: list[str], sources: Ints, earlier: HostVectors | None, kept: Path
-) -> Iterator[Ragged]:
-    """The texts' vectors, in order. `sources` has each text's row in the `earlier` vectors, or -1."""
-    known = None if earlier is None else _by_candidate(earlier)
+    stored: StoredModel, texts: list[str], sources: Ints, earlier: Index | None, kept: Path
+) -> Iterator[CandidateVectors]:
+    """The texts' vectors, in order. `sources` has each text's row in the `earlier` index, or -1."""
     with ProgressBar("Encoding", int((sources < 0).sum())) as bar:
         for rows in slices(len(texts), BLOCK):
             source = sources[rows]
             old, fresh = np.flatnonzero(source >= 0), np.flatnonzero(source < 0)
-            parts = [] if known is None else [known.take(source[old])]
+            parts = [earlier.vectors.take(source[old])] if earlier else []
             if len(fresh):
                 parts.append(_encoded_block(stored, [texts[rows.start + row] for row in fresh], kept))
-            yield Ragged.joined(parts).take(np.concatenate([old, fresh]).argsort())
+            yield CandidateVectors.joined(parts).take(np.concatenate([old, fresh]).argsort())
             bar.advance(len(fresh))
 
 
-def _write_vectors(blocks: Iterable[Ragged], path: Path) -> Ragged:
+def _write_vectors(blocks: Iterable[CandidateVectors], path: Path) -> CandidateVectors:
     """Appending reports a full disk as an error, where a write through a memory map would crash."""
     lengths, count = [], 0
     with path.open("wb") as file:
         for block in blocks:
             lengths.append(block.lengths)
-            count += len(block.values)
+            count += len(rows := block.rows.numpy())
             # numpy pads a header so that it can be written again as the rows grow.
-            header = np.lib.format.header_data_from_array_1_0(block.values)
+            header = np.lib.format.header_data_from_array_1_0(rows)
             file.seek(0)
-            np.lib.format.write_array_header_1_0(file, {**header, "shape": (count, block.values.shape[1])})
+            np.lib.format.write_array_header_1_0(file, {**header, "shape": (count, rows.shape[1])})
             file.seek(0, os.SEEK_END)
-            file.write(block.values.tobytes())
-    return Ragged.of(mapped(path), np.concatenate(lengths))
+            file.write(rows.tobytes())
+    return CandidateVectors.of(torch.from_numpy(mapped(path)), np.concatenate(lengths) if block.per_token else None)
 
 
 def write_index(
@@ -110,21 +108,12 @@ def write_index(
     known = {text: row for row, text in enumerate(earlier.texts())} if earlier else {}
     texts, kept = records.texts(), work_folder(out, "encoded")
     sources = np.array([known.get(text, -1) for text in texts])
-    new = (clean_text(texts[row]) for row in np.flatnonzero(sources < 0))
-    warn_of_cut_candidates(
-        f"this update of {out}" if earlier else out, stored.model.text_format, stored.tokenize(new).lengths
-    )
-    if isinstance(stored.model, DualEncoder):
-        with staged(out, INDEX) as folder:
-            kept.mkdir(exist_ok=True)
-            known_vectors = earlier.vectors if earlier else None
-            written = _write_vectors(_blocks(stored, texts, sources, known_vectors, kept), folder / VECTORS_FILE)
-            vectors = written if stored.model.scoring.per_token else written.values
-            index = Index.of(records, vectors, stored.fingerprint, approximate)
-            index.seal(folder)
-    else:
-        index = Index.of(records, None, stored.fingerprint, approximate)
-        index.save(out)
+    new = stored.tokenize(clean_text(texts[row]) for row in np.flatnonzero(sources < 0))
+    stored.model.text_format.warn_of_cuts(f"this update of {out}" if earlier else out, new, np.arange(len(new)))
+    with staged(out, INDEX) as folder:
+        kept.mkdir(exist_ok=True)
+        vectors = _write_vectors(_blocks(stored, texts, sources, earlier, kept), folder / VECTORS_FILE)
+        (index := Index.of(records, vectors, stored.fingerprint, approximate)).seal(folder)
     shutil.rmtree(kept, ignore_errors=True)
     old = int((sources >= 0).sum())
     log(f"{out}: {index.contents}; {len(texts) - old:,} encoded, {old:,} kept, {len(known.keys() - texts):,} removed.")

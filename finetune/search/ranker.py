@@ -11,23 +11,23 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from finetune.data.faq import field_names
+from finetune.data.faq import Id, field_names
 from finetune.model.head_config import InferencePrecision
-from finetune.model.prompts import OWN_PROMPTS, GivenPrompts
-from finetune.model.texts import Id
+from finetune.model.prompts import NO_GIVEN_PROMPTS, GivenPrompts
+from finetune.model.texts import Tokens
 from finetune.model.towers import CrossEncoder, DualEncoder
-from finetune.model.vectors import concatenate
-from finetune.ragged import Ragged, slices
+from finetune.ragged import Ragged
 from finetune.search.clusters import DEFAULT_SEARCH_SHARE
-from finetune.search.confidence import LEADERS
+from finetune.search.confidence import TOP_K, Floats
 from finetune.search.exact import Best
 from finetune.search.index import Index
-from finetune.search.indexing import BLOCK, check_approximate, encode_texts
+from finetune.search.indexing import check_approximate, encode_texts
 from finetune.search.records import Records
-from finetune.search.results import results_of, search_candidates
-from finetune.sources.fine_tuned import StoredModel, load_model
+from finetune.search.results import Found, results_of, search_candidates
+from finetune.search.scoring import Scorer
+from finetune.sources.loading import StoredModel, load_model
+from polyenc_core.arrays import Ints
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 from shards.text.options import clean_text, valid_unicode
@@ -87,7 +87,7 @@ def _by_id(candidates: Candidates, texts: list[str]) -> dict[Id, str]:
     return {valid_unicode(name) if isinstance(name, str) else int(name): text for name, text in candidates.items()}
 
 
-def _of_own_lengths(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+def _unpadded(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """An array of arrays, since padding them to one length would change their scores."""
     return np.fromiter(arrays, object, len(arrays))
 
@@ -98,7 +98,9 @@ class Ranker:
     A context is a string or a list of turns. A list of such lists is a batch, and gives a list of answers.
     """
 
-    def __init__(self, stored: StoredModel, source: str | None = None, prompts: GivenPrompts = OWN_PROMPTS) -> None:
+    def __init__(
+        self, stored: StoredModel, source: str | None = None, prompts: GivenPrompts = NO_GIVEN_PROMPTS
+    ) -> None:
         self._stored, self._model = stored, stored.model
         # The folder or Hub id that it was loaded from, and the prompts that `load` was given.
         self.source, self.given_prompts = source, prompts
@@ -134,7 +136,7 @@ class Ranker:
     def score(self, context: Context | Sequence[Context], candidates: Candidates) -> list[Any]:
         """A score for each candidate, in their order; of a dict, for each value. Higher is better."""
         contexts, is_batch = _as_batch(context)
-        scores = self._scores(contexts, _checked_texts(candidates)).tolist()
+        scores = [row.tolist() for row in self._scores(contexts, _checked_texts(candidates))]
         return scores if is_batch else list(scores[0])
 
     def encode_contexts(self, contexts: Iterable[Context]) -> NDArray[Any]:
@@ -150,20 +152,19 @@ class Ranker:
         vectors = encoded.vectors.cpu().numpy()
         if encoded.counts is None:
             return vectors
-        return _of_own_lengths([own[:count] for own, count in zip(vectors, encoded.counts.tolist(), strict=True)])
+        return _unpadded([rows[:count] for rows, count in zip(vectors, encoded.counts.tolist(), strict=True)])
 
     def encode_candidates(self, candidates: Candidates) -> NDArray[Any]:
         """[candidates, width], in their order; of a dict, for each value.
 
-        Of a late-encoder, the result holds a [tokens, width] array for each candidate.
+        Of a late-interaction model, the result holds a [tokens, width] array for each candidate.
         """
         self._dual_encoder()
         if not (texts := _checked_texts(candidates)):
             raise UserError("There are no candidates. Give at least one.")
-        vectors = concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
-        if isinstance(vectors, Ragged):
-            return _of_own_lengths(np.split(vectors.values.astype(np.float32), vectors.bounds[1:-1]))
-        return vectors
+        vectors = encode_texts(self._stored, texts)
+        rows = vectors.rows.float().numpy()
+        return rows if vectors.bounds is None else _unpadded(np.split(rows, vectors.bounds[1:-1]))
 
     def _dual_encoder(self) -> DualEncoder:
         if isinstance(self._model, CrossEncoder):
@@ -181,10 +182,7 @@ class Ranker:
         if approximate:
             check_approximate(self._stored)
         records = Records.of(_by_id(candidates, texts), self._stored.answers.matches_questions)
-        texts, vectors = records.texts(), None
-        if not isinstance(self._model, CrossEncoder):
-            vectors = concatenate([encode_texts(self._stored, texts[rows]) for rows in slices(len(texts), BLOCK)])
-        return Index.of(records, vectors, self._stored.fingerprint, approximate)
+        return Index.of(records, encode_texts(self._stored, records.texts()), self._stored.fingerprint, approximate)
 
     def rank(
         self,
@@ -221,12 +219,11 @@ class Ranker:
         index = candidates if isinstance(candidates, Index) else self.index(candidates)
         self.check_index(index)
         returned = index.records.returned_fields(None if fields is None else field_names(fields))
-        wanted = max(top, rerank_top) if rerank else max(top, LEADERS)
+        wanted = max(top, rerank_top) if rerank else max(top, TOP_K)
         search = partial(self._best_rows, contexts, index)
         found = search_candidates(search, index, wanted, search_share, self._stored.answers.logit_scale)
         if rerank is not None:
-            scores = rerank._own_scores(contexts, [[index.record(row).text for row in best.rows] for best in found])
-            found = [best.rescored(np.array(new)) for best, new in zip(found, scores, strict=True)]
+            found = rerank._reranked(contexts, found, index)
         calibration = (rerank or self)._stored.answers.calibration
         ranked = (itertools.islice(results_of(best, index, calibration, returned), top) for best in found)
         kept = [[result for result in results if result.reaches(min_score, min_confidence)] for results in ranked]
@@ -251,43 +248,29 @@ class Ranker:
                 "to this one. Index the candidates again with this model."
             )
 
-    def _tokenized(self, contexts: list[list[str]], candidates: Sequence[str] = ()) -> tuple[Ragged, Ragged]:
+    def _tokenized(self, contexts: list[list[str]], candidates: Sequence[str] = ()) -> tuple[Tokens, Ragged]:
         """The candidates' tokens and then the turns', and each context's rows among them."""
         contexts = list(map(self._text_format.last_turns, contexts))
         texts = [*map(clean_text, candidates), *(turn for turns in contexts for turn in turns)]
         rows = Ragged.of(np.arange(len(candidates), len(texts)), list(map(len, contexts)))
         return self._stored.tokenize(texts), rows
 
-    def _scores(self, contexts: list[list[str]], texts: list[str]) -> Tensor:
-        """[contexts, candidates]"""
+    def _scores(self, contexts: list[list[str]], texts: list[str], lists: list[Ints] | None = None) -> list[Floats]:
+        """For each context, of all `texts`, or of those at the indices in its list."""
         tokens, turns = self._tokenized(contexts, texts)
-        distinct, indices = self._text_format.distinct_candidates(tokens, np.arange(len(texts)))
-        if isinstance(self._model, CrossEncoder):
-            scores = self._model.score_pairs(tokens, turns, Ragged.from_rows([distinct] * len(contexts)))
-            return scores.view(len(contexts), len(distinct)).cpu()[:, indices]
-        scores = torch.zeros(len(contexts), len(distinct))
-        vectors = self._model.encode_contexts(tokens, turns).separate()
-        for block in slices(len(distinct), BLOCK):
-            encoded = self._model.encode_candidates(tokens, distinct[block])
-            scores[:, block] = torch.cat([self._model.scoring.scores(own, encoded) for own in vectors]).cpu()
-        return scores[:, indices]
+        rows = np.arange(len(texts))
+        return Scorer(self._model, tokens, rows)(turns, lists or [rows] * len(contexts))
+
+    def _reranked(self, contexts: list[list[str]], found: list[Found], index: Index) -> list[Found]:
+        rows = np.unique(np.concatenate([best.rows for best in found]))
+        texts, lists = [index.record(row).text for row in rows], [rows.searchsorted(best.rows) for best in found]
+        return list(map(Found.rescored, found, self._scores(contexts, texts, lists)))
 
     def _best_rows(self, contexts: list[list[str]], index: Index, top: int, fraction: float) -> Best:
         if isinstance(self._model, CrossEncoder):
-            ordered = self._scores(contexts, index.texts()).sort(descending=True, stable=True)
+            ordered = torch.from_numpy(np.stack(self._scores(contexts, index.texts()))).sort(
+                descending=True, stable=True
+            )
             return Best(ordered.values[:, :top], ordered.indices[:, :top])
         vectors = self._model.encode_contexts(*self._tokenized(contexts))
         return index.search(self._model.scoring, vectors, top, fraction)
-
-    def _own_scores(self, contexts: list[list[str]], texts: list[list[str]]) -> list[list[float]]:
-        """Of each context's own candidates."""
-        if not isinstance(self._model, CrossEncoder):
-            return [self._scores([turns], own)[0].tolist() for turns, own in zip(contexts, texts, strict=True)]
-        tokens, turns = self._tokenized(contexts, [text for own in texts for text in own])
-        rows = Ragged.of(np.arange(sum(map(len, texts))), list(map(len, texts)))
-        distinct, indices = zip(
-            *(self._text_format.distinct_candidates(tokens, rows[row]) for row in range(len(rows))), strict=True
-        )
-        candidates = Ragged.from_rows(distinct)
-        scores = Ragged(self._model.score_pairs(tokens, turns, candidates).cpu().numpy(), candidates.bounds)
-        return [scores[row][own].tolist() for row, own in enumerate(indices)]

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import orjson
 
-from finetune.data.faq import NO_ANSWER, Candidate, Fields, out_of_scope_questions
-from finetune.model.texts import Id
-from finetune.model.vectors import is_array_of
-from finetune.ragged import Ragged, mapped
+from finetune.data.faq import NO_ANSWER, Candidate, Fields, Id, out_of_scope_questions
+from finetune.ragged import Ragged, mapped_as
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
@@ -65,10 +63,9 @@ class Records:
         return self.candidate_count < len(self)
 
     @classmethod
-    def plain(cls, candidates: Mapping[Id, str]) -> Self:
-        """A row for each item."""
-        rows = _joined(Record(text, {name: {}}) for name, text in candidates.items())
-        return cls(rows, np.arange(len(rows)), {})
+    def blank(cls, count: int) -> Self:
+        """For an index that is only asked for rows."""
+        return cls(_joined(Record("", {row: {}}) for row in range(count)), np.arange(count), {})
 
     @classmethod
     def of(cls, candidates: Mapping[Id, str], with_questions: bool) -> Self:
@@ -101,10 +98,8 @@ class Records:
         if description["format_version"] < 3:
             records = cls._upgraded(rows)
         else:
-            records = cls(rows, mapped(folder / _ANSWERS_FILE), dict(description["fields"]))
-        if not is_array_of(records.answers, np.int64, len(rows)) or not (
-            NO_ANSWER <= records.answers.min() <= records.answers.max() < records.candidate_count
-        ):
+            records = cls(rows, mapped_as(folder / _ANSWERS_FILE, np.int64, len(rows)), dict(description["fields"]))
+        if not NO_ANSWER <= records.answers.min() <= records.answers.max() < records.candidate_count:
             raise ValueError("a question has no answer")
         return records
 

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finetune.data.faq import Fields, pooled_scores
-from finetune.model.texts import Id
-from finetune.search.confidence import Calibration, Evidence, Floats
+from finetune.data.faq import Fields, Id
+from finetune.model.head_config import Calibration
+from finetune.search.confidence import Floats, TopScores, confidences
 from finetune.search.exact import Best
 from finetune.search.index import Index
+from finetune.search.scoring import pooled_scores
 from polyenc_core.arrays import Ints
 from polyenc_core.storage import Json
 
-# Of a sheet with more texts, only the best so many count towards their answers' scores.
-_SHEET_TEXTS = 20_000
+# Of FAQ data with more texts, only the best so many count towards their answers' scores.
+_POOLED_TEXTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Result:
     score: float
     # The chance that its text is the right answer.
     confidence: float = field(default=0.0, compare=False)
-    # From a sheet: its nearest stored question.
+    # From FAQ data: its nearest stored question.
     question: str | None = field(default=None, compare=False)
     # The named columns of its row.
     fields: dict[str, str] = field(default_factory=dict, compare=False)
@@ -62,7 +63,7 @@ def search_candidates(
     if not index.records.has_questions:
         scores, rows = (part.cpu().numpy() for part in search(min(top, count), fraction))
         return [Found(*best, count) for best in zip(rows, scores, strict=True)]
-    texts = max(_SHEET_TEXTS, 10 * top)
+    texts = max(_POOLED_TEXTS, 10 * top)
     best_texts = search(texts, fraction) if len(index) > texts else search(len(index), 1)
     found = []
     for scores, rows in zip(*(part.cpu().numpy() for part in best_texts), strict=True):
@@ -88,9 +89,9 @@ def results_of(found: Found, index: Index, calibration: Calibration, returned: S
     """Best first, with the `returned` fields."""
     if not len(found.rows):
         return
-    confidences = calibration.confidences(Evidence(found.scores.astype(float), found.candidates, found.out_of_scope))
+    chances = confidences(calibration, TopScores(found.scores.astype(float), found.candidates, found.out_of_scope))
     answers = index.records.answers[found.questions]
-    for row, score, confidence in zip(found.rows.tolist(), found.scores.tolist(), confidences.tolist(), strict=True):
+    for row, score, confidence in zip(found.rows.tolist(), found.scores.tolist(), chances.tolist(), strict=True):
         text, ids = index.record(row)
         for name, question, fields in _ids(index, ids, found.questions[answers == row]):
             yield Result(name, text, score, confidence, question, {key: fields.get(key, "") for key in returned})

@@ -18,29 +18,26 @@ from torch import Tensor
 from torch.nn import functional
 
 from finetune.model.heads.head import ContextVectors, Dual
-from finetune.model.vectors import CandidateVectors, TokenVectors, is_array_of
-from finetune.ragged import Ragged, mapped, slices
+from finetune.model.vectors import CandidateVectors
+from finetune.ragged import mapped_as, slices
 from finetune.search.exact import Best, best_among, exact_search
-from polyenc_core.arrays import Ints
 from polyenc_core.draws import key_of, permutation
 
 _SAMPLES_PER_CLUSTER, _SAMPLE_SEED = 32, 0
 _FEWEST_PROPOSALS = 256
 _ASSIGNED_AT_ONCE = 512
-# How much of a candidate's spread is added to its estimate. Chosen on ConvAI2's training contexts.
-_OPTIMISM = 0.4
+# How much of a candidate's residual is added to its estimate. Chosen on ConvAI2's training contexts.
+_RESIDUAL_WEIGHT = 0.4
 _ESTIMATES_AT_ONCE = 2**23
-_ARRAYS = ("centroids", "nearest", "norms", "spreads")
 
 
 def _cluster_count(tokens: int) -> int:
     return min(tokens, 2 * math.isqrt(tokens))
 
 
-def _directions(vectors: NDArray[Any]) -> tuple[Tensor, Tensor]:
+def _directions(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Unit vectors, and the norms."""
-    rows = torch.from_numpy(vectors).float()
-    return functional.normalize(rows), rows.norm(dim=1)
+    return functional.normalize(rows.float()), rows.float().norm(dim=1)
 
 
 @dataclass(frozen=True)
@@ -48,57 +45,52 @@ class TokenClusters:
     centroids: NDArray[Any]  # [clusters, width]
     nearest: NDArray[Any]  # [tokens]: each one's cluster.
     norms: NDArray[Any]  # [tokens]
-    spreads: NDArray[Any]  # [candidates]: the root of the summed squares of what the centres miss of their tokens.
-    bounds: Ints  # [candidates + 1]
+    spreads: NDArray[Any]  # [candidates]: the L2 norm of their tokens' residuals.
 
     @classmethod
-    def of(cls, vectors: Ragged) -> Self:
+    def of(cls, vectors: CandidateVectors) -> Self:
         import faiss
 
-        tokens, width = vectors.values.shape
+        tokens, width = vectors.rows.shape
         count = _cluster_count(tokens)
         drawn = permutation(key_of(_SAMPLE_SEED), tokens)[: count * _SAMPLES_PER_CLUSTER]
         means = faiss.Kmeans(width, count, niter=6, seed=0, spherical=True, min_points_per_centroid=1)
-        means.train(_directions(vectors.values[np.sort(drawn)])[0].numpy())
+        means.train(_directions(vectors.rows[np.sort(drawn)])[0].numpy())
         centroids = torch.from_numpy(np.asarray(means.centroids))
         nearest, norms, cosines = torch.empty(tokens, dtype=torch.int32), torch.empty(tokens), torch.empty(tokens)
         for block in slices(tokens, _ASSIGNED_AT_ONCE):
-            directions, norms[block] = _directions(vectors.values[block])
+            directions, norms[block] = _directions(vectors.rows[block])
             cosines[block], nearest[block] = (directions @ centroids.T).max(1)
         missed = norms.square() * (1 - cosines.square()).clamp(min=0)
-        spreads = TokenVectors.of(missed, vectors.lengths).sum_by_text(missed).sqrt()
-        return cls(centroids.numpy(), nearest.numpy(), norms.numpy(), spreads.numpy(), vectors.bounds)
-
-    def save(self, folder: Path) -> None:
-        for name in _ARRAYS:
-            np.save(folder / f"{name}.npy", getattr(self, name))
+        spreads = vectors.sum_by_text(missed).sqrt()
+        return cls(centroids.numpy(), nearest.numpy(), norms.numpy(), spreads.numpy())
 
     @classmethod
-    def open(cls, folder: Path, vectors: Ragged) -> Self:
-        centroids, nearest, norms, spreads = (mapped(folder / f"{name}.npy") for name in _ARRAYS)
-        tokens, width = vectors.values.shape
-        if (
-            not is_array_of(centroids, np.float32, _cluster_count(tokens), width)
-            or not (is_array_of(nearest, np.int32, tokens) and is_array_of(norms, np.float32, tokens))
-            or not is_array_of(spreads, np.float32, len(vectors))
-            or not all(np.isfinite(array).all() for array in (centroids, norms, spreads))
-            or not 0 <= nearest.min() <= nearest.max() < len(centroids)
-        ):
+    def open(cls, folder: Path, vectors: CandidateVectors) -> Self:
+        tokens, width = vectors.rows.shape
+        centroids = mapped_as(folder / "centroids.npy", np.float32, _cluster_count(tokens), width)
+        nearest, norms = (
+            mapped_as(folder / "nearest.npy", np.int32, tokens),
+            mapped_as(folder / "norms.npy", np.float32, tokens),
+        )
+        spreads = mapped_as(folder / "spreads.npy", np.float32, len(vectors))
+        are_finite = all(np.isfinite(array).all() for array in (centroids, norms, spreads))
+        if not (are_finite and 0 <= nearest.min() <= nearest.max() < len(centroids)):
             raise ValueError("its clusters do not match its texts")
-        return cls(centroids, nearest, norms, spreads, vectors.bounds)
+        return cls(centroids, nearest, norms, spreads)
 
     @cached_property
-    def _centres(self) -> TokenVectors:
+    def _centres(self) -> CandidateVectors:
         """Each as a candidate of one token."""
-        return TokenVectors.of(torch.from_numpy(self.centroids), np.ones(len(self.centroids), np.int64))
+        return CandidateVectors.of(torch.from_numpy(self.centroids), np.ones(len(self.centroids), np.int64))
 
-    def _estimates(self, scoring: Dual, contexts: ContextVectors) -> Tensor:
+    def _estimates(self, scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors) -> Tensor:
         """[contexts, candidates], on the CPU."""
-        by_cluster = scoring.scores(contexts, self._centres.to(contexts.vectors.device)).T.cpu().contiguous()
-        nearest, starts, norms = map(torch.from_numpy, (self.nearest, self.bounds[:-1], self.norms))
+        by_cluster = scoring.score(contexts, self._centres.to(contexts.vectors.device)).T.cpu().contiguous()
+        nearest, starts, norms = map(torch.from_numpy, (self.nearest, np.asarray(candidates.bounds)[:-1], self.norms))
         sums = functional.embedding_bag(nearest, by_cluster, starts, mode="sum", per_sample_weights=norms).T
         scales: Tensor = contexts.vectors[:, 0].norm(dim=1, keepdim=True).cpu()
-        return sums + _OPTIMISM * scales * torch.from_numpy(self.spreads)
+        return sums + _RESIDUAL_WEIGHT * scales * torch.from_numpy(self.spreads)
 
     def search(
         self, scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int, fraction: float
@@ -109,7 +101,9 @@ class TokenClusters:
             return exact_search(scoring, contexts, candidates, top)
         found = []
         for group in map(contexts.take, slices(len(contexts.vectors), max(1, _ESTIMATES_AT_ONCE // len(candidates)))):
-            for context, estimates in zip(group.separate(), self._estimates(scoring, group).numpy(), strict=True):
+            for context, estimates in zip(
+                group.separate(), self._estimates(scoring, group, candidates).numpy(), strict=True
+            ):
                 rows = np.sort(estimates.argpartition(-count)[-count:])
                 found.append(best_among(scoring, context, candidates, rows, top))
         return Best.joined(found)

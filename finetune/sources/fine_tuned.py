@@ -1,116 +1,128 @@
-"""Opening a model to rank with: a fine-tuned one, an ONNX export, a reranker or a plain encoder."""
+"""A model with a head of ours: fine-tuned here or imported from ParlAI, as it is or in ONNX."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from __future__ import annotations
+
+from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any
 
-import torch
-from safetensors.torch import load_file
-from transformers import AutoModel
+from pydantic import TypeAdapter
 
-from finetune.formats import ONNX, RANKER, ranker_kind
-from finetune.model.answer_config import AnswerConfig, answer_config_for
-from finetune.model.head_config import HeadConfig, InferencePrecision, damaged, read_head_config
-from finetune.model.prompts import OWN_PROMPTS, GivenPrompts
-from finetune.model.towers import CrossEncoder, DualEncoder, build_model
-from finetune.ragged import Ragged
-from finetune.sources.hugging_face import checked_parts, load_hub_model
-from finetune.sources.onnx import load_onnx
-from polyenc_core.console import warn
-from polyenc_core.errors import UserError
-from polyenc_core.storage import fingerprint, sha256_of
-from pretrain.devices import choose_device
-from pretrain.model.loading import load_pretrained
-from pretrain.model.locating import locate_model
+from finetune.formats import ONNX, RANKER, checksum_mismatch, damaged_model
+from finetune.model.head_config import AnswerConfig, HeadConfig
+from finetune.model.prompts import GivenPrompts
+from finetune.sources.source import Source, TrainedParts
+from polyenc_core.errors import UserError, reading
+from polyenc_core.storage import Json, fingerprint, sha256_of
 from pretrain.model.model_files import usable_positions
-from shards.tokenizer import TextTokenizer
+from shards.tokenizer import FILES
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from finetune.model.towers import Model
 
 HEAD_FILE = "head.safetensors"
+# For a model card.
+RANKER_USE = """from polyenc import Ranker
+
+ranker = Ranker.load(folder)
+ranker.rank(["an earlier turn", "the last turn"], ["one reply", "another reply"], top=1)"""
 
 
-@dataclass(frozen=True)
-class StoredModel:
-    model: DualEncoder | CrossEncoder
-    tokenizer: TextTokenizer
-    # Differs between any two models that could give different vectors.
-    fingerprint: str
-    answers: AnswerConfig = field(default_factory=AnswerConfig)
+def seal_ranker(folder: Path, design: HeadConfig, head: dict[str, Tensor], origin: Json) -> None:
+    """Add the head and the description to a folder that holds the towers."""
+    from safetensors.torch import save
 
-    def tokenize(self, texts: Iterable[str]) -> Ragged:
-        return self.model.text_format.tokenize(self.tokenizer, texts)
-
-
-def weight_checksums(folder: Path, head_config: HeadConfig) -> dict[str, str]:
+    (folder / HEAD_FILE).write_bytes(save({name: value.contiguous() for name, value in head.items()}))
     paths = [
-        *folder.glob(HEAD_FILE),
-        *(path for name in head_config.tower_names for path in (folder / name).glob("*.safetensors")),
+        folder / HEAD_FILE,
+        *(path for name in design.tower_names for path in folder.glob(f"{name}/*.safetensors")),
     ]
-    return {path.relative_to(folder).as_posix(): sha256_of(path) for path in sorted(paths)}
+    checksums = {path.relative_to(folder).as_posix(): sha256_of(path) for path in sorted(paths)}
+    RANKER.seal(folder, {"design": design.to_json(), "checksums": checksums, **origin})
 
 
-def locate_ranker(model: str | Path) -> tuple[Path, HeadConfig | None]:
-    """Its folder, checked, and its head. A Hugging Face model has none."""
-    folder = locate_model(model)
-    if not ranker_kind(folder).is_at(folder) and (folder / "config.json").exists():
-        checked_parts(folder, str(model))
-        return folder, None
-    return folder, read_head_config(folder, str(model))
+class FineTuned(Source):
+    kind = RANKER
+    design: HeadConfig
+
+    def __init__(self, folder: Path, name: str) -> None:
+        super().__init__(folder, name)
+        self.description, self.encoder_folder = self.kind.read(folder), folder / "context"
+        try:
+            self.design = design = HeadConfig.from_json(self.description.get("design"))
+            self.answers = TypeAdapter(AnswerConfig).validate_python(self.description.get("answers", {}))
+        except UserError as error:
+            raise UserError(f"Cannot load {name}. {error}") from None
+        except ValueError:
+            raise damaged_model(folder, f"its {self.kind.marker} describes no model") from None
+        prompts, pools_prompt = design.text_format.prompts.texts, not any(design.unpooled_tokens)
+        self.parts = TrainedParts(
+            design.reduction, design.modules, design.normalize, prompts, pools_prompt, design.classifier
+        )
+
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        """Even with a damaged description. Only a pre-trained model has a config.json beside that."""
+        return RANKER.is_at(folder) or ((folder / RANKER.marker).exists() and not (folder / "config.json").exists())
+
+    def fingerprint(self) -> str:
+        return fingerprint([self.description.get(key) for key in ("design", "checksums")])
+
+    def check(self) -> None:
+        if cause := checksum_mismatch(self.folder, self.description):
+            raise damaged_model(self.folder, cause)
+
+    def load_towers(self, config: Any) -> tuple[list[Any], list[str]]:
+        from transformers import AutoModel
+
+        from pretrain.model.loading import load_pretrained
+
+        self.check()
+        towers = []
+        for name in self.design.tower_names:
+            tower, missing, unused = load_pretrained(AutoModel, self.folder / name, config=config)
+            if missing or unused or self.design.longest_text > usable_positions(tower.config.to_dict()):
+                raise damaged_model(self.folder, f"{name}/config.json does not fit its weights")
+            towers.append(tower)
+        return towers, []
+
+    def head_weights(self) -> dict[str, Tensor]:
+        from safetensors.torch import load_file
+
+        return load_file(self.folder / HEAD_FILE)
+
+    def load_ranker(self, prompts: GivenPrompts) -> tuple[Model, str]:
+        from finetune.model.towers import build_model
+
+        self.load_head(model := build_model(self.design, self.load_towers(None)[0]))
+        with reading(self.encoder_folder):
+            tokenizer = sha256_of(self.encoder_folder / FILES[0])
+        return model, fingerprint([self.description["design"], self.description["checksums"], tokenizer])
 
 
-def check_weights(folder: Path, head_config: HeadConfig) -> dict[str, str]:
-    try:
-        found, expected = weight_checksums(folder, head_config), RANKER.read(folder).get("checksums")
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
-    if found != expected:
-        expected = expected if isinstance(expected, dict) else {}
-        name = next((name for name in {**expected, **found} if found.get(name) != expected.get(name)), HEAD_FILE)
-        raise damaged(folder, f"{name} is missing or does not match its checksum")
-    return found
+class Onnx(FineTuned):
+    kind = ONNX
 
+    def __init__(self, folder: Path, name: str) -> None:
+        super().__init__(folder, name)
+        self.encoder_folder = folder
 
-def _tower(folder: Path, head_config: HeadConfig) -> Any:
-    tower, missing, unused = load_pretrained(AutoModel, folder)
-    if missing or unused or head_config.longest_text > usable_positions(tower.config.to_dict()):
-        raise damaged(folder.parent, f"{folder.name}/config.json does not fit its weights")
-    return tower
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        return ONNX.is_at(folder)
 
+    @cached_property
+    def encoder(self) -> Json:
+        raise UserError(f"{self.name} is in ONNX, which cannot be trained. Give the model that it was made from.")
 
-def _fine_tuned(folder: Path, head_config: HeadConfig) -> StoredModel:
-    checksums = check_weights(folder, head_config)
-    tokenizer = TextTokenizer.read(folder / "context")
-    model = build_model(head_config, [_tower(folder / tower, head_config) for tower in head_config.tower_names])
-    try:
-        model.head.load_state_dict(load_file(folder / HEAD_FILE))
-    except RuntimeError:
-        raise damaged(folder, f"{HEAD_FILE} does not fit its {RANKER.marker}") from None
-    identity = fingerprint([RANKER.read(folder)["design"], checksums, sha256_of(folder / "context" / "tokenizer.json")])
-    return StoredModel(model, tokenizer, identity)
+    def load_ranker(self, prompts: GivenPrompts) -> tuple[Model, str]:
+        from finetune.model.onnx_towers import Graph, OnnxCrossEncoder, OnnxDualEncoder
 
-
-def load_model(
-    name: str | Path,
-    device: str | torch.device | None = None,
-    precision: InferencePrecision = "auto",
-    cpu_kernels: bool = True,
-    prompts: GivenPrompts = OWN_PROMPTS,
-) -> StoredModel:
-    if precision not in get_args(InferencePrecision):
-        raise UserError(f"There is no precision {precision!r} for ranking. Choose auto or fp32.")
-    target = choose_device(device)
-    folder, head_config = locate_ranker(name)
-    if head_config:
-        own = head_config.text_format.prompts.context, head_config.text_format.prompts.candidate
-        if prompts.over(own) != own:
-            warn(f"{name} is fine-tuned, so it keeps the prompts that it was trained with, and not the given ones.")
-    # The caller's random numbers must not depend on whether a model was loaded.
-    with torch.random.fork_rng([]):
-        if head_config and ONNX.is_at(folder):
-            stored = StoredModel(*load_onnx(folder, head_config, target))
-        elif head_config:
-            stored = _fine_tuned(folder, head_config)
-        else:
-            stored = StoredModel(*load_hub_model(folder, str(name), prompts))
-    stored.model.for_inference(target, precision, cpu_kernels)
-    return replace(stored, answers=answer_config_for(folder, stored.model.config))
+        self.check()
+        width, identity = self.description.get("tower_width"), self.description.get("fingerprint")
+        if not (isinstance(width, int) and width > 0 and isinstance(identity, str)):
+            raise damaged_model(self.folder, f"its {ONNX.marker} describes no model")
+        graphs = [Graph(self.folder / f"{name}.onnx", width) for name in self.design.tower_names]
+        return (OnnxCrossEncoder if self.design.head.reads_pairs else OnnxDualEncoder)(self.design, graphs), identity

@@ -1,140 +1,163 @@
-"""Ranking with a Hugging Face model as it is: a reranker with its head, or an encoder with its pooling and modules."""
+"""A Hugging Face encoder, such as `polyenc pretrain` writes. As it is, it ranks by the cosine of mean vectors."""
 
+from __future__ import annotations
+
+import json
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-from transformers import AutoConfig, AutoModel, BertConfig
+from tokenizers import Tokenizer, normalizers
 
-from finetune.model.cosine_encoder import own_text_format, untrained_config
-from finetune.model.head_config import HeadConfig
-from finetune.model.heads.vector_modules import is_module_weight
-from finetune.model.prompts import GivenPrompts, Prompts
+from finetune.model.head_config import PLAIN_ENCODER, AnswerConfig, HeadConfig
+from finetune.model.prompts import NO_PROMPTS, GivenPrompts, Prompts
 from finetune.model.texts import TextFormat
-from finetune.model.towers import CrossEncoder, DualEncoder, build_model
-from finetune.sources.reranker import reranker_head, reranker_modules, reranker_weights
-from finetune.sources.sentence_transformer import read_modules
-from finetune.sources.source import TrainedParts, encoder_width, own_tokenizer, trained_length
+from finetune.sources.source import ContrastivePretraining, Source, TrainedParts
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import Json, fingerprint, sha256_of
+from polyenc_core.storage import fingerprint
 from pretrain.formats import ENCODER
-from pretrain.model.loading import load_encoder
 from pretrain.model.model_files import (
+    TEXT_LENGTH_FILE,
     check_vocabulary,
     describe_weights,
     model_fingerprint,
-    read_encoder_config,
+    unread_weight_files,
     usable_positions,
 )
-from shards.tokenizer import TextTokenizer
+from pretrain.objectives import MIXTURES, splits_pairs
+from shards.tokenizer import FILES, TextTokenizer
 
+if TYPE_CHECKING:
+    from finetune.model.towers import Model
+
+USUAL_LENGTH = 512
 _DPR_KEYS = ("model_type", "architectures", "projection_dim")
 
 
-def _refuse_to_leave_out(parts: list[str], name: str) -> None:
-    if parts:
-        raise UserError(
-            f"polyenc cannot rank with {name} as it is, since that would leave out {'; '.join(parts)}. Choose "
-            f"another model, or train a head on its encoder: polyenc finetune --init {name} --train FILE --out RUN"
-        )
-
-
-def checked_parts(folder: Path, name: str) -> tuple[Json, TrainedParts]:
-    """Its config.json and its parts. A model is refused if these show that it cannot run whole."""
-    if ENCODER.is_at(folder):
-        ENCODER.read(folder)  # Refuses a newer format.
-    encoder = read_encoder_config(folder, name)
-    parts = TrainedParts.read(folder, encoder)
-    lacking = list(parts.unsupported)
-    if encoder.get("model_type") == "dpr":
-        lacking.append("its separate encoder for the other side")
-    # Between unit vectors, the Euclidean distance gives the same order as the cosine.
-    if parts.similarity not in ("cosine", "dot", "dot_product", *(["euclidean"] if parts.normalizes else [])):
-        lacking.append(f"its {parts.similarity} similarity")
-    _refuse_to_leave_out(lacking, name)
-    return encoder, parts
-
-
-def read_tower_config(folder: Path, name: str) -> Any:
+def read_json(path: Path, kind: type[Any] = dict) -> Any:
+    """Empty if there is no such file."""
+    if not path.is_file():
+        return kind()
     try:
-        tower = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers has many kinds.
-        raise UserError(
-            f"{name} is no model that transformers knows ({first_line(error)[:150]}). Choose another."
-        ) from None
-    if tower.model_type == "dpr":  # A DPR encoder is a BERT under other names.
-        return BertConfig(**{key: value for key, value in tower.to_dict().items() if key not in _DPR_KEYS})
-    return tower
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}). Download or save the model again.") from None
+    if not isinstance(content, kind):
+        raise UserError(f"{path} is damaged: it holds no {kind.__name__}. Download or save the model again.")
+    return content
 
 
-def load_tower(folder: Path, name: str, encoder: Json) -> tuple[Any, list[str]]:
-    """The folder's encoder, and those of its weights that belong neither to that nor to a reranker's head."""
-    tower, _, unused = load_encoder(AutoModel, folder, name, config=read_tower_config(folder, name))
-    head = reranker_modules(encoder).values() if reranker_head(encoder) else ()
-    return tower, [key for key in unused if key.rpartition(".")[0] not in head]
+def trained_length(folder: Path) -> int:
+    """The most tokens that a text should have, special tokens included."""
+    stated = read_json(folder / TEXT_LENGTH_FILE).get("max_seq_length")
+    of_tokenizer = read_json(folder / "tokenizer_config.json").get("model_max_length") or USUAL_LENGTH
+    return min(int(stated or min(of_tokenizer, USUAL_LENGTH)), usable_positions(read_json(folder / "config.json")))
 
 
-def own_head_weights(folder: Path, encoder: Json, config: HeadConfig) -> dict[str, Tensor]:
-    """The folder's weights for the classifier or the modules that `config` has."""
-    if config.classifier:
-        return reranker_weights(folder, encoder)
-    return read_modules(folder, encoder_width(encoder)).weights() if config.modules else {}
+def trained_text_format(folder: Path, tokenizer: TextTokenizer, prompts: Prompts = NO_PROMPTS) -> TextFormat:
+    room = trained_length(folder) - tokenizer.special_tokens.single_specials
+    limits = (max(1, room - len(prompt)) for prompt in (prompts.context_tokens, prompts.candidate_tokens))
+    return TextFormat(tokenizer.special_tokens, *limits, prompts=prompts)
 
 
-def load_head_weights(model: DualEncoder | CrossEncoder, weights: dict[str, Tensor], folder: Path) -> None:
-    """Codes may be absent, and then stay random. Every other weight of a classifier or a module must be there."""
-    own = model.head.state_dict()
-    needed = {name for name in own if model.config.classifier or is_module_weight(name)}
-    for name in sorted(needed | weights.keys()):
-        if name not in weights or name not in own or weights[name].shape != own[name].shape:
-            raise UserError(f"The weights in {folder} do not fit its config, at {name}. Download or save it again.")
-    model.head.load_state_dict(own | weights)
+class HuggingFace(Source):
+    def __init__(self, folder: Path, name: str) -> None:
+        super().__init__(folder, name)
+        self.description = ENCODER.read(folder) if ENCODER.is_at(folder) else {}
+        self._is_dpr = self.encoder.get("model_type") == "dpr"
+        self.parts, settings = self.read_parts(), self.description.get("settings", {})
+        self._scores_by_cosine = self.parts.normalizes or self.parts.similarity == "cosine"
+        self.answers = PLAIN_ENCODER if self._scores_by_cosine else AnswerConfig(matches_questions=True)
+        objectives = settings.get("objectives")  # Earlier releases recorded only these.
+        if self.description.get("contrastive", objectives in MIXTURES and splits_pairs(objectives)):
+            from_scratch = settings["encoder"] is not None
+            self.contrastive = ContrastivePretraining(self.description["tokens"], trained_length(folder), from_scratch)
 
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        return True
 
-def _head_config(folder: Path, parts: TrainedParts, tokenizer: TextTokenizer, prompts: Prompts) -> HeadConfig:
-    reduction, special = parts.reduction or "mean", tokenizer.special_tokens
-    if parts.classifier:
-        taken = special.pair_specials + len(prompts.context_tokens) + len(prompts.candidate_tokens)
-        room = max(2, trained_length(folder) - taken)
-        text_format = TextFormat(special, room, room, prompts=prompts, max_pair_tokens=room)
-        return untrained_config("cross", reduction, text_format, classifier=parts.classifier)
-    return untrained_config(
-        "bi",
-        reduction,
-        own_text_format(folder, tokenizer, prompts),
-        modules=parts.modules,
-        normalize=parts.normalizes or parts.similarity == "cosine",
-        unpooled_tokens=(0, 0) if parts.pools_prompt else prompts.unpooled_tokens(tokenizer),
-    )
+    def read_parts(self) -> TrainedParts:
+        return TrainedParts("first" if self._is_dpr else None, unread_files=tuple(unread_weight_files(self.folder)))
 
+    @cached_property
+    def tokenizer(self) -> TextTokenizer:
+        """sentence-transformers can lower-case texts for a tokenizer that does not."""
+        tokenizer = TextTokenizer.open(self.encoder_folder)
+        if not read_json(self.folder / TEXT_LENGTH_FILE).get("do_lower_case"):
+            return tokenizer
+        backend = Tokenizer.from_buffer(tokenizer.files[FILES[0]])
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        # The tokenizer's class would build its usual normalizer again.
+        config = {**json.loads(tokenizer.files[FILES[1]]), "tokenizer_class": "PreTrainedTokenizerFast"}
+        return TextTokenizer({FILES[0]: backend.to_str().encode(), FILES[1]: json.dumps(config).encode()}, self.folder)
 
-def _identity(folder: Path, encoder: Json, config: HeadConfig, tokenizer: TextTokenizer) -> str:
-    """The prompt of contexts is left out, since an index does not depend on it."""
-    text_format, files = config.text_format, read_modules(folder, encoder_width(encoder)).weight_files.values()
-    prompts = text_format.prompts
-    head = {key: value for key, value in config.to_json().items() if key not in ("layout", "unpooled_tokens")}
-    texts = [text_format.max_candidate_tokens, prompts.candidate_tokens, prompts.space_before_text]
-    weights = [model_fingerprint(folder), *map(sha256_of, files)]
-    return fingerprint([weights, tokenizer.fingerprint, head, texts, config.unpooled_tokens[1]])
+    def fingerprint(self) -> str:
+        return model_fingerprint(self.encoder_folder)
 
+    def _refuse_to_leave_out(self, parts: list[str]) -> None:
+        if parts:
+            raise UserError(
+                f"polyenc cannot rank with {self.name} as it is, since that would leave out {'; '.join(parts)}. Choose "
+                f"another model, or train a head on its encoder: polyenc finetune --init {self.name} --train FILE "
+                "--out RUN"
+            )
 
-def load_hub_model(
-    folder: Path, name: str, given: GivenPrompts
-) -> tuple[DualEncoder | CrossEncoder, TextTokenizer, str]:
-    """The model, its tokenizer and its fingerprint."""
-    (encoder, parts), tokenizer = checked_parts(folder, name), own_tokenizer(folder)
-    check_vocabulary(encoder, tokenizer.size, name)
-    config = _head_config(folder, parts, tokenizer, Prompts.of(tokenizer, *given.over(parts.prompts)))
-    if config.longest_text > usable_positions(encoder):
-        raise UserError(
-            f"The prompts leave no room in the {usable_positions(encoder)} positions of {name}. Shorten them."
+    def check(self) -> None:
+        lacking = [*self.parts.unsupported, *["its separate encoder for the other side"] * self._is_dpr]
+        # Between unit vectors, the Euclidean distance gives the same order as the cosine.
+        if self.parts.similarity not in ("cosine", "dot", "dot_product", *["euclidean"] * self.parts.normalizes):
+            lacking.append(f"its {self.parts.similarity} similarity")
+        self._refuse_to_leave_out(lacking)
+
+    def tower_config(self) -> Any:
+        from transformers import BertConfig
+
+        config = super().tower_config()
+        if self._is_dpr:  # A DPR encoder is a BERT under other names.
+            return BertConfig(**{key: value for key, value in config.to_dict().items() if key not in _DPR_KEYS})
+        return config
+
+    def load_towers(self, config: Any) -> tuple[list[Any], list[str]]:
+        from transformers import AutoModel
+
+        from pretrain.model.loading import load_encoder
+
+        tower, _, unused = load_encoder(AutoModel, self.encoder_folder, self.name, config=config)
+        return [tower], unused
+
+    def head_config(self, prompts: Prompts) -> HeadConfig:
+        """Under which it ranks as it is."""
+        return HeadConfig.untrained(
+            "bi",
+            self.parts.reduction or "mean",
+            trained_text_format(self.encoder_folder, self.tokenizer, prompts),
+            modules=self.parts.modules,
+            normalize=self._scores_by_cosine,
+            unpooled_tokens=(0, 0) if self.parts.pools_prompt else prompts.unpooled_tokens(self.tokenizer),
         )
-    tower, unused = load_tower(folder, name, encoder)
-    _refuse_to_leave_out(describe_weights(unused), name)
-    # Its own library ranks without them too: they may be a classifier on its vectors, or another kind of output.
-    for part in describe_weights(parts.unread_files):
-        warn(f"{name} ranks without {part}.")
-    model = build_model(config, [tower])
-    load_head_weights(model, own_head_weights(folder, encoder, config), folder)
-    return model, tokenizer, _identity(folder, encoder, config, tokenizer)
+
+    def weight_fingerprints(self) -> list[str]:
+        return [self.fingerprint()]
+
+    def load_ranker(self, prompts: GivenPrompts) -> tuple[Model, str]:
+        from finetune.model.towers import build_model
+
+        self.check()
+        check_vocabulary(self.encoder, self.tokenizer.size, self.name)
+        used = Prompts.of(self.tokenizer, *prompts.over(self.parts.prompts))
+        config = self.head_config(used)
+        if config.longest_text > (positions := usable_positions(self.encoder)):
+            raise UserError(f"The prompts leave no room in the {positions} positions of {self.name}. Shorten them.")
+        towers, unused = self.load_towers(self.tower_config())
+        self._refuse_to_leave_out(describe_weights(unused))
+        # Its library ranks without them too: they may be a classifier on its vectors, or another kind of output.
+        for part in describe_weights(self.parts.unread_files):
+            warn(f"{self.name} ranks without {part}.")
+        self.load_head(model := build_model(config, towers))
+        # The prompt of contexts is left out, since an index does not depend on it.
+        head = {key: value for key, value in config.to_json().items() if key not in ("layout", "unpooled_tokens")}
+        texts = [config.text_format.max_candidate_tokens, used.candidate_tokens, used.spaces[1]]
+        identity = [self.weight_fingerprints(), self.tokenizer.fingerprint, head, texts, config.unpooled_tokens[1]]
+        return model, fingerprint(identity)

@@ -1,17 +1,18 @@
-"""Reading a sentence-transformers folder without that library, which would import whatever its JSON names."""
+"""A sentence-transformers model, read without that library, which would import whatever its JSON names."""
 
 from __future__ import annotations
 
-import json
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from finetune.model.heads.head import Activation, VectorModule
 from finetune.model.heads.vector_modules import weight_name
+from finetune.sources.hugging_face import HuggingFace, read_json
+from finetune.sources.source import TrainedParts
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import Json, is_plain_name
+from polyenc_core.storage import Json, is_plain_name, sha256_of
+from pretrain.model.model_files import unread_weight_files
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,48 +40,17 @@ _WEIGHT_NAMES = {
     "norm.bias": "bias",
 }
 _POOLED = "sentence_embedding"
+# The usual names of the prompts for contexts, and for candidates.
+_PROMPT_NAMES = (("query",), ("document", "passage", "corpus"))
 
 
-def read_json(path: Path, kind: type[Any] = dict) -> Any:
-    """Empty if there is no such file."""
-    if not path.is_file():
-        return kind()
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"Cannot read {path} ({first_line(error)}). Download or save the model again.") from None
-    if not isinstance(content, kind):
-        raise UserError(f"{path} is damaged: it holds no {kind.__name__}. Download or save the model again.")
-    return content
-
-
-@dataclass
-class SentenceModules:
-    """What follows the transformer. All is empty for a folder that sentence-transformers did not write."""
-
-    reduction: str | None = None
-    pools_prompt: bool = True
-    modules: list[VectorModule] = field(default_factory=list)
-    # Of each module that has weights, by its index.
-    weight_files: dict[int, Path] = field(default_factory=dict)
-    # Whether it ends with a Normalize module, which is then not among the `modules`.
-    normalizes: bool = False
-    # In words, the parts that polyenc cannot run.
-    unsupported: list[str] = field(default_factory=list)
-
-    def weights(self) -> dict[str, Tensor]:
-        """By their names in a head."""
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-
-        weights: dict[str, Tensor] = {}
-        for number, path in self.weight_files.items():
-            try:
-                stored = load_file(path)
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"Cannot read {path} ({first_line(error)}). Download or save it again.") from None
-            weights |= {weight_name(number, _WEIGHT_NAMES.get(name, name)): value for name, value in stored.items()}
-        return weights
+def stored_prompts(folder: Path) -> tuple[str, str]:
+    settings = read_json(folder / SETTINGS_FILE)
+    named, default = settings.get("prompts") or {}, settings.get("default_prompt_name")
+    context, candidate = (
+        next((str(named[name]) for name in (*names, default) if named.get(name)), "") for names in _PROMPT_NAMES
+    )
+    return context, candidate
 
 
 def _listed(folder: Path) -> list[tuple[str, Path]]:
@@ -118,47 +88,78 @@ def _module(name: str, config: Json, width: int) -> VectorModule | None:
     return None
 
 
-def _read(folder: Path, width: int) -> SentenceModules:
-    found = SentenceModules()
-    for name, path in _listed(folder):
-        if name in ("Transformer", "Dropout"):
-            continue
-        config = read_json(path / "config.json")
-        if name == "Pooling":
-            if not config:
-                raise ValueError(f"{path.name}/config.json is missing")
-            found.reduction, found.pools_prompt = _reduction(config), config.get("include_prompt") is not False
-            if found.reduction is None:
-                found.unsupported.append(f"its pooling by {config['pooling_mode']}")
-            width *= len((found.reduction or "").split("+"))
-        elif (module := _module(name, config, width)) is None or found.reduction is None:
-            found.unsupported.append(f"its {name} module")
-        elif module.kind != "normalize" and not (path / WEIGHTS_FILE).is_file():
-            found.unsupported.append(f"its {name} module, whose weights are not in {path.name}/{WEIGHTS_FILE}")
-        else:
-            if module.kind != "normalize":
-                found.weight_files[len(found.modules)] = path / WEIGHTS_FILE
-            found.modules.append(module)
-            width = module.width
-    if (kept := int(read_json(folder / SETTINGS_FILE).get("truncate_dim") or width)) < width:
-        found.modules.append(VectorModule("truncate", kept))
-    if found.modules and found.modules[-1].kind == "normalize":
-        found.normalizes = True
-        found.modules.pop()
-    if found.unsupported and found.modules:  # They would get other inputs than they were trained on.
-        found.unsupported.append("its other modules after the pooling")
-        found.modules, found.weight_files = [], {}
-    return found
+class SentenceTransformer(HuggingFace):
+    # Of each module that has weights, by its index.
+    _weight_files: dict[int, Path]
 
+    @staticmethod
+    def recognises(folder: Path) -> bool:
+        return any([(folder / SETTINGS_FILE).exists(), (folder / "modules.json").exists(), *folder.glob("[0-9]_*")])
 
-def read_modules(folder: Path, width: int) -> SentenceModules:
-    """`width` is the transformer's."""
-    try:
-        return _read(folder, width)
-    except UserError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(
-            f"The sentence-transformers modules of {folder} cannot be read ({first_line(error)}). "
-            "Download or save the model again."
-        ) from None
+    def read_parts(self) -> TrainedParts:
+        try:
+            return self._read_modules()
+        except UserError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise UserError(
+                f"The sentence-transformers modules of {self.folder} cannot be read ({first_line(error)}). "
+                "Download or save the model again."
+            ) from None
+
+    def _read_modules(self) -> TrainedParts:
+        reduction, pools_prompt, width, settings = None, True, self.width, read_json(self.folder / SETTINGS_FILE)
+        modules, unsupported, self._weight_files = list[VectorModule](), [], {}
+        for name, path in _listed(self.folder):
+            if name in ("Transformer", "Dropout"):
+                continue
+            config = read_json(path / "config.json")
+            if name == "Pooling":
+                if not config:
+                    raise ValueError(f"{path.name}/config.json is missing")
+                reduction, pools_prompt = _reduction(config), config.get("include_prompt") is not False
+                if reduction is None:
+                    unsupported.append(f"its pooling by {config['pooling_mode']}")
+                width *= len((reduction or "").split("+"))
+            elif (module := _module(name, config, width)) is None or reduction is None:
+                unsupported.append(f"its {name} module")
+            elif module.kind != "normalize" and not (path / WEIGHTS_FILE).is_file():
+                unsupported.append(f"its {name} module, whose weights are not in {path.name}/{WEIGHTS_FILE}")
+            else:
+                if module.kind != "normalize":
+                    self._weight_files[len(modules)] = path / WEIGHTS_FILE
+                modules.append(module)
+                width = module.width
+        if (kept := int(settings.get("truncate_dim") or width)) < width:
+            modules.append(VectorModule("truncate", kept))
+        if normalizes := bool(modules) and modules[-1].kind == "normalize":
+            modules.pop()
+        if unsupported and modules:  # They would get other inputs than they were trained on.
+            unsupported.append("its other modules after the pooling")
+            modules, self._weight_files = [], {}
+        return TrainedParts(
+            reduction or super().read_parts().reduction,
+            tuple(modules),
+            normalizes,
+            stored_prompts(self.folder),
+            pools_prompt,
+            similarity=str(settings.get("similarity_fn_name") or "cosine"),
+            unsupported=tuple(unsupported),
+            unread_files=tuple(unread_weight_files(self.folder, [path.parent for path in self._weight_files.values()])),
+        )
+
+    def weight_fingerprints(self) -> list[str]:
+        return [self.fingerprint(), *map(sha256_of, self._weight_files.values())]
+
+    def head_weights(self) -> dict[str, Tensor]:
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+
+        weights: dict[str, Tensor] = {}
+        for number, path in self._weight_files.items():
+            try:
+                stored = load_file(path)
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"Cannot read {path} ({first_line(error)}). Download or save it again.") from None
+            weights |= {weight_name(number, _WEIGHT_NAMES.get(name, name)): value for name, value in stored.items()}
+        return weights

@@ -1,43 +1,33 @@
-"""What a model was trained with besides its encoder: a pooling, further modules, prompts, or a reranker's head."""
+"""What a row of `SOURCES` knows."""
 
 from __future__ import annotations
 
-import json
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tokenizers import Tokenizer, normalizers
-
-from finetune.model.head_config import HeadConfig
+from finetune.formats import damaged_model
+from finetune.model.head_config import AnswerConfig, HeadConfig
 from finetune.model.heads.head import Classifier, VectorModule
-from finetune.sources.reranker import reranker_head, reranker_reduction
-from finetune.sources.sentence_transformer import SETTINGS_FILE, read_json, read_modules
+from finetune.model.heads.vector_modules import is_module_weight
+from finetune.model.prompts import GivenPrompts
+from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import Json
-from pretrain.formats import ENCODER
-from pretrain.model.model_files import TEXT_LENGTH_FILE, unread_weight_files, usable_positions
-from pretrain.objectives import MIXTURES, splits_pairs
-from shards.tokenizer import FILES, TextTokenizer
+from pretrain.model.model_files import read_encoder_config
+from shards.tokenizer import TextTokenizer
 
-# The usual names of the prompts for contexts, and for candidates.
-_PROMPT_NAMES = (("query",), ("document", "passage", "corpus"))
-USUAL_LENGTH = 512
+if TYPE_CHECKING:
+    from torch import Tensor
 
-
-def encoder_width(model: Json) -> int:
-    return int(model.get("hidden_size") or model.get("dim") or 768)
-
-
-def _prompts(settings: Json, is_reranker: bool) -> tuple[str, str]:
-    named, default = settings.get("prompts") or {}, settings.get("default_prompt_name")
-    context, candidate = (
-        next((str(named[name]) for name in (*names, default) if named.get(name)), "") for names in _PROMPT_NAMES
-    )
-    return context, "" if is_reranker else candidate  # A reranker has one prompt, before the pair.
+    from finetune.model.towers import Model
 
 
 @dataclass(frozen=True)
 class TrainedParts:
+    """What a model was trained with besides its encoder."""
+
     # None if the model names no pooling.
     reduction: str | None = None
     modules: tuple[VectorModule, ...] = ()
@@ -54,59 +44,9 @@ class TrainedParts:
     # Further files of weights, which neither transformers nor a module reads.
     unread_files: tuple[str, ...] = ()
 
-    @classmethod
-    def read(cls, folder: Path, model: Json) -> Self:
-        """Of a Hugging Face folder, whose config.json is `model`."""
-        settings = read_json(folder / SETTINGS_FILE)
-        if classifier := reranker_head(model):
-            prompts, unread = _prompts(settings, True), tuple(unread_weight_files(folder))
-            return cls(reranker_reduction(model), prompts=prompts, classifier=classifier, unread_files=unread)
-        own = read_modules(folder, encoder_width(model))
-        return cls(
-            reduction=own.reduction or ("first" if model.get("model_type") == "dpr" else None),
-            modules=tuple(own.modules),
-            normalizes=own.normalizes,
-            prompts=_prompts(settings, False),
-            pools_prompt=own.pools_prompt,
-            similarity=str(settings.get("similarity_fn_name") or "cosine"),
-            unsupported=tuple(own.unsupported),
-            unread_files=tuple(unread_weight_files(folder, [path.parent for path in own.weight_files.values()])),
-        )
-
-    @classmethod
-    def of_fine_tuned(cls, config: HeadConfig) -> Self:
-        prompts = config.text_format.prompts
-        return cls(
-            reduction=config.reduction,
-            modules=config.modules,
-            normalizes=config.normalize,
-            prompts=(prompts.context, prompts.candidate),
-            pools_prompt=not any(config.unpooled_tokens),
-            classifier=config.classifier,
-        )
-
     def has_modules_for(self, reduction: str) -> bool:
         """Whether it has modules that take vectors of this reduction's width."""
         return bool(self.modules) and reduction.count("+") == (self.reduction or "").count("+")
-
-
-def own_tokenizer(folder: Path) -> TextTokenizer:
-    """sentence-transformers can lower-case texts for a tokenizer that does not."""
-    tokenizer = TextTokenizer.open(folder)
-    if not read_json(folder / TEXT_LENGTH_FILE).get("do_lower_case"):
-        return tokenizer
-    backend = Tokenizer.from_buffer(tokenizer.files[FILES[0]])
-    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
-    # The tokenizer's own class would build its usual normalizer again.
-    config = {**json.loads(tokenizer.files[FILES[1]]), "tokenizer_class": "PreTrainedTokenizerFast"}
-    return TextTokenizer({FILES[0]: backend.to_str().encode(), FILES[1]: json.dumps(config).encode()}, folder)
-
-
-def trained_length(folder: Path) -> int:
-    """The most tokens that a text should have, special tokens included."""
-    stated = read_json(folder / TEXT_LENGTH_FILE).get("max_seq_length")
-    of_tokenizer = read_json(folder / "tokenizer_config.json").get("model_max_length") or USUAL_LENGTH
-    return min(int(stated or min(of_tokenizer, USUAL_LENGTH)), usable_positions(read_json(folder / "config.json")))
 
 
 class ContrastivePretraining(NamedTuple):
@@ -115,13 +55,82 @@ class ContrastivePretraining(NamedTuple):
     from_scratch: bool
 
 
-def contrastive_pretraining(folder: Path) -> ContrastivePretraining | None:
-    """How `polyenc pretrain` trained this encoder, if it did so by matching the vectors of texts."""
-    origin = ENCODER.read(folder) if ENCODER.is_at(folder) else {}
-    objectives = origin.get("settings", {}).get("objectives")
-    # A branch has the files of its parent, which may have had other objectives.
-    if not origin or not (
-        (folder / TEXT_LENGTH_FILE).exists() or (objectives in MIXTURES and splits_pairs(objectives))
-    ):
-        return None
-    return ContrastivePretraining(origin["tokens"], trained_length(folder), origin["settings"]["encoder"] is not None)
+class Source(ABC):
+    """A model's folder. Only the methods that load weights import torch."""
+
+    # Of a model that has a head of ours.
+    design: HeadConfig | None = None
+    # How `polyenc pretrain` trained it, if that was by matching the vectors of texts.
+    contrastive: ContrastivePretraining | None = None
+    # Its polyenc.json, if it has one.
+    description: Json
+    parts: TrainedParts
+    answers: AnswerConfig
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name, self.encoder_folder = folder, name, folder
+
+    @staticmethod
+    @abstractmethod
+    def recognises(folder: Path) -> bool: ...
+
+    @cached_property
+    def encoder(self) -> Json:
+        """The config.json of its encoder."""
+        return read_encoder_config(self.encoder_folder, self.name)
+
+    @property
+    def width(self) -> int:
+        return int(self.encoder.get("hidden_size") or self.encoder.get("dim") or 768)
+
+    @cached_property
+    def tokenizer(self) -> TextTokenizer:
+        return TextTokenizer.read(self.encoder_folder)
+
+    def arch(self, asked: Json) -> str | None:
+        """The head that training continues, where the `asked` keys name none."""
+        return self.design.arch if self.design else None
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Of what training starts from."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse a model that cannot rank as it is, without loading it."""
+
+    def tower_config(self) -> Any:
+        from transformers import AutoConfig
+
+        try:
+            return AutoConfig.from_pretrained(self.encoder_folder, trust_remote_code=False)
+        except Exception as error:  # transformers has many kinds.
+            raise UserError(
+                f"{self.name} is no model that transformers knows ({first_line(error)[:150]}). Choose another."
+            ) from None
+
+    @abstractmethod
+    def load_towers(self, config: Any) -> tuple[list[Any], list[str]]:
+        """Its encoders under this `tower_config`, and the names of the weights that nothing has a place for."""
+
+    def head_weights(self) -> dict[str, Tensor]:
+        """Those of its head and its modules, by their names in a head of ours."""
+        return {}
+
+    @abstractmethod
+    def load_ranker(self, prompts: GivenPrompts) -> tuple[Model, str]:
+        """The model as it is, and a fingerprint that differs between any two that could give different vectors."""
+
+    def load_head(self, model: Model, with_head: bool = True) -> None:
+        """Give `model` the modules that it keeps, and `with_head` the other weights too."""
+        placeholders, has_modules = model.head.state_dict(), bool(model.config.modules)
+
+        def is_kept(name: str) -> bool:
+            return has_modules if is_module_weight(name) else with_head
+
+        stored = self.head_weights() if with_head or has_modules else {}
+        kept = {name: value for name, value in stored.items() if is_kept(name)}
+        for name in sorted(filter(is_kept, placeholders.keys() | kept.keys())):
+            if name not in kept or name not in placeholders or kept[name].shape != placeholders[name].shape:
+                raise damaged_model(self.folder, f"its weights do not fit its config, at {name}")
+        model.head.load_state_dict(placeholders | kept)

@@ -4,26 +4,63 @@ from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from finetune.config import FinetuneConfig
 from finetune.data.evaluation_set import EvaluationSet
 from finetune.data.splitting import open_cached
-from finetune.evaluation.answers import Scores, answer_scores, save_scores
 from finetune.evaluation.metrics import METRICS
-from finetune.evaluation.report import collect, figures
-from finetune.model.answer_config import AnswerConfig
-from finetune.model.towers import CrossEncoder, DualEncoder, pack
-from finetune.objectives.faq import FaqBatches
-from finetune.objectives.in_batch import Batch, accumulate_gradient, filler, passes_needed
-from finetune.objectives.objective import Batches, CrossBatch
-from finetune.training.starting_model import assemble, load_trained_parts, read_configs, shape_of, starting_tower
+from finetune.evaluation.report import collect, mean_metrics
+from finetune.evaluation.scoring import Scores, answer_scores, save_scores
+from finetune.formats import HELD_OUT_SCORES
+from finetune.model.head_config import AnswerConfig
+from finetune.model.texts import Texts
+from finetune.model.towers import CrossEncoder, DualEncoder, Model, pack
+from finetune.objectives import OBJECTIVES
+from finetune.objectives.objective import Batch, Step, TrainingSet
+from finetune.ragged import Ragged
+from finetune.sources import open_source
+from finetune.training.starting_model import read_configs, shape_of, starting_model
+from polyenc_core.arrays import Ints
 from pretrain.engine.cluster.ranks import Ranks
+from pretrain.engine.gradient_cache import Side, Sums, cached_backward
 from pretrain.engine.job import Measure, StepWork, Task, Validation
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.zero.engine import Engine
 from pretrain.model.encoder import training_flops, tune_for_training
+from pretrain.model.packing import Packed, chunks_needed
+
+
+def filler(lengths: list[int]) -> Texts:
+    """Texts without meaning, for a rank with nothing to do and for measuring memory."""
+    return Texts(Ragged.of(np.zeros(sum(lengths), np.int32), lengths))
+
+
+def _side(texts: Texts, engine: Engine, model: Model) -> Side:
+    def inputs(rows: Ints) -> Packed:
+        return pack(texts.take(rows) if len(rows) else filler([2]), engine.ranks.device)
+
+    return Side(texts.lengths, inputs, model.config.head.per_token, model.is_padded)
+
+
+def passes_needed(config: FinetuneConfig, batch: Batch, limit: int, padded: bool) -> list[int]:
+    """For each part of the batch."""
+    parts = OBJECTIVES[config.objective].parts(batch, limit)
+    return [chunks_needed([side.lengths for side in part.sides], limit, padded) for part in parts]
+
+
+def accumulate_gradient(engine: Engine, config: FinetuneConfig, batch: Batch, passes: list[int]) -> Sums:
+    """`passes` has, for each part, the most that any rank needs. A rank with fewer parts runs empty ones."""
+    objective, step = OBJECTIVES[config.objective], Step(engine.module, config, engine.ranks)
+    parts, sums = objective.parts(batch, engine.micro_batch_tokens), Sums(*torch.zeros(2, device=engine.ranks.device))
+    empty = Batch([filler([]) for _ in batch.sides], 0, None)
+    for number, count in enumerate(passes):
+        part = parts[number] if number < len(parts) else empty
+        sides, loss = [_side(texts, engine, step.model) for texts in part.sides], partial(objective.loss, step, part)
+        sums = sums.plus(cached_backward(engine, sides, count, loss, sum(passes[:number]), number == len(passes) - 1))
+    return sums
 
 
 class FinetuneTask(Task):
@@ -35,58 +72,49 @@ class FinetuneTask(Task):
         self._config, self._ranks, self._run, self._step = config, ranks, run, 0
         head_config, self._tower = read_configs(run.model_config)
         self.shape = shape_of(head_config, self._tower, config)
-        tower = starting_tower(str(config.init), self._tower)
-        model = assemble(head_config, tower, config.top_layers, config.freeze_embeddings, config.code_range)
-        load_trained_parts(model, str(config.init))
+        model = starting_model(open_source(str(config.init)), head_config, self._tower, config)
         for tower in model.towers.values():
             tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
         self.module = model
-        train, tokens = open_cached(run.cache, "train")
-        inputs = train, tokens, head_config.text_format, config
-        self._batches = (
-            FaqBatches(*inputs, held_out, example_offset) if config.faq else Batches(*inputs, example_offset)
-        )
+        self._objective = OBJECTIVES[config.objective]
+        self._data = TrainingSet(*open_cached(run.cache, "train"), head_config.text_format, example_offset, held_out)
         # A model that goes on to train on the held-out rows is kept as it ends.
         self.last_valid_step = config.all_rows_from if held_out else None
         self.best_by = None if self.last_valid_step else "recall@1"
         valid, self._valid_tokens = open_cached(run.cache, "valid")
         self._valid = EvaluationSet(valid, config.candidate_count, config.valid_examples, ranks)
-        self.valid_steps = max(1, round(config.valid_epochs * len(train) / config.global_batch_size))
+        self.valid_steps = max(1, round(config.valid_epochs * len(self._data.examples) / config.global_batch_size))
         self.patience = config.patience
         self.most_counts = -(-config.global_batch_size // ranks.size)
 
     def load(self, step: int) -> Batch:
-        return self._batches.rank_batch(step, self._ranks.rank, self._ranks.size)
+        return self._objective.batch(self._data, self._config, step, self._ranks.rank, self._ranks.size)
 
     def count(self, batch: Batch, micro_batch_tokens: int) -> list[int]:
-        return passes_needed(batch, micro_batch_tokens, self.shape.is_padded)
+        return passes_needed(self._config, batch, micro_batch_tokens, self.shape.is_padded)
 
     def accumulate(self, engine: Engine, batch: Batch, counts: NDArray[np.float64]) -> StepWork:
-        size, passes = self._config.global_batch_size, [int(most) for most in counts.max(0) if most]
-        self._step = engine.step_number
-        sums = accumulate_gradient(engine, batch, size, passes)
-        if isinstance(batch, CrossBatch):
-            examples, lengths = len(batch.bounds) - 1, batch.pairs.lengths
-        else:
-            examples, lengths = len(batch.contexts), batch.lengths
-        measures: dict[str, Measure] = {"accuracy": (sums.hits, examples)}
-        return StepWork(sums.loss / size, measures, int(lengths.sum()), training_flops(self._tower, lengths))
+        self._step, lengths = engine.step_number, np.concatenate([side.lengths for side in batch.sides])
+        loss, hits = accumulate_gradient(engine, self._config, batch, [int(most) for most in counts.max(0) if most])
+        measures: dict[str, Measure] = {"accuracy": (hits, batch.examples)}
+        flops = training_flops(self._tower, lengths)
+        return StepWork(loss / self._config.global_batch_size, measures, int(lengths.sum()), flops)
 
     def validate(self, module: nn.Module, micro_batch_tokens: int) -> Validation:
         assert isinstance(module, DualEncoder | CrossEncoder)
         tokens = micro_batch_tokens if self._ranks.device.type == "cuda" else None
-        answers = AnswerConfig(matches_questions=self._config.faq)
+        answers = AnswerConfig(matches_questions=self._objective.matches_questions)
         scored: Iterable[Scores] = answer_scores(module, answers, self._valid_tokens, self._valid, tokens)
-        if self._step == self.last_valid_step:  # They are the last that can be trusted.
+        if self._step == self.last_valid_step:  # Save these scores: after this step the validation rows are trained on.
             scored = list(scored)
-            everyone = [example for own in self._valid.gather(scored) for example in own]
-            self._ranks.on_first(partial(save_scores, everyone, self._run.held_out_scores))
+            everyone = [example for part in self._valid.gather(scored) for example in part]
+            self._ranks.on_first(partial(save_scores, everyone, self._run.path / HELD_OUT_SCORES))
         outcomes = collect(scored, self._valid)
         loss = float(np.mean([outcome.loss for outcome in outcomes if outcome.loss is not None]))
-        summary = figures(outcomes, self._valid)
+        summary = mean_metrics(outcomes, self._valid)
         return Validation({"loss": loss, **{name: summary[name] for name in METRICS if name in summary}})
 
     def probe_loss(self, module: nn.Module, lengths: list[int]) -> Tensor:
-        texts, other = (pack(filler(side), self._ranks.device) for side in (lengths, [2]))
-        loss: Tensor = (module(texts, other) if isinstance(module, DualEncoder) else module(texts))[0][0].sum()
+        sides = [lengths] if self._config.head.reads_pairs else [lengths, [2]]
+        loss: Tensor = module(*(pack(filler(side), self._ranks.device) for side in sides))[0][0].sum()
         return loss

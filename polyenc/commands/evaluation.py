@@ -63,7 +63,7 @@ def _define_evaluate(parser: argparse.ArgumentParser) -> None:
 def _run_evaluate(args: argparse.Namespace) -> int:
     options, placement = TaskOptions.build(given_settings(args, TaskOptions)), find_placement()
     if args.mistakes and args.mistakes.suffix.lower() not in (".xlsx", ".csv", ".tsv"):
-        raise UserError(f"--mistakes writes a sheet, and {args.mistakes} is none. End it in .xlsx, .csv or .tsv.")
+        raise UserError(f"--mistakes writes a spreadsheet, and {args.mistakes} is none. End it in .xlsx, .csv or .tsv.")
     if args.mistakes and args.rankings and args.mistakes.resolve() == args.rankings.resolve():
         raise UserError("--mistakes and --rankings name the same file. Choose two.")
     for flag, out in (("--rankings", args.rankings), ("--mistakes", args.mistakes)):
@@ -114,10 +114,10 @@ def _run_mine(args: argparse.Namespace) -> None:
     check_search_flags(args)
     options = TaskOptions.build(given_settings(args, TaskOptions))
     _check_output_file(args.out, [args.data, options.answers, options.candidates])
-    examples = ExampleSet.of(read_examples(args.data, options), read_pool(options))
+    examples = ExampleSet.of(read_examples(args.data, options), *read_pool(options))
 
     from finetune.evaluation.mining import with_hard_negatives
-    from finetune.sources.fine_tuned import load_model
+    from finetune.sources.loading import load_model
 
     stored = load_model(args.model, precision=args.precision, prompts=GivenPrompts(**given_prompts(args)))
     with writing(args.out):

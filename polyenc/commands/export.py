@@ -5,13 +5,12 @@ import tempfile
 from pathlib import Path
 
 from finetune.export import FORMATS
-from finetune.formats import RANKER
+from finetune.formats import RANKER, is_finished
 from polyenc.cli import Command
 from polyenc.flags import add_output, positive
 from polyenc_core.console import log, say, warn
 from polyenc_core.errors import UserError
 from polyenc_core.hub import check_upload, upload
-from polyenc_core.settings import refuse_changes
 from polyenc_core.storage import JOURNAL, FolderKind, copy_file, staged
 from polyenc_core.written_files import Record, unchanged
 from pretrain.engine.saving.run_files import check_not_of_a_run
@@ -76,15 +75,11 @@ def _write_checkpoint(run: RunFolder, checkpoint: Path, out: Path) -> None:
 
 
 def _export_run(run: RunFolder, args: argparse.Namespace) -> None:
-    checkpoint, kind = _checkpoint(run, args.step), ENCODER if run.description()["kind"] == "pretrain" else RANKER
-    if kind.is_at(args.out) and not args.overwrite:
-        from pretrain.model_card import checkpoint_fingerprint
+    from pretrain.model_card import checkpoint_fingerprint
 
-        before = kind.read(args.out)
-        same = before.get("checkpoint") == checkpoint_fingerprint(checkpoint)
-        change = f"it holds other weights (of a step {before.get('step')}) than {checkpoint}"
-        refuse_changes(args.out, [] if same else [change])
-        log(f"{args.out} is already finished.")
+    checkpoint, kind = _checkpoint(run, args.step), ENCODER if run.description()["kind"] == "pretrain" else RANKER
+    wanted = {"checkpoint": checkpoint_fingerprint(checkpoint)}
+    if is_finished(args.out, kind, args.overwrite, wanted, f"other weights than {checkpoint}"):
         return
     _write_checkpoint(run, checkpoint, args.out)
     log(f"Wrote the model of {checkpoint} to {args.out}.")
@@ -95,10 +90,7 @@ def _copy_model(folder: Path, args: argparse.Namespace) -> None:
         cause = "is no run, and no model that polyenc wrote" if folder.exists() else "does not exist"
         raise UserError(f"{args.model} {cause}. Check the path, or convert a Hugging Face model with --to.")
     names = [name for name in _written(folder, kind) if (folder / name).exists()]
-    if kind.is_at(args.out) and not args.overwrite:
-        same = kind.read(args.out) == kind.read(folder)
-        refuse_changes(args.out, [] if same else [f"it holds another model than {folder}"])
-        log(f"{args.out} is already finished.")
+    if is_finished(args.out, kind, args.overwrite, kind.read(folder), f"another model than {folder}"):
         return
     with staged(args.out, kind) as tmp_folder:
         for name in names:
@@ -109,7 +101,7 @@ def _copy_model(folder: Path, args: argparse.Namespace) -> None:
 
 def _convert(run: RunFolder | None, args: argparse.Namespace) -> None:
     FORMATS[args.to].check_installed(args.to)
-    from finetune.export.converting import convert
+    from finetune.export import convert
 
     if run is None or (args.step is None and run.description().get("finished") and _kind_of(run.model)):
         convert(locate_model(args.model), args.model, args.to, args.out, args.overwrite)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from finetune.formats import INDEX, ONNX, RANKER, SENTENCE_TRANSFORMERS
+from finetune.sources import open_source
 from polyenc.cli import Command
 from polyenc.commands.comparing import compare_runs, describe_with_goodput, goodput_rows, show_comparison
 from polyenc.commands.inspect_input import describe_input
@@ -33,10 +34,7 @@ def _describe_model(folder: Path, verify: bool) -> Json:
     stored = (RANKER if is_ranker else ENCODER).read(folder) if (folder / RANKER.marker).exists() else {}
     config = read_model_config(folder / "context" if is_ranker else folder, str(folder))
     if verify and is_ranker:
-        from finetune.sources.fine_tuned import check_weights, locate_ranker
-
-        if head_config := locate_ranker(folder)[1]:
-            check_weights(folder, head_config)
+        open_source(folder).check()
     tower: Json = {
         key: config[key] for key in ("model_type", "num_hidden_layers", "hidden_size", "vocab_size") if key in config
     }
@@ -48,9 +46,7 @@ def _describe_export(folder: Path, verify: bool) -> Json:
     is_onnx = ONNX.is_at(folder)
     stored = (ONNX if is_onnx else SENTENCE_TRANSFORMERS).read(folder)
     if verify and is_onnx:
-        from finetune.sources.onnx import check_graphs
-
-        check_graphs(folder)
+        open_source(folder).check()
     known: Json = {key: stored[key] for key in ("to", "design", "step", "tokens", "validation") if key in stored}
     return {"type": "ranker" if is_onnx else "export", **known}
 
@@ -81,12 +77,11 @@ def _describe(path: Path, given: Json, verify: bool) -> Json:
         return _describe_export(path, verify)
     if (path / RANKER.marker).exists() or (path / "config.json").exists():
         return _describe_model(path, verify)
-    cure = (
-        f"Inspect its run, {path.absolute().parent.parent}"
-        if CHECKPOINT.is_at(path)
-        else "Name a file in it, or finish the command that writes it"
-    )
-    raise UserError(f"{path} is no finished shard set, run, model or index. {cure}.")
+    if CHECKPOINT.is_at(path):
+        raise UserError(f"{path} is a checkpoint. Inspect its run, {path.absolute().parent.parent}.")
+    if any(path.glob("[!.]*")):
+        return describe_input(path, given)
+    raise UserError(f"{path} is no finished shard set, run, model or index. Finish the command that writes it.")
 
 
 def _shown(value: object) -> str:

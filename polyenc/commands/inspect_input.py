@@ -12,7 +12,7 @@ import orjson
 from finetune.data.example_set import digest
 from finetune.data.examples import TaskOptions, TaskTally
 from finetune.data.readers import TASK_READERS, check_answered, detect_task_format, examples_in
-from polyenc_core.console import log, warn
+from polyenc_core.console import log
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from shards.config import CorpusOptions
@@ -107,10 +107,10 @@ def describe_input(path: Path, given: Json) -> Json:
     said = io.StringIO()  # Two readings of one file mostly have the same things to say.
     for command, view, formats in (("finetune", _as_task, TASK_READERS), ("shard", _as_corpus, READERS)):
         # --format may name a format of only one of the two.
-        own = {**given, "format": None} if named not in formats and named in (*TASK_READERS, *READERS) else given
+        options = {**given, "format": None} if named not in formats and named in (*TASK_READERS, *READERS) else given
         try:
             with redirect_stderr(said):
-                views[command] = view(path, own, tallies[command], limit)
+                views[command] = view(path, options, tallies[command], limit)
         except UserError as error:
             refused[command] = str(error)
     for line in dict.fromkeys(said.getvalue().splitlines()):
@@ -135,8 +135,6 @@ def describe_input(path: Path, given: Json) -> Json:
         refused["shard"] = "No pair can be made: a document needs two sentences, and a conversation two turns."
     tally = tallies[command]
     accounts = list(tally.accounts.values())
-    for warning in dict.fromkeys(warning for account in accounts for warning in account.warnings):
-        warn(f"{path}: {warning}")
     return {
         "type": "corpus" if command == "shard" else "task",
         **{key: value for key, value in views[command].items() if key in ("format", "unit")},

@@ -7,11 +7,10 @@ from functools import partial
 
 from finetune.data.candidates import read_candidates
 from finetune.data.examples import RowOptions
-from finetune.data.faq import field_names
+from finetune.data.faq import Id, field_names
 from finetune.formats import INDEX as INDEX_FOLDER
-from finetune.model.answer_config import read_answer_config
 from finetune.model.prompts import GivenPrompts
-from finetune.model.texts import Id
+from finetune.sources import open_source
 from polyenc.cli import Command
 from polyenc.flags import (
     add_output,
@@ -25,7 +24,6 @@ from polyenc.flags import (
 )
 from polyenc_core.errors import UserError
 from polyenc_core.storage import check_target
-from pretrain.model.locating import locate_model
 
 _CANDIDATES = "Text lines, JSON Lines, a table, or a task file."
 
@@ -51,7 +49,7 @@ def _define_index(parser: argparse.ArgumentParser) -> None:
 
 
 def _candidates(args: argparse.Namespace, options: RowOptions, min_count: int = 1) -> dict[Id, str]:
-    with_questions = read_answer_config(locate_model(args.model)).matches_questions
+    with_questions = open_source(args.model).answers.matches_questions
     return read_candidates(args.candidates, options, min_count, args.fields or (), with_questions)
 
 
@@ -60,7 +58,7 @@ def _run_index(args: argparse.Namespace) -> None:
     candidates = _candidates(args, RowOptions.build(given_settings(args, RowOptions)), args.min_count)
 
     from finetune.search.indexing import write_index
-    from finetune.sources.fine_tuned import load_model
+    from finetune.sources.loading import load_model
 
     stored = load_model(args.model, precision=args.precision, prompts=GivenPrompts(**given_prompts(args)))
     write_index(stored, candidates, args.out, args.approximate, args.overwrite)

@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from finetune import job as finetuning
-from finetune.config import FinetuneConfig
+from finetune import plan as finetuning
+from finetune.config import with_added_rows
 from finetune.evaluation.probe import RankingProbe
 from polyenc.cli import Command
 from polyenc.flags import add_output, add_settings, given_settings, not_negative
@@ -21,21 +22,31 @@ from pretrain.engine.reports import show_plan, show_settings
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked, local_ranks, start
 
-# Each command's settings, its values from a recipe and flags, and its plan.
-_KINDS: dict[str, tuple[type[TrainingConfig], Callable[..., Values], Callable[[Values, RunFolder], Job]]] = {
-    "pretrain": (
-        PretrainConfig,
+
+class _Kind(NamedTuple):
+    settings: Callable[[], type[TrainingConfig]]
+    recipes: Path
+    # From the recipe and the flags.
+    given_values: Callable[[str | None, Values], Values]
+    # From those values over a parent's, the run, the recipe and the flags.
+    plan: Callable[[Values, RunFolder, str | None, Values], Job]
+
+
+_KINDS = {
+    "pretrain": _Kind(
+        lambda: PretrainConfig,
+        pretraining.RECIPES,
         pretraining.given_values,
-        partial(pretraining.plan_pretraining, read_probe=RankingProbe.read),
+        lambda values, run, *_: pretraining.plan_pretraining(values, run, RankingProbe.read),
     ),
-    "finetune": (FinetuneConfig, finetuning.given_values, finetuning.plan_finetuning),
+    "finetune": _Kind(with_added_rows, finetuning.RECIPES, finetuning.given_values, finetuning.plan_finetuning),
 }
 # Once training has started, the loop handles Ctrl-C itself, and saves.
 _NOT_STARTED = "Training had not started, so the run's folder is unchanged."
 
 
-def _define_training(settings: type[TrainingConfig], recipes: Path, parser: argparse.ArgumentParser) -> None:
-    names = ", ".join(sorted(path.stem for path in recipes.glob("*.yaml")))
+def _define_training(kind: _Kind, parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(sorted(path.stem for path in kind.recipes.glob("*.yaml")))
     parser.add_argument(
         "recipe",
         nargs="?",
@@ -47,7 +58,7 @@ def _define_training(settings: type[TrainingConfig], recipes: Path, parser: argp
     parser.add_argument("--from", dest="parent", type=Path, metavar="RUN", help=text)
     text = "That checkpoint's step. Default: the newest, or the last good one of a run that diverged."
     parser.add_argument("--from-step", type=not_negative, metavar="N", help=text)
-    add_settings(parser, settings)
+    add_settings(parser, kind.settings())
     parser.add_argument("--dry-run", action="store_true", help="Check everything; print the settings and the plan.")
 
 
@@ -55,18 +66,18 @@ def prepare_training(
     args: argparse.Namespace, for_slurm: bool = False
 ) -> tuple[TrainingConfig, Callable[[], Job], RunFolder]:
     """The settings as given, a way to resolve them against the data, and the run's folder."""
-    (settings, given_values, plan), run = _KINDS[args.command], RunFolder(args.out, args.overwrite)
-    flags = given_settings(args, settings)
+    kind, run = _KINDS[args.command], RunFolder(args.out, args.overwrite)
+    flags = given_settings(args, settings := kind.settings())
     branch = Branch.of(run, args.parent, args.from_step, args.command, settings)
     if branch is None:
-        values = given_values(args.recipe, flags)
-        return settings.build(values), partial(plan, values, run), run
+        values = kind.given_values(args.recipe, flags)
+        return settings.build(values), partial(kind.plan, values, run, args.recipe, flags), run
     inherited = branch.inherited(settings)
     # These decide which parts of a recipe apply.
     model = {key: inherited[key] for key in ("arch", "init") if inherited.get(key) and key not in flags}
-    given = {key: value for key, value in given_values(args.recipe, model | flags).items() if key not in model}
+    given = {key: value for key, value in kind.given_values(args.recipe, model | flags).items() if key not in model}
     values = branch.values(given, settings, starts_ranks=not for_slurm and find_placement() is ALONE)
-    return settings.build(values), partial(branch.plan, partial(plan, values, run), given), run
+    return settings.build(values), partial(branch.plan, partial(kind.plan, values, run, args.recipe, flags), given), run
 
 
 def _run_training(args: argparse.Namespace) -> int:
@@ -77,9 +88,9 @@ def _run_training(args: argparse.Namespace) -> int:
     if placement.rank == 0:
         job = checked(plan, run)
         show_settings(job, given_settings(args, type(config)))
-        show_plan(job, run, (config.nproc or local_ranks(config)) if placement is ALONE else placement.size)
+        show_plan(job, run, (job.config.nproc or local_ranks(job.config)) if placement is ALONE else placement.size)
     return 0
 
 
-PRETRAIN = Command(partial(_define_training, PretrainConfig, pretraining.RECIPES), _run_training, _NOT_STARTED)
-FINETUNE = Command(partial(_define_training, FinetuneConfig, finetuning.RECIPES), _run_training, _NOT_STARTED)
+PRETRAIN = Command(partial(_define_training, _KINDS["pretrain"]), _run_training, _NOT_STARTED)
+FINETUNE = Command(partial(_define_training, _KINDS["finetune"]), _run_training, _NOT_STARTED)

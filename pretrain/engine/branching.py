@@ -54,10 +54,10 @@ def _seen_from_here(value: object, folder: str | None) -> object:
 
 def _changes(job: JobPlan) -> tuple[list[str], Values]:
     """The inputs that differ from the parent's, and the parent's value of each key that does."""
-    parent, own = job.lineage[-1], job.config.defining()
+    parent, now = job.lineage[-1], job.config.defining()
     inputs = [name for name in {**parent["inputs"], **job.inputs} if parent["inputs"].get(name) != job.inputs.get(name)]
     before = {**stored_settings(parent, type(job.config)), "skip_steps": 0}
-    return inputs, {key: before.get(key) for key in {**before, **own} if before.get(key) != own.get(key)}
+    return inputs, {key: before.get(key) for key in {**before, **now} if before.get(key) != now.get(key)}
 
 
 @dataclass(frozen=True)
@@ -87,15 +87,13 @@ class Branch:
         return cls(run, parent, step, _inheritance(parent, kind, settings)) if parent else None
 
     def inherited(self, settings: type[TrainingConfig]) -> Values:
-        values, folder = self.inheritance["values"], self.inheritance["folder"]
+        values, folder = settings.upgraded(self.inheritance["values"]), self.inheritance["folder"]
         paths = (key for key in values if settings.trait(key, "flag") in _PATH_FLAGS)
         return {**values, **{key: _seen_from_here(values[key], folder) for key in paths}}
 
     def values(self, given: Values, settings: type[TrainingConfig], starts_ranks: bool) -> Values:
         """The parent's, under the given ones. `starts_ranks` is false where Slurm or another launcher does."""
-        inherited = self.inherited(settings)
-        if inherited.get("redact") and "redact" not in given:
-            raise UserError("The parent run had --redact patterns, which a run does not store. Give them again.")
+        inherited = settings.inheritable(self.inherited(settings), given)
         for key in sorted(inherited.keys() - given.keys()):
             if re.search(rf"/polyenc-\w+/{key}\.jsonl?$", str(inherited[key])) and not Path(inherited[key]).exists():
                 raise UserError(
@@ -105,8 +103,6 @@ class Branch:
         stale = set() if starts_ranks else {"nproc"}
         if given.keys() & {"zero_stage", "ds_config"}:
             stale |= {"zero_stage", "ds_config"}
-        if "data" in given and len(given["data"] or []) != len(inherited.get("weights", [])):
-            stale.add("weights")
         return overlay({key: value for key, value in inherited.items() if key not in stale}, given)
 
     def plan(self, plan: Callable[[], Job], given: Values) -> Job:
@@ -142,8 +138,8 @@ class Branch:
             step = description["diverged"]["from_step"]
         if step != 0 or any(ancestor["step"] for ancestor in ancestors):
             step = parent.checkpoints.whole_step(step, "--from-step")
-        own = {key: description.get(key) for key in ("inputs", "settings", "steps_per_epoch")}
-        return [*ancestors, {"run": str(parent.path.resolve()), "step": step, **own}]
+        facts = {key: description.get(key) for key in ("inputs", "settings", "steps_per_epoch")}
+        return [*ancestors, {"run": str(parent.path.resolve()), "step": step, **facts}]
 
 
 def _check_changes(job: Job, given: Values) -> None:
@@ -210,7 +206,7 @@ def _copy_model_config(parent: RunFolder, run: RunFolder, config: TrainingConfig
 
 
 def copy_from_parent(job: JobPlan, run: RunFolder) -> None:
-    """It can be repeated, after a kill or a fault of storage."""
+    """It can be repeated, after a kill or a storage error."""
     parent, step, (inputs, before) = RunFolder(Path(job.lineage[-1]["run"])), job.first_step, _changes(job)
     if step:  # At step 0, the settings are all that there is to take.
         if parent.checkpoints.damage(step, thorough=False):
@@ -233,8 +229,8 @@ def copy_from_parent(job: JobPlan, run: RunFolder) -> None:
     if not inputs and before.keys() <= _SAME_LOSS:  # Dropout and rounding depend on the micro-batch.
         run.update(micro_batch_tokens=description["micro_batch_tokens"])
     run.update(extended_at=extended_at(description, job))
-    own = job.config.defining()
+    now = job.config.defining()
     changes = [f"another {name}" for name in inputs] + [
-        f"{key} {value} → {own.get(key)}" for key, value in before.items()
+        f"{key} {value} → {now.get(key)}" for key, value in before.items()
     ]
     log(f"Branching from step {step:,} of {parent.path}, with {', '.join(changes) or 'the same data and settings'}.")

@@ -51,6 +51,16 @@ class _Optimization(Settings):
             raise ValueError("--steps and --epochs both set the length. Give one of them")
         return self
 
+    @classmethod
+    def upgraded(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """A stored run's keys, with any that a later release added and that follow from the others."""
+        return stored
+
+    @classmethod
+    def inheritable(cls, parent: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """What a branch with the `given` keys takes of its parent's."""
+        return parent
+
     @property
     def dropouts(self) -> tuple[float, float]:
         """Of hidden states, and of attention."""

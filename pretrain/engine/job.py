@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from pretrain.engine.saving.run_folder import JobPlan, RunFolder
 
@@ -93,8 +93,10 @@ class Task(ABC):
 
 @dataclass(frozen=True)
 class Job(JobPlan, ABC):
-    # The keys that decide which tensors a checkpoint holds, or how they began. A branch cannot change them.
-    model_keys: ClassVar[tuple[str, ...]]
+    @property
+    @abstractmethod
+    def model_keys(self) -> Collection[str]:
+        """The keys that decide which tensors a checkpoint holds, or how they began. A branch cannot change them."""
 
     @property
     @abstractmethod

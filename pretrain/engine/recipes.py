@@ -63,10 +63,10 @@ def resolve(
     Each rule sees the results of the rules before it.
     """
     given = {key: values[key] for key in settings.build(values).model_fields_set}
-    chosen = overlay(stored, given)
+    config = settings.build(chosen := overlay(stored, given))
     for key, rule in rules.items():
-        if key not in chosen:
-            chosen = overlay({key: rule.value(settings.build(chosen), facts)}, chosen)
+        if key not in chosen and key in (chosen := overlay({key: rule.value(config, facts)}, chosen)):
+            config = config.model_copy(update={key: chosen[key]})
     sources = dict.fromkeys(settings.model_fields, DEFAULT)
     for key in chosen:
         sources[key] = GIVEN if key in given else STORED if key in stored else RULE

@@ -71,7 +71,7 @@ def _start(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, argv
     if (job := _unless_finished(plan, run)) is None:
         return 0
     stopping.listen()
-    if (count := local_ranks(config)) > 1:
+    if (count := local_ranks(job.config)) > 1:
         return launch(argv, count, run.how_to_resume)
     return _be_a_rank(placement, config, lambda: job, run)
 

@@ -1,15 +1,13 @@
 """Fine-tuned models with random weights, of any encoder and head, without a run."""
 
 import torch
-from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModel
 
-from finetune.formats import RANKER
 from finetune.model.head_config import HeadConfig
 from finetune.model.prompts import Prompts
 from finetune.model.texts import TextFormat
 from finetune.model.towers import build_model
-from finetune.sources.fine_tuned import HEAD_FILE, weight_checksums
+from finetune.sources.fine_tuned import seal_ranker
 
 WIDTH = 32
 
@@ -32,6 +30,6 @@ def save_ranker(folder, tokenizer, arch, encoder="bert", tower=(), prompts=("", 
         own.save_pretrained(folder / name)
         tokenizer.save(folder / name)
     head = build_model(config, towers).head.state_dict()
-    save_file({name: value + 0.3 * torch.randn_like(value) for name, value in head.items()}, folder / HEAD_FILE)
-    RANKER.seal(folder, {"design": config.to_json(), "checksums": weight_checksums(folder, config), **dict(stored)})
+    moved = {name: value + 0.3 * torch.randn_like(value) for name, value in head.items()}
+    seal_ranker(folder, config, moved, dict(stored))
     return folder

@@ -10,9 +10,9 @@ from pathlib import Path
 import openpyxl
 import pytest
 
+from finetune.data.candidates import read_pool
 from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
-from finetune.data.sheets import read_pool_with_questions
 from polyenc import Index, Ranker, UserError, read_candidates
 from tests.corpora import TOPICS
 
@@ -134,7 +134,7 @@ def test_questions_follow_their_answer_through_changes_to_the_dict(ranker, table
 )
 def test_the_index_holds_what_finetune_trains_on(table, header, rows, count, options):
     path = str(table(header, rows))
-    answers, questions = read_pool_with_questions(TaskOptions(candidates=path, **options))
+    answers, questions = read_pool(with_questions=True, options=TaskOptions(candidates=path, **options))
     examples = read_examples(path, TaskOptions(**options))
     trained = [(" ".join(example.context), answer) for example in examples for answer in example.responses or [None]]
     assert sorted(questions, key=str) == sorted(trained, key=str) and len(questions) == count

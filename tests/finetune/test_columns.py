@@ -10,7 +10,8 @@ from finetune.config import FinetuneConfig
 from finetune.data.candidates import read_candidates, read_pool
 from finetune.data.examples import RowOptions, TaskOptions
 from finetune.data.readers import has_random_negatives, read_examples
-from finetune.data.splitting import TaskData
+from finetune.data.splitting import TaskData, TrainingFile
+from polyenc.cli import main
 from polyenc.commands import inspect_input
 from polyenc.commands.inspect_input import describe_input
 from polyenc_core.errors import UserError
@@ -265,7 +266,7 @@ def test_splits_stay_apart(saved, capsys, write):
     assert read(path) == WITH_NEGATIVES[:4]
     assert "read train, and not " in capsys.readouterr().err
     assert [example.context[0] for example in read_examples(str(path), TaskOptions(), TEST)] == Q[4:]
-    data = TaskData.read(FinetuneConfig.build({"train": str(path)}))
+    data = TaskData.split(TrainingFile.read(config := FinetuneConfig.build({"train": str(path)})), config)
     assert (len(data.train), len(data.valid)) == (4, 2)
     assert describe_input(path, {})["examples"] == 4
 
@@ -279,7 +280,7 @@ def test_candidates_account_for_their_columns(saved, capsys):
         candidates(german)
     assert candidates(german, columns="text=2") == A
     assert "columns text=antwort; not used: frage" in capsys.readouterr().err
-    assert list(read_pool(TaskOptions(candidates=str(german), columns="context=Frage,response=Antwort"))) == A
+    assert read_pool(TaskOptions(candidates=str(german), columns="context=Frage,response=Antwort"))[0] == A
     assert candidates(saved(json.dumps(A))) == A
     assert candidates(saved(SHAPES_WITH_NEGATIVES["preferences, hh-rlhf"][0])) == A
     assert read_candidates(str(_beir(saved)), RowOptions()) == {f"d{n}": a for n, a in enumerate(A)}
@@ -309,3 +310,18 @@ def test_inspect_counts_a_folder_of_several_formats(saved):
         saved(f"chat_id,text\n1,hi {name}\n1,hello\n", f"inputs/{name}.csv")
     found = describe_input(saved("# Buses\n\nIt came. It left.", "inputs/page.md").parent, {})
     assert (found["format"], found["pairs"]) == ("chat, markdown", 3)
+
+
+def test_a_markdown_page_is_one_candidate(saved):
+    saved("---\ntitle: Fares\nweight: 1\n---\nA ride\ncosts [little](fares.md).\n\n```\nfare 2\n```\n", "help/a.md")
+    page = saved("# Hours\n\n| Question | Answer |\n|---|---|\n| When? | At six. |\n", "help/b.md")
+    found = read_candidates(str(page.parent), RowOptions(), fields=["title", "path"])
+    assert list(found.values()) == ["Fares\nA ride costs little.", "Hours\nQuestion; Answer\nWhen?; At six."]
+    assert found[1].fields == {"title": "Hours", "path": str(page)}
+
+
+def test_inspect_counts_a_plain_folder_of_inputs(saved, capsys):
+    for name in "ab":
+        path = saved(json.dumps({"turns": [f"hi {name}", "hello", "bye"]}) + "\n", f"chats/{name}.jsonl")
+    assert main(["inspect", str(path.parent), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["examples"] == 4

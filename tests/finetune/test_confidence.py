@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from finetune.search.confidence import Calibration, Evidence, Trial
+from finetune.model.head_config import Calibration
+from finetune.search.confidence import TopScores, Trial, confidences, fit_calibration
 from polyenc import Ranker, UserError
 from tests.corpora import TOPICS
 
@@ -17,37 +18,43 @@ def softmax(logits):
 
 def test_with_few_candidates_it_is_a_softmax_with_two_more_outcomes():
     scores = np.array([3.0, 1.0, 0.5])
-    found = Calibration(0.5, 2.0).confidences(Evidence.of(scores[::-1], out_of_scope=1.5))
+    found = confidences(Calibration(0.5, 2.0), TopScores.of(scores[::-1], out_of_scope=1.5))
     assert found == pytest.approx(softmax(0.5 * np.array([*scores, 2.0, 1.5]))[:3])
 
 
 @pytest.mark.parametrize("candidates", [21, 1000, 100_000])
 def test_tied_candidates_get_chance_though_only_the_leaders_are_seen(candidates):
-    assert Calibration().confidences(Evidence.of(np.zeros(candidates)))[0] == pytest.approx(1 / candidates)
+    assert confidences(Calibration(), TopScores.of(np.zeros(candidates)))[0] == pytest.approx(1 / candidates)
 
 
-@pytest.mark.parametrize(("candidates", "least"), [(100, 0.8), (10_000, 0.5)])
-def test_the_estimate_of_unseen_candidates_errs_towards_a_low_confidence(candidates, least):
-    drawn = np.random.default_rng(0).normal(0, 3, (200, candidates))
-    ratios = [Calibration().confidences(Evidence.of(scores))[0] / softmax(scores).max() for scores in drawn]
-    assert least < np.median(ratios) < 1.05
+@pytest.mark.parametrize("power", [0.5, 1, 1.5])
+@pytest.mark.parametrize("candidates", [100, 10_000])
+def test_unseen_candidates_are_summed_rightly_where_the_chances_follow_a_power_law(candidates, power):
+    scores = -power * np.log(np.arange(1, candidates + 1))
+    assert confidences(Calibration(), TopScores.of(scores))[0] == pytest.approx(softmax(scores)[0], rel=0.01)
+
+
+def test_with_normal_scores_the_estimate_is_a_little_low():
+    drawn = np.random.default_rng(0).normal(0, 3, (200, 100))
+    ratios = [confidences(Calibration(), TopScores.of(scores))[0] / softmax(scores).max() for scores in drawn]
+    assert 0.95 < np.median(ratios) <= 1
 
 
 def test_fitting_finds_the_true_chances():
     rng, true = np.random.default_rng(0), Calibration(0.4, 6.0)
-    evidence = [Evidence.of(rng.normal(rng.normal(0, 3), 6, 15)) for _ in range(3000)]
-    chances = np.array([true.confidences(own)[0] for own in evidence])
-    fitted = Calibration.fit(list(map(Trial, evidence, rng.random(3000) < chances)), 3000)
-    assert np.abs([fitted.confidences(own)[0] for own in evidence] - chances).mean() < 0.03
+    evidence = [TopScores.of(rng.normal(rng.normal(0, 3), 6, 15)) for _ in range(3000)]
+    chances = np.array([confidences(true, own)[0] for own in evidence])
+    fitted = fit_calibration(list(map(Trial, evidence, rng.random(3000) < chances)), 3000)
+    assert np.abs([confidences(fitted, own)[0] for own in evidence] - chances).mean() < 0.03
 
 
 def test_it_does_not_depend_on_top_and_filters_results(trained):
     ranker, candidates = Ranker.load(trained("poly")), [f"{word} {topic}" for word in ("my", "no") for topic in TOPICS]
     few, many = (ranker.rank("we like cats", candidates, top) for top in (2, 48))
-    confidences = [result.confidence for result in many]
-    assert [result.confidence for result in few] == pytest.approx(confidences[:2])
-    assert confidences == sorted(confidences, reverse=True) and 0 < confidences[-1] < confidences[0] < 1
-    assert ranker.rank("we like cats", candidates, min_confidence=(confidences[1] + confidences[2]) / 2) == few
+    chances = [result.confidence for result in many]
+    assert [result.confidence for result in few] == pytest.approx(chances[:2])
+    assert chances == sorted(chances, reverse=True) and 0 < chances[-1] < chances[0] < 1
+    assert ranker.rank("we like cats", candidates, min_confidence=(chances[1] + chances[2]) / 2) == few
     with pytest.raises(UserError, match="from 0 to 1"):
         ranker.rank("we like cats", candidates, min_confidence=90)
 

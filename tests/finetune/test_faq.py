@@ -10,8 +10,9 @@ import openpyxl
 import pytest
 import torch
 
-from finetune.data.splitting import TaskData
-from finetune.job import given_values, plan_finetuning
+from finetune.data.splitting import TrainingFile
+from finetune.objectives import faq as faq_objective
+from finetune.plan import given_values, plan_finetuning
 from polyenc import Index, Ranker, read_candidates
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from tests.corpora import TOPICS, sentence, topic_pairs, write_lines
@@ -53,8 +54,8 @@ def faq(made_once, sheet, small_encoder):
 
 
 def planned(tmp_path, train, encoder, recipe=None, **flags):
-    values = given_values(recipe, {"train": str(train), "init": str(encoder), **flags})
-    return plan_finetuning(values, RunFolder(tmp_path / "run")).config
+    flags = {"train": str(train), "init": str(encoder), **flags}
+    return plan_finetuning(given_values(recipe, flags), RunFolder(tmp_path / "run"), recipe, flags).config
 
 
 def test_a_sheet_is_noticed_unless_the_command_names_a_model(tmp_path, sheet, small_encoder, task_files):
@@ -75,7 +76,7 @@ def test_mistaken_settings_and_sheets_are_refused(tmp_path, sheet, small_encoder
         return refusal("finetune", "--train", train, "--init", small_encoder, "--out", tmp_path / "run", *flags)
 
     assert "several turns" in message(task_files[0], "--set", "faq=true")
-    assert "bi-encoder with one tower" in message(sheet, "--set", "faq=true", "--arch", "poly")
+    assert "objective=faq trains --arch bi" in message(sheet, "--set", "faq=true", "--arch", "poly")
     once = [
         (question, answer * (number % 3 == 0), url) for number, (question, answer, url) in enumerate(sheet_rows(5, 0))
     ]
@@ -225,6 +226,6 @@ def test_a_stray_list_of_turns_is_one_question(tmp_path, small_encoder):
         ],
     )
     config = planned(tmp_path, path, small_encoder)
-    train = TaskData.read(config).train
+    train = faq_objective.OBJECTIVE.split(TrainingFile.read(config), config).train
     assert (config.faq, config.arch) == (True, "bi") and set(train.contexts.lengths) == {1}
     assert "cats purr" in train.strings(train.contexts.values)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,15 +15,15 @@ from finetune.data.example_set import ExampleSet
 from finetune.data.examples import Example
 from finetune.model import heads
 from finetune.model.head_config import HeadConfig
-from finetune.model.heads.head import ContextVectors, VectorModule
+from finetune.model.heads.head import VectorModule
 from finetune.model.heads.vector_modules import is_module_weight
-from finetune.model.texts import TextFormat
+from finetune.model.texts import TextFormat, Tokens
 from finetune.model.towers import pack
-from finetune.model.vectors import TokenVectors
-from finetune.objectives.in_batch import accumulate_gradient, filler, passes_needed
-from finetune.objectives.objective import Batches
+from finetune.objectives import OBJECTIVES
+from finetune.objectives.objective import TrainingSet
 from finetune.ragged import Ragged
 from finetune.training.starting_model import assemble
+from finetune.training.task import accumulate_gradient, filler, passes_needed
 from pretrain.engine.cluster.placement import find_placement
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.zero import internals
@@ -76,10 +77,22 @@ def tokens_of(text):
     return list(map(int, text.split()))
 
 
+def training_set(examples, held_out=0):
+    tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
+    return TrainingSet(examples, Tokens(tokens, tokens), FORMAT, held_out=held_out)
+
+
+def config_of(keys):
+    return FinetuneConfig.build(FinetuneConfig.upgraded({"train": "x", **keys}))
+
+
+def batches_of(data, config):
+    """A function of the step, the rank and the number of ranks."""
+    return partial(OBJECTIVES[config.objective].batch, data, config)
+
+
 def set_up(keys, count, dropout=0.0):
-    config = FinetuneConfig.build(
-        {"train": "x", "global_batch_size": count, "codes": 3, "reduction_tokens": 4, "clip_norm": 0, **keys}
-    )
+    config = config_of({"global_batch_size": count, "codes": 3, "reduction_tokens": 4, "clip_norm": 0, **keys})
     head_config = HeadConfig(
         config.arch,
         config.codes,
@@ -110,9 +123,7 @@ def set_up(keys, count, dropout=0.0):
             torch.nn.init.normal_(value, std=0.3)
     for tower in model.towers.values():
         tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
-    examples = ExampleSet.of(make_examples(count))
-    tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
-    return config, model, original, Batches(examples, tokens, FORMAT, config)
+    return config, model, original, batches_of(training_set(ExampleSet.of(make_examples(count))), config)
 
 
 def plain_gradient(model, original, count):
@@ -151,10 +162,10 @@ def engine_gradient(config, model, batches, ranks, micro_batch_tokens):
     """Read off Adam's first moment, which is the gradient that the update really used."""
     engine = Engine(model, config, zero_config_on(ranks.device, config), ranks, micro_batch_tokens)
     engine.step_number = 1
-    batch = batches.rank_batch(0, ranks.rank, ranks.size)
-    needed = ranks.gather(passes_needed(batch, micro_batch_tokens))
+    batch = batches(0, ranks.rank, ranks.size)
+    needed = ranks.gather(passes_needed(config, batch, micro_batch_tokens, model.is_padded))
     passes = [max(each) for each in itertools.zip_longest(*needed, fillvalue=0)]
-    loss = accumulate_gradient(engine, batch, config.global_batch_size, passes).loss
+    loss = accumulate_gradient(engine, config, batch, passes).loss
     norm, _ = engine.step(0.0)
     internals.link_optimizer_state(engine.deepspeed)
     moments = {
@@ -238,26 +249,23 @@ def compare_replayed_dropout():
         _, found, _ = engine_gradient(config, model, batches, ranks, 20)
         Engine.seed_dropout = seed
         assert len(set(seeds.values())) == len(seeds) > 1
-        own_batches = [batches.rank_batch(0, rank, ranks.size) for rank in range(ranks.size)]
+        own_batches = [batches(0, rank, ranks.size) for rank in range(ranks.size)]
         outputs = [
-            whole_outputs(reference, [batch.pairs] if reads_pairs else [batch.contexts, batch.candidates], own_seeds)
+            whole_outputs(reference, batch.sides, own_seeds)
             for batch, own_seeds in zip(own_batches, ranks.gather(seeds), strict=True)
         ]
         if reads_pairs:
             loss = sum(-scores.log_softmax(0)[0] for ((scores,),) in outputs)
         else:
-            candidates = torch.cat([vectors for _, (vectors,) in outputs])
-            contexts = [own for own, _ in outputs]
-            if reference.scoring.per_token:
-                lengths = np.concatenate([batch.candidates.lengths for batch in own_batches])
-                candidates = TokenVectors.of(candidates, lengths)
-                contexts = [
-                    TokenVectors.of(rows, batch.contexts.lengths).padded()
-                    for (rows,), batch in zip(contexts, own_batches, strict=True)
-                ]
-            scores = torch.cat([reference.scoring.scores(ContextVectors(*own), candidates) for own in contexts])
-            excluded = torch.from_numpy(np.concatenate([batch.excluded for batch in own_batches]))
-            targets = torch.from_numpy(np.concatenate([batch.targets for batch in own_batches]))
+            lengths = np.concatenate([batch.sides[1].lengths for batch in own_batches])
+            candidates = reference.as_candidates(torch.cat([vectors for _, (vectors,) in outputs]), lengths)
+            contexts = (
+                reference.as_contexts(side, batch.sides[0].lengths)
+                for (side, _), batch in zip(outputs, own_batches, strict=True)
+            )
+            scores = torch.cat([reference.scoring.score(side, candidates) for side in contexts])
+            excluded = torch.from_numpy(np.concatenate([batch.labels.excluded for batch in own_batches]))
+            targets = torch.from_numpy(np.concatenate([batch.labels.targets for batch in own_batches]))
             loss = torch.nn.functional.cross_entropy(scores.masked_fill(excluded, -torch.inf), targets, reduction="sum")
         (loss / config.global_batch_size).backward()
         errors[head, stage] = distance(found, {name: value.grad for name, value in reference.named_parameters()})[0]
@@ -292,20 +300,16 @@ def test_caching_replays_dropout():
 
 def test_batches_are_the_same_on_any_ranks_and_each_example_comes_once_an_epoch():
     examples = ExampleSet.of(Example([f"{row + 3}"], [f"{row % 5 + 3} 3"]) for row in range(12))
-    tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
-    batches = Batches(
-        examples,
-        tokens,
-        FORMAT,
-        FinetuneConfig.build({"train": "x", "arch": "cross", "global_batch_size": 8, "drawn_negatives": 5}),
+    batches = batches_of(
+        training_set(examples), config_of({"arch": "cross", "global_batch_size": 8, "drawn_negatives": 5})
     )
 
     def groups(step, ranks):
-        parts = [batches.rank_batch(step, rank, ranks) for rank in range(ranks)]
+        parts = [batches(step, rank, ranks) for rank in range(ranks)]
         return [
-            [batch.pairs.tokens[row].tolist() for row in range(start, end)]
+            [batch.sides[0].tokens[row].tolist() for row in range(start, end)]
             for batch in parts
-            for start, end in itertools.pairwise(batch.bounds)
+            for start, end in itertools.pairwise(batch.labels)
         ]
 
     steps = [groups(step, 1) for step in range(3)]
@@ -328,8 +332,7 @@ def test_candidates_are_drawn_as_in_version_1_so_that_its_runs_resume(arch, draw
         Example([f"{row + 3}"], [f"{row % 4 + 3}", f"{row + 10}"][: 1 + row % 2], ["5", "6", "7", "8"][: row % 3 * 2])
         for row in range(6)
     )
-    tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
-    keys = {"train": "x", "arch": arch, "hard_negatives": 3, "drawn_negatives": 2, "global_batch_size": 6}
-    batch = Batches(examples, tokens, FORMAT, FinetuneConfig.build(keys)).rank_batch(1, 0, 1)
-    texts = (batch.pairs if arch == "cross" else batch.candidates).tokens
+    keys = {"arch": arch, "hard_negatives": 3, "drawn_negatives": 2, "global_batch_size": 6}
+    batch = batches_of(training_set(examples), config_of(keys))(1, 0, 1)
+    texts = batch.sides[-1].tokens
     assert texts.values[texts.bounds[1:] - 2].tolist() == drawn

@@ -8,13 +8,14 @@ from torch.nn.functional import normalize
 from finetune.model import vectors
 from finetune.model.heads import HEADS
 from finetune.model.heads.head import ContextVectors
-from finetune.ragged import Ragged
+from finetune.model.vectors import CandidateVectors
 from finetune.search import exact, indexing
+from finetune.search.records import Records
 from finetune.search.token_clusters import TokenClusters
-from finetune.sources.fine_tuned import load_model
+from finetune.sources.loading import load_model
 from polyenc import Index, Ranker, UserError
 from pretrain.engine.saving.run_folder import read_log
-from tests.finetune.test_ranker import CONTEXTS, REPLIES, plain_scores
+from tests.finetune.test_ranker import CONTEXTS, REPLIES, is_mapped, plain_scores
 from tests.processes import refusal
 
 LATE = HEADS["late"].scoring
@@ -34,7 +35,7 @@ def made_up(count):
         [(own.float() @ context[:n].T).amax(1).sum() for own in candidates]
         for context, n in zip(contexts, counts, strict=True)
     ]
-    stored = Ragged.of(torch.cat(candidates).numpy(), list(map(len, candidates)))
+    stored = CandidateVectors.of(torch.cat(candidates), np.array(list(map(len, candidates))))
     return ContextVectors(contexts, counts), stored, torch.tensor(plain)
 
 
@@ -42,10 +43,11 @@ def test_both_searches_find_the_plain_best(monkeypatch, tmp_path):
     monkeypatch.setattr(exact, "_BLOCK_FLOATS", {"cpu": 20_000})
     monkeypatch.setattr(vectors, "_BLOCK_TOKENS", {"cpu": 501})
     contexts, stored, plain = made_up(3000)
-    Index.of(dict.fromkeys(range(3000), "text"), stored, "model", approximate=True).save(tmp_path)
+    Index.of(Records.blank(3000), stored, "model", approximate=True).save(tmp_path)
     index, scored = Index.open(tmp_path), []
-    assert isinstance(index.vectors.values.base, np.memmap)
-    monkeypatch.setattr(exact, "select", lambda own, rows: scored.append(len(rows)) or vectors.select(own, rows))
+    assert is_mapped(index)
+    take = CandidateVectors.take
+    monkeypatch.setattr(CandidateVectors, "take", lambda own, rows: scored.append(len(rows)) or take(own, rows))
     for top, fraction in ((10, 1), (10, 0.2), (3000, 0.2)):
         found = index.search(LATE, contexts, top, fraction)
         assert torch.allclose(found.scores, plain.topk(top).values, atol=1e-5)
@@ -55,7 +57,7 @@ def test_both_searches_find_the_plain_best(monkeypatch, tmp_path):
 
 def test_a_candidates_spread_is_what_the_centres_miss():
     _, stored, _ = made_up(300)
-    clusters, rows = TokenClusters.of(stored), torch.from_numpy(stored.values).float()
+    clusters, rows = TokenClusters.of(stored), stored.rows.float()
     centroids = torch.from_numpy(clusters.centroids)
     centres = centroids[(rows @ centroids.T).argmax(1)]
     missed = rows - (rows * centres).sum(1, keepdim=True) * centres
@@ -64,9 +66,12 @@ def test_a_candidates_spread_is_what_the_centres_miss():
 
 def test_a_rare_word_is_found_though_its_centre_scores_no_more_than_the_others():
     rows = np.float32([[1, 0]] * 999 + [[0.6, 0.7]])
-    stored, context = Ragged.of(rows, [1] * 1000), ContextVectors(torch.tensor([[[0.6, 0.8]]]), torch.tensor([1]))
-    clusters = TokenClusters(rows[:1], np.zeros(1000, np.int32), np.hypot(*rows.T), rows[:, 1].copy(), stored.bounds)
-    assert clusters.search(LATE, context, vectors.from_host(stored), 1, 0.01).rows.tolist() == [[999]]
+    stored, context = (
+        CandidateVectors(torch.from_numpy(rows), np.arange(1001)),
+        ContextVectors(torch.tensor([[[0.6, 0.8]]]), torch.tensor([1])),
+    )
+    clusters = TokenClusters(rows[:1], np.zeros(1000, np.int32), np.hypot(*rows.T), rows[:, 1].copy())
+    assert clusters.search(LATE, context, stored, 1, 0.01).rows.tolist() == [[999]]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +90,7 @@ def test_a_rare_word_is_found_though_its_centre_scores_no_more_than_the_others()
 )
 def test_damage_that_keeps_a_files_size_is_named(tmp_path, name, damage):
     contexts, stored, _ = made_up(30)
-    Index.of(dict.fromkeys(range(30), "text"), stored, "model", approximate=True).save(tmp_path)
+    Index.of(Records.blank(30), stored, "model", approximate=True).save(tmp_path)
     np.save(tmp_path / f"{name}.npy", damage(np.load(tmp_path / f"{name}.npy")))
     with pytest.raises(UserError, match="damaged"):
         Index.open(tmp_path).search(LATE, contexts, 3)

@@ -10,6 +10,7 @@ from finetune.data.example_set import ExampleSet
 from finetune.data.examples import Example
 from finetune.evaluation.metrics import CUTOFFS, Outcome, example_metrics, summarize, thresholds
 from finetune.evaluation.report import collect
+from finetune.evaluation.scoring import Scores
 
 
 def test_one_right_answer_agrees_with_scikit_learn():
@@ -90,7 +91,7 @@ def test_an_answer_that_the_pool_lacks_is_missed(capsys):
     def measured(pool, count=None):
         task = EvaluationSet(ExampleSet.of(examples, pool), count)
         task.check("test.csv")
-        perfect = ((row, found := task.candidates(row), -np.arange(len(found))) for row in task.rows)
+        perfect = (Scores(row, found := task.candidates(row), -np.arange(len(found))) for row in task.rows)
         return [(outcome.hit, outcome.metrics[1]) for outcome in collect(perfect, task)]
 
     assert measured(["at 7", "no", "maybe"]) == [(1, 1), (0, 0), (1, 0.5)]

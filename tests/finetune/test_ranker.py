@@ -16,8 +16,11 @@ from transformers import AutoModel, AutoTokenizer
 
 from finetune.model.heads import HEADS
 from finetune.model.heads.head import ContextVectors
+from finetune.model.vectors import CandidateVectors
+from finetune.ragged import save_arrays
 from finetune.search import exact
 from finetune.search.clusters import Clusters
+from finetune.search.records import Records
 from polyenc import Index, Ranker, UserError
 from tests.corpora import topic_pairs
 from tests.finetune import paper
@@ -66,6 +69,14 @@ def plain_scores(run):
         )
 
 
+def is_mapped(index):
+    address = index.vectors.rows.data_ptr()
+    spans = (
+        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if "vectors.npy" in line
+    )
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 def test_scores_are_the_papers_on_unmodified_towers(trained, arch):
     ranker, expected = Ranker.load(trained(arch)), plain_scores(trained(arch))
@@ -87,7 +98,7 @@ def test_pruned_search_in_blocks_finds_the_two_attentions_best(monkeypatch, code
         [paper.second_attention(own[:count], candidates) for own, count in zip(contexts, counts, strict=True)]
     )
     for top, scoring in itertools.product((1, 10, 1003), (POLY, dataclasses.replace(POLY, mean_of_products=None))):
-        found = exact.exact_search(scoring, ContextVectors(contexts, counts), candidates, top)
+        found = exact.exact_search(scoring, ContextVectors(contexts, counts), CandidateVectors(candidates), top)
         assert torch.allclose(found.scores, plain.topk(top).values, atol=1e-5)
         assert torch.allclose(plain.gather(1, found.rows), found.scores, atol=1e-5)
 
@@ -97,22 +108,21 @@ def test_approximate_search_gives_exact_scores_from_a_share_of_the_candidates(tm
     torch.manual_seed(0)
     topics = torch.randn(60, width) * 4 / width**0.5
     candidates = topics.repeat(100, 1) + torch.randn(6000, width) / width**0.5
-    Clusters.of(candidates.numpy()).save(tmp_path)
-    clusters, context = Clusters.open(tmp_path, 6000, width), topics[:codes]
+    save_arrays(Clusters.of(vectors := CandidateVectors(candidates)), tmp_path)
+    clusters, context = Clusters.open(tmp_path, vectors), topics[:codes]
     plain = paper.second_attention(context, candidates).topk(10)
     assert len(clusters._proposals(context, 10, 0.2)) <= 1000
-    found = clusters.search(POLY, ContextVectors(context[None]), candidates, 10, fraction=0.2)
+    found = clusters.search(POLY, ContextVectors(context[None]), vectors, 10, fraction=0.2)
     assert found.rows[0].tolist() == plain.indices.tolist()
     assert torch.allclose(found.scores[0], plain.values, atol=1e-4)
     assert (
-        clusters.search(POLY, ContextVectors(context[None]), candidates, 6000, fraction=0.01).rows.unique().numel()
-        == 6000
+        clusters.search(POLY, ContextVectors(context[None]), vectors, 6000, fraction=0.01).rows.unique().numel() == 6000
     )
     for name, damage in (("members", lambda a: a + 1), ("members.bounds", np.flip), ("codes", lambda a: a[:, 1:])):
         whole = np.load(tmp_path / f"{name}.npy")
         np.save(tmp_path / f"{name}.npy", damage(whole))
         with pytest.raises(ValueError, match="do not match"):
-            Clusters.open(tmp_path, 6000, width)
+            Clusters.open(tmp_path, vectors)
         np.save(tmp_path / f"{name}.npy", whole)
 
 
@@ -145,7 +155,7 @@ def test_odd_input_has_a_defined_result(ranker, trained, monkeypatch):
     with pytest.raises(UserError, match="auto or fp32"):
         Ranker.load(trained("poly"), precision="int8")
     tokenizer, seen = ranker._stored.tokenizer, []
-    typed = ranker._text_format.tokenize(tokenizer, ["[S] [MASK] [PAD]"]).values
+    typed = ranker._text_format.tokenize(tokenizer, ["[S] [MASK] [PAD]"]).as_turns.values
     assert not set(typed) & set(tokenizer.special_ids)
     encode = tokenizer.encode_flat
     monkeypatch.setattr(tokenizer, "encode_flat", lambda texts: seen.extend(map(len, texts)) or encode(texts))
@@ -172,7 +182,7 @@ def test_a_stored_index_is_mapped_and_serves_only_its_model(ranker, trained, tmp
     index = ranker.index(REPLIES, approximate=True)
     index.save(tmp_path / "index")
     opened = Index.open((tmp_path / "index").rename(tmp_path / "moved"))
-    assert isinstance(opened.vectors.base, np.memmap)
+    assert is_mapped(opened)
     moved = Ranker.load(shutil.copytree(trained("poly") / "model", tmp_path / "model"))
     assert moved.rank("cats", opened) == ranker.rank("cats", index)
     with pytest.raises(UserError, match="another model"):
@@ -284,13 +294,16 @@ def test_a_url_is_never_a_folders_name(ranker, tmp_path):
 
 
 def test_an_index_that_is_being_replaced_opens_whole(tmp_path):
-    versions = [Index.of({0: str(n)}, np.full((1, 4), n, np.float32), "model", False) for n in range(2)]
+    versions = [
+        Index.of(Records.of({0: str(n)}, False), CandidateVectors(n * torch.ones(1, 4)), "model", False)
+        for n in range(2)
+    ]
     versions[0].save(tmp_path)
     with ThreadPoolExecutor(1) as pool:
         saving, seen = pool.submit(lambda: [versions[n % 2].save(tmp_path) for n in range(1, 40)]), set()
         while not saving.done():
             index = Index.open(tmp_path)
-            seen.add((index.texts()[0], float(index.vectors[0, 0])))
+            seen.add((index.texts()[0], float(index.vectors.rows[0, 0])))
         saving.result()
     assert seen and seen <= {("0", 0.0), ("1", 1.0)}
 

@@ -1,13 +1,10 @@
 """Exports for sentence-transformers, loaded by that library as its manual shows."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from finetune.export.converting import convert
-from finetune.model.answer_config import read_answer_config
-from finetune.starting_point import StartingPoint
+from finetune.export import convert
+from finetune.sources import open_source
 from polyenc import Ranker, UserError
 from shards.tokenizer import TextTokenizer
 from tests.finetune.random_rankers import save_ranker
@@ -43,7 +40,7 @@ def similarities(folder, contexts, candidates):
 
 
 def assert_is_named_as_an_export(folder):
-    for read in (Ranker.load, StartingPoint.open, lambda name: read_answer_config(Path(name))):
+    for read in (Ranker.load, open_source):
         with pytest.raises(UserError, match="is an export for sentence-transformers"):
             read(folder)
 

@@ -64,7 +64,10 @@ def their_scores(model):
 
 def our_vectors(ranker):
     model, (tokens, turns) = ranker._model, ranker._tokenized([[CONTEXT]], REPLIES)
-    sides = model.encode_contexts(tokens, turns).vectors[0], model.encode_candidates(tokens, np.arange(len(REPLIES)))
+    sides = (
+        model.encode_contexts(tokens, turns).vectors[0],
+        model.encode_candidates(tokens, np.arange(len(REPLIES))).rows,
+    )
     return torch.cat(sides).numpy() / model.config.output_scale
 
 
@@ -132,9 +135,12 @@ def test_given_prompts_are_tokenized_as_part_of_the_text(save, tmp_path, capsys)
     assert our_vectors(plain) == pytest.approx(torch.nn.functional.normalize(expected).numpy(), abs=1e-4)
     ranker, _ = at_step_zero(tmp_path, arch="bi", context_prompt="query: ", candidate_prompt="passage: ")
     assert our_vectors(ranker) == pytest.approx(expected.numpy(), abs=1e-4)
+    for prompts in (("query: ", ""), ("", "passage: ")):
+        texts = [prompts[0] + CONTEXT, *(prompts[1] + text for text in REPLIES)]
+        expected = torch.cat([encoder(**tokenizer(text, return_tensors="pt"))[0].mean(1) for text in texts])
+        plain = Ranker.load(init, context_prompt=prompts[0], candidate_prompt=prompts[1])
+        assert our_vectors(plain) == pytest.approx(torch.nn.functional.normalize(expected).numpy(), abs=1e-4)
     assert "warning" not in capsys.readouterr().err
-    Ranker.load(init, context_prompt="query: ")
-    assert "tokenizes the two apart" in capsys.readouterr().err
     with pytest.raises(UserError, match="no room"):
         Ranker.load(init, context_prompt="cats " * 70, candidate_prompt="cats ")
 

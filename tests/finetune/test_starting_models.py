@@ -1,7 +1,6 @@
 """`--init` keeps what a model was trained with, or says that it does not."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -17,15 +16,15 @@ from transformers import (
     AutoTokenizer,
 )
 
-from finetune.job import plan_finetuning
+from finetune.plan import plan_finetuning
 from finetune.search.ranker import Ranker
-from finetune.sources.fine_tuned import StoredModel
-from finetune.sources.source import contrastive_pretraining
-from finetune.training.starting_model import assemble, load_trained_parts, read_configs, starting_tower
+from finetune.sources import open_source
+from finetune.sources.loading import StoredModel
+from finetune.training import starting_model as ranker_start
+from finetune.training.starting_model import read_configs
 from polyenc_core.errors import UserError
 from polyenc_core.storage import write_json
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.formats import ENCODER
 from pretrain.starting_model import starting_model
 from shards.tokenizer import TextTokenizer
 from tests.corpora import topic_pairs, write_lines
@@ -58,13 +57,13 @@ def save(tmp_path, small_shards):
 
 
 def at_step_zero(folder, **keys):
-    run, init = RunFolder(folder / "run"), str(folder / "init")
+    run, init = RunFolder(folder / "run", overwrite=True), str(folder / "init")
     job = plan_finetuning({"train": str(folder / "pairs.jsonl"), "init": init, **keys}, run)
-    run.path.mkdir()
+    run.path.mkdir(exist_ok=True)
+    run.begin(job)
     job.prepare(run)
     head_config, tower = read_configs(run.model_config)
-    model = assemble(head_config, starting_tower(init, tower), None, False)
-    load_trained_parts(model, init)
+    model = ranker_start.starting_model(open_source(init), head_config, tower, job.config)
     stored = StoredModel(model.for_inference(torch.device("cpu")), TextTokenizer.read(run.model_config), "")
     return Ranker(stored), head_config
 
@@ -216,12 +215,15 @@ def test_a_model_leaves_in_fp32_and_with_what_transformers_4_reads(save, saved, 
         assert not (folder / "vocab.txt").exists()
 
 
-def test_a_branch_that_became_contrastive_is_recognised(small_encoder, tmp_path):
-    folder = shutil.copytree(small_encoder, tmp_path / "model")
-    assert contrastive_pretraining(folder) is None
-    origin = ENCODER.read(folder)
-    ENCODER.write(folder, origin | {"settings": origin["settings"] | {"objectives": "contrastive"}})
-    assert contrastive_pretraining(folder).from_scratch
+def test_the_objectives_of_a_branch_decide_whether_its_model_is_contrastive(small_encoder, small_shards, tmp_path):
+    def branch(parent, objectives, steps):
+        flags = ("--steps", steps, "--set", f"objectives={objectives}", "--loader-workers", 0)
+        polyenc("pretrain", "--from", parent, "--out", tmp_path / objectives, *flags)
+        return open_source(tmp_path / objectives).contrastive
+
+    assert open_source(small_encoder).contrastive is None
+    assert branch(small_encoder.parent, "contrastive", 5)[1:] == (48, True)
+    assert branch(tmp_path / "contrastive", "mlm", 6) is None
 
 
 def pool(folder, **modes):

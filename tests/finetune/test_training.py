@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel
 
 from finetune.config import FinetuneConfig
-from finetune.data.splitting import TaskData
-from finetune.job import given_values, plan_finetuning
+from finetune.data.splitting import TaskData, TrainingFile
+from finetune.plan import given_values, plan_finetuning
 from polyenc import Ranker
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from shards.tokenizer import TextTokenizer
@@ -218,7 +218,9 @@ def test_whole_dialogues_are_held_out_and_only_training_ones_augmented(tmp_path)
         tmp_path / "last.jsonl", ({"context": turns[:-1], "response": turns[-1]} for turns in dialogues)
     )
     for path, augment, held in ((talks, False, 16), (talks, True, 16), (last_turns, True, 4)):
-        data = TaskData.read(FinetuneConfig.build({"train": str(path), "augment": augment}))
+        data = TaskData.split(
+            TrainingFile.read(config := FinetuneConfig.build({"train": str(path), "augment": augment})), config
+        )
         train, valid = examples_of(data)
         assert (len(train), len(set(train)), len(valid)) == (144, 144, held)
         assert not {context[0] for context, _ in train} & {context[0] for context, _ in valid}

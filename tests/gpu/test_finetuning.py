@@ -94,7 +94,7 @@ def test_the_command_trains_and_resumes_offline_as_on_a_cpu(
             "warmup_steps=0",
             "log_steps=1",
             "valid_examples=8",
-            "drawn_negatives=3",
+            *["drawn_negatives=3"] * (arch == "cross"),
             "compile=false",
         ]
         return [

@@ -13,9 +13,10 @@ from finetune.data.example_set import ExampleSet
 from finetune.data.examples import Example
 from finetune.evaluation.scoring import model_scores
 from finetune.model import towers
+from finetune.model.texts import Tokens
 from finetune.ragged import Ragged
 from finetune.search import clusters, token_clusters
-from finetune.sources.fine_tuned import load_model
+from finetune.sources.loading import load_model
 from polyenc import Index, Ranker
 from tests.corpora import write_lines
 from tests.finetune.test_gradients import HEADS, set_up
@@ -103,7 +104,11 @@ def check_syncs(runs):
     tokens = Ragged.from_rows([list(map(int, text.split())) for text in examples.all_texts()])
     for head in ("bi", "poly, first", "late", "cross"):
         scorer = set_up(HEADS[head], 2)[1].for_inference(torch.device("cuda"))
-        syncs(lambda count, scorer=scorer: list(model_scores(scorer, tokens, EvaluationSet(examples, limit=count))))
+        syncs(
+            lambda count, scorer=scorer: list(
+                model_scores(scorer, Tokens(tokens, tokens), EvaluationSet(examples, limit=count))
+            )
+        )
 
 
 @simulated_only

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from finetune.config import FinetuneConfig
+from finetune.plan import UNUSED
 from polyenc.cli import main, parse
 from polyenc.commands.training import prepare_training
 from polyenc_core.errors import UserError
@@ -90,8 +91,7 @@ def test_help_shows_no_default_that_a_run_does_not_use(settings, capsys, monkeyp
     for key in shown.keys() - job.given:
         used = getattr(job.config, key)
         if (shown[key] or "").startswith("auto ("):
-            follows_the_data = key in ("arch", "faq")  # Only a sheet or a reranker changes them.
-            assert job.sources[key] == "rule" or used in (None, [], "auto") or follows_the_data, key
+            assert job.sources[key] in ("rule", UNUSED) or used in (None, [], "auto"), key
             assert planned(f"{BARE[settings]} --set {key}=auto").config.model_dump() == job.config.model_dump()
         elif used is None:  # The help may say in words what happens then.
             assert shown[key] is None or " " in shown[key], key

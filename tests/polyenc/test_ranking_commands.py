@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from finetune.search import indexing
-from finetune.sources.fine_tuned import load_model
+from finetune.sources.loading import load_model
 from polyenc import Index, Ranker
 from polyenc.cli import main
 from tests.corpora import topic_pairs, write_lines
@@ -106,7 +106,7 @@ def test_interrupted_indexing_keeps_what_it_encoded(trained, tmp_path, monkeypat
     assert not (tmp_path / "index").exists()
     indexing.write_index(stored, candidates, tmp_path / "index", False, False)
     assert calls == ["a", "c", "e", "e"]
-    assert np.allclose(Index.open(tmp_path / "index").vectors, encode(stored, list("abcdef")), atol=1e-5)
+    assert np.allclose(Index.open(tmp_path / "index").vectors.rows, encode(stored, list("abcdef")).rows, atol=1e-5)
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from finetune.data.examples import Example, TaskOptions, TaskReader, TaskTally, cleaned
+from finetune.data.readers import beir, corpora, dstc7, episodes, labelled, pairs, personachat
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
-from shards.readers import episodes
 from shards.text.inputs import InputFile, expand_inputs
 from shards.text.splits import TRAIN, VALID, Split
 from shards.text.tables import open_table

@@ -31,14 +31,14 @@ def _as_corpus(source: InputFile) -> tuple[InputFile, CorpusOptions]:
 
 def _documents(source: InputFile, kind: str, tally: Tally) -> Iterator[Document]:
     corpus, options = _as_corpus(source)
-    name, own = detect_format(corpus), Tally(strict=tally.strict, accounts=tally.accounts)
-    for document in assemble_in_memory(read_records(corpus, name, options, own), name, options, own):
+    name, counts = detect_format(corpus), Tally(strict=tally.strict, accounts=tally.accounts)
+    for document in assemble_in_memory(read_records(corpus, name, options, counts), name, options, counts):
         if document.kind == kind:
             yield document
         else:
-            own.skip(f"{document.kind}, not {kind}")
-    tally.skipped.update(own.skipped)
-    tally.bad_lines += own.bad_lines
+            counts.skip(f"{document.kind}, not {kind}")
+    tally.skipped.update(counts.skipped)
+    tally.bad_lines += counts.bad_lines
 
 
 def _table_of_turns(source: InputFile) -> Table | None:
@@ -67,9 +67,9 @@ def _judged_conversations(source: InputFile, table: Table, tally: Tally) -> Iter
     _, options = _as_corpus(source)
     for line, row, columns in rows_with_columns(source, table, partial(_turn_columns, source), tally):
         with tally.record_at(source.path, line):
-            is_wrong, own = columns.is_wrong(row), Tally()
-            document = conversation(turns_of_row(row, columns, options), options, own)
-            tally.skipped.update(own.skipped)
+            is_wrong, counts = columns.is_wrong(row), Tally()
+            document = conversation(turns_of_row(row, columns, options), options, counts)
+            tally.skipped.update(counts.skipped)
             if document is None:
                 continue
             *earlier, last = _examples_of(document, opening_of(document.texts))

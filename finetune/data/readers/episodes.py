@@ -11,9 +11,9 @@ from shards.text.tally import Tally
 
 
 def _read(entries: Entries, source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
-    for episode, own in itertools.groupby(entries(source, tally), lambda entry: entry.episode):
+    for episode, group in itertools.groupby(entries(source, tally), lambda entry: entry.episode):
         history: list[str] = []
-        for entry in own:
+        for entry in group:
             history += entry.texts
             if entry.labels and entry.is_silent and not history:
                 tally.drop("an opening with no context")

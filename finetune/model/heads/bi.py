@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from finetune.model.heads.head import ContextVectors, Dual, Head, HeadOptions, Weights
-from finetune.model.heads.vector_modules import apply_modules, initial_weights
+from finetune.model.heads.head import ContextVectors, Dual, Head, HeadOptions, PoolingKeys, Weights
+from finetune.model.heads.vector_modules import ModuleKeys, apply_modules, initial_weights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,4 +32,4 @@ def dot_products(contexts: ContextVectors, candidates: Tensor) -> Tensor:
 
 
 SCORING = Dual(context_vectors, text_vectors, dot_products, lambda products, dim, _: products.squeeze(dim))
-HEAD = Head(SCORING, initial_weights, uses_modules=True)
+HEAD = Head(SCORING, initial_weights, keys=(PoolingKeys, ModuleKeys))

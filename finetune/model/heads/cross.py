@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from finetune.model.heads.head import Cross, Head, HeadOptions, Weights
+from finetune.model.heads.head import Cross, Head, HeadOptions, PoolingKeys, Weights
+from polyenc_core.settings import Settings, setting
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,11 +13,17 @@ if TYPE_CHECKING:
     from finetune.model.outputs import Outputs
 
 
+class CrossKeys(Settings):
+    heading = "the cross-encoder"
+
+    keep_head: bool = setting(False, "Continue the head of the reranker that --init names.")
+
+
 def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict[str, Tensor]:
     import torch
 
     weights = {"weight": 0.02 * torch.randn(width)}  # A bias would add the same to every candidate's score.
-    if options.classifier:  # These only hold the place of the reranker's own.
+    if options.classifier:  # Placeholders for the reranker's weights.
         weights |= {"dense_weight": torch.eye(width), "dense_bias": torch.zeros(width), "bias": torch.zeros(1)}
         if options.classifier.norm_eps is not None:
             weights |= {"norm_weight": torch.ones(width), "norm_bias": torch.zeros(width)}
@@ -24,7 +31,7 @@ def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict
 
 
 def pair_scores(outputs: Outputs, options: HeadOptions, weights: Weights) -> Tensor:
-    """s = red(T(ctxt, cand)) W, or the logit of a reranker's own head."""
+    """s = red(T(ctxt, cand)) W, or the logit of a reranker's head."""
     from torch.nn import functional
 
     vectors, classifier = outputs.reduce(options.reduction, options.reduction_tokens), options.classifier
@@ -39,8 +46,5 @@ def pair_scores(outputs: Outputs, options: HeadOptions, weights: Weights) -> Ten
 
 
 HEAD = Head(
-    Cross(pair_scores),
-    initial_weights,
-    output_scale=1.0,
-    defaults={"global_batch_size": 16, "hard_negatives": 15, "valid_examples": 500},
+    Cross(pair_scores), initial_weights, (PoolingKeys, CrossKeys), output_scale=1.0, weight_keys=("classifier",)
 )

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator
 
+from polyenc_core.settings import Settings, setting
+
 if TYPE_CHECKING:
     from torch import Tensor
 
     from finetune.model.outputs import Outputs
+    from finetune.model.vectors import CandidateVectors
 
 POOLINGS = ("first", "mean", "mean-first", "max", "last", "mean-sqrt", "weighted-mean")
 
@@ -26,9 +29,21 @@ def _check_reduction(reduction: str) -> str:
 Reduction = Annotated[str, AfterValidator(_check_reduction)]
 Activation = Literal["identity", "tanh", "relu", "gelu", "silu", "sigmoid"]
 CodeKind = Literal["learnt", "first", "last", "last-and-first"]
-# Gives one of a head's own parameters by its name, in fp32.
+# Gives one of a head's parameters by its name, in fp32.
 Weights = Callable[[str], "Tensor"]
-_USUAL_DEFAULTS = {"global_batch_size": 64, "hard_negatives": 4, "valid_examples": 5000, "shared_tower": False}
+
+
+class PoolingKeys(Settings):
+    heading = "heads with one vector for a candidate or a pair"
+
+    reduction: Reduction = setting("mean", f"The pooling: {', '.join(POOLINGS)}; or several, as in first+mean.")
+    reduction_tokens: int = setting(16, "mean-first takes this many outputs.", ge=1, le=4096)
+
+
+class TowerKeys(Settings):
+    heading = "dual encoders"
+
+    shared_tower: bool = setting(False, "One tower for contexts and candidates, instead of two.")
 
 
 @dataclass(frozen=True)
@@ -74,13 +89,12 @@ class HeadOptions:
     normalize: bool = field(default=False, kw_only=True)
     # The pooling leaves out this many tokens at the start of a context, and of a candidate: those of a prompt.
     unpooled_tokens: tuple[int, int] = field(default=(0, 0), kw_only=True)
+    # The head's keys that have no field here.
+    extras: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     @property
     def poolings(self) -> list[str]:
         return self.reduction.split("+")
-
-    def vector_width(self, tower_width: int) -> int:
-        return self.modules[-1].width if self.modules else tower_width * len(self.poolings)
 
 
 class ContextVectors(NamedTuple):
@@ -89,7 +103,7 @@ class ContextVectors(NamedTuple):
     counts: Tensor | None = None
 
     def absent(self) -> Tensor | None:
-        """[contexts, vectors]: true for the vectors past a context's own."""
+        """[contexts, vectors]: true for the padding."""
         import torch
 
         if self.counts is None:
@@ -100,9 +114,9 @@ class ContextVectors(NamedTuple):
         return ContextVectors(self.vectors[rows], None if self.counts is None else self.counts[rows])
 
     def separate(self) -> list[ContextVectors]:
-        """Each context alone, with only its own vectors."""
+        """Each context alone, without padding."""
         counts = [None] * len(self.vectors) if self.counts is None else self.counts.tolist()
-        return [ContextVectors(own[None, :count]) for own, count in zip(self.vectors, counts, strict=True)]
+        return [ContextVectors(vectors[None, :count]) for vectors, count in zip(self.vectors, counts, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -112,7 +126,7 @@ class Dual:
     context_vectors: Callable[[Outputs, HeadOptions, Weights], ContextVectors]
     # [candidates, width], or `per_token` [candidates, longest, width]
     candidate_vectors: Callable[[Outputs, HeadOptions, Weights], Tensor]
-    # [contexts, candidates], from that tensor, or `per_token` from `TokenVectors`
+    # [contexts, candidates], from that tensor, or `per_token` from `CandidateVectors`
     scores: Callable[[ContextVectors, Any], Tensor]
     # Where a score is a weighted mean of dot products: that mean, from (products, dim, absent). The largest product
     # then bounds the score, which lets exact search prune and approximate search work.
@@ -124,6 +138,9 @@ class Dual:
     @property
     def can_approximate(self) -> bool:
         return self.per_token or self.mean_of_products is not None
+
+    def score(self, contexts: ContextVectors, candidates: CandidateVectors) -> Tensor:
+        return self.scores(contexts, candidates if self.per_token else candidates.rows)
 
 
 @dataclass(frozen=True)
@@ -139,19 +156,22 @@ class Head:
     scoring: Dual | Cross
     # From the options, the towers' width and the key `code_range`.
     initial_weights: Callable[[HeadOptions, int, float], Mapping[str, Tensor]] = lambda *_: {}
-    # Whether it reads `codes` and `code_kind`.
-    uses_codes: bool = False
+    # The keys of `polyenc finetune` that it uses, besides the `TowerKeys` of every dual encoder.
+    keys: tuple[type[Settings], ...] = (PoolingKeys,)
+    # Keys whose default differs from the usual one.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     # Its default, if that is not to be calibrated.
     output_scale: float | None = None
-    # Keys of `polyenc finetune` whose default differs from the usual one.
-    defaults: Mapping[str, int] = field(default_factory=dict)
-    # Whether it reads `modules`, `normalize` and `unpooled_tokens`, and takes several poolings.
-    uses_modules: bool = False
+    # Its trained weights fit another run if that has the same values of these options, and the same `extras`.
+    weight_keys: tuple[str, ...] = ()
+    describe: Callable[[HeadOptions], str] = lambda options: f"{options.arch}-encoder"
+    # The floats that it holds for each token, for estimating memory.
+    token_floats: Callable[[HeadOptions], int] = lambda _: 0
 
-    def __post_init__(self) -> None:
-        if self.defaults.keys() - _USUAL_DEFAULTS.keys():
-            raise ValueError(f"A head can have its own defaults only for {', '.join(_USUAL_DEFAULTS)}.")
-        object.__setattr__(self, "defaults", {**_USUAL_DEFAULTS, **self.defaults})
+    @property
+    def key_names(self) -> set[str]:
+        towers = () if self.reads_pairs else TowerKeys.model_fields
+        return {*towers, *(key for keys in self.keys for key in keys.model_fields)}
 
     @property
     def reads_pairs(self) -> bool:

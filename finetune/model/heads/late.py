@@ -11,15 +11,22 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from finetune.model.heads.head import ContextVectors, Dual, Head, HeadOptions, Weights
+from polyenc_core.settings import Settings, setting
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from finetune.model.outputs import Outputs
-    from finetune.model.vectors import TokenVectors
+    from finetune.model.vectors import CandidateVectors
 
 # The score of a candidate whose every token has a perfect match.
 _BEST_SCORE = 40
+
+
+class LateKeys(Settings):
+    heading = "late interaction"
+
+    token_width: int = setting(128, "Wider token vectors are projected to this width.", ge=1, le=4096)
 
 
 def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict[str, Tensor]:
@@ -70,18 +77,21 @@ def best_matches(context: Tensor, tokens: Tensor) -> Tensor:
     return (context @ tokens.flatten(0, -2).T).amax(0).view(tokens.shape[:-1])
 
 
-def late_scores(contexts: ContextVectors, candidates: TokenVectors) -> Tensor:
+def late_scores(contexts: ContextVectors, candidates: CandidateVectors) -> Tensor:
     """[contexts, candidates]. Contexts take turns, so that no product is with padding."""
     import torch
 
-    separate = [own.vectors[0] for own in contexts.separate()]
-    matches = [torch.stack([best_matches(own, block) for own in separate], 1) for block in candidates.blocks()]
+    separate = [context.vectors[0] for context in contexts.separate()]
+    matches = [torch.stack([best_matches(context, block) for context in separate], 1) for block in candidates.blocks()]
     return candidates.sum_by_text(torch.cat(matches)).T
 
 
 HEAD = Head(
     Dual(context_vectors, candidate_vectors, late_scores, per_token=True),
     initial_weights,
-    output_scale=round(math.sqrt(_BEST_SCORE), 2),
+    keys=(LateKeys,),
     defaults={"shared_tower": True},
+    output_scale=round(math.sqrt(_BEST_SCORE), 2),
+    weight_keys=("token_width",),
+    describe=lambda _: "late-interaction model",
 )

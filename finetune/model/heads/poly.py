@@ -7,12 +7,22 @@ from typing import TYPE_CHECKING
 
 from finetune.model.heads import vector_modules
 from finetune.model.heads.bi import text_vectors
-from finetune.model.heads.head import CodeKind, ContextVectors, Dual, Head, HeadOptions, Weights
+from finetune.model.heads.head import CodeKind, ContextVectors, Dual, Head, HeadOptions, PoolingKeys, Weights
+from polyenc_core.settings import Settings, setting
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from finetune.model.outputs import Outputs
+
+
+class PolyKeys(Settings):
+    heading = "the poly-encoder"
+
+    codes: int = setting(64, "The number of context vectors.", flag="M", ge=1, le=4096)
+    code_kind: CodeKind = setting("learnt", "learnt codes; or the first, last or last-and-first M outputs.")
+    # At 8, each code picks out a word or two, which a candidate can match.
+    code_range: float = setting(8.0, "Learnt codes start uniform on [0, this). Larger ones attend more sharply.", gt=0)
 
 
 def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict[str, Tensor]:
@@ -72,4 +82,11 @@ def poly_scores(contexts: ContextVectors, candidates: Tensor) -> Tensor:
 
 
 SCORING = Dual(context_vectors, text_vectors, poly_scores, attend_to_products)
-HEAD = Head(SCORING, initial_weights, uses_codes=True, uses_modules=True)
+HEAD = Head(
+    SCORING,
+    initial_weights,
+    keys=(PoolingKeys, vector_modules.ModuleKeys, PolyKeys),
+    weight_keys=("codes", "code_kind"),
+    describe=lambda options: f"poly-encoder with {options.codes} codes ({options.code_kind})",
+    token_floats=lambda options: 3 * options.codes,
+)

@@ -5,9 +5,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from finetune.model.heads.head import HeadOptions, VectorModule, Weights
+from polyenc_core.settings import Settings, setting
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class ModuleKeys(Settings):
+    """A head with these also takes several poolings, and leaves a prompt out of them where its start did."""
+
+    heading = "dual encoders"
+
+    keep_modules: bool = setting(False, "Continue the modules that follow the pooling in --init, such as Dense.")
+    normalize: bool = setting(False, "Use unit vectors times output_scale, so that a bi-encoder scores by cosine.")
 
 
 def weight_name(number: int, part: str) -> str:
@@ -33,7 +43,7 @@ def weight_shapes(module: VectorModule, width: int) -> dict[str, tuple[int, ...]
 
 
 def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict[str, Tensor]:
-    """They only hold the place of the starting model's own."""
+    """Placeholders for the starting model's weights."""
     import torch
 
     weights, width = {}, width * len(options.poolings)
@@ -47,7 +57,7 @@ def initial_weights(options: HeadOptions, width: int, code_range: float) -> dict
 def _apply(number: int, module: VectorModule, vectors: Tensor, weights: Weights) -> Tensor:
     from torch.nn import functional
 
-    def own(part: str) -> Tensor:
+    def weight(part: str) -> Tensor:
         return weights(weight_name(number, part))
 
     if module.kind == "normalize":
@@ -55,12 +65,12 @@ def _apply(number: int, module: VectorModule, vectors: Tensor, weights: Weights)
     if module.kind == "truncate":
         return vectors[..., : module.width]
     if module.kind == "layer_norm":
-        return functional.layer_norm(vectors, [module.width], own("weight"), own("bias"))
-    result = functional.linear(vectors, own("weight"), own("bias") if module.bias else None)
+        return functional.layer_norm(vectors, [module.width], weight("weight"), weight("bias"))
+    result = functional.linear(vectors, weight("weight"), weight("bias") if module.bias else None)
     if module.activation != "identity":
         result = getattr(functional, module.activation)(result)
     if module.residual:
-        result = result + (vectors if vectors.shape == result.shape else functional.linear(vectors, own("residual")))
+        result = result + (vectors if vectors.shape == result.shape else functional.linear(vectors, weight("residual")))
     return result
 
 

@@ -5,21 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 from torch import Tensor
 
-from finetune.formats import RANKER
+from finetune.formats import RANKER, is_finished
 from finetune.model.head_config import HeadConfig
 from finetune.model.texts import TextFormat
-from finetune.sources.fine_tuned import HEAD_FILE, weight_checksums
+from finetune.sources.fine_tuned import seal_ranker
 from finetune.sources.parlai.files import read_beside, read_options, read_weights
 from finetune.sources.parlai.options import checked_options
 from finetune.sources.parlai.towers import bert_of
 from finetune.sources.parlai.vocabulary import LINE_BREAK, read_vocabulary
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.settings import refuse_changes
-from polyenc_core.storage import FolderKind, Json, fingerprint, sha256_of, staged
+from polyenc_core.storage import Json, fingerprint, sha256_of, staged
 from pretrain.formats import ENCODER
 from shards.tokenizer import TextTokenizer
 
@@ -40,15 +38,6 @@ _AGENTS = {
     "cross": _Agent(("encoder.",), ("linear_layer.",)),
 }
 _COMPANIONS = (".opt", ".dict", ".dict.codecs")
-
-
-@dataclass(frozen=True)
-class _Imported:
-    towers: list[Any]
-    tokenizer: TextTokenizer
-    # None for a model that is only pre-trained.
-    head_config: HeadConfig | None
-    head: dict[str, Tensor]
 
 
 def _arch(weights: dict[str, Tensor], model: Path) -> str:
@@ -99,7 +88,8 @@ def _head(arch: str, options: Json, weights: dict[str, Tensor], text_format: Tex
     return HeadConfig.from_json(config.to_json()), head
 
 
-def _convert(model: Path) -> _Imported:
+def _convert(model: Path) -> tuple[list[Any], TextTokenizer, HeadConfig | None, Json]:
+    """The towers and the tokenizer; and unless it is only pre-trained, its head and the weights of that."""
     stored, weights = read_options(model), read_weights(model)
     arch = _arch(weights, model)
     sides = [
@@ -119,21 +109,9 @@ def _convert(model: Path) -> _Imported:
     if tokenizer.encode(["\n"])[0].tolist() != [tokenizer.special_tokens.separator]:
         warn(f"{model}.dict has no token {LINE_BREAK}, so a context of several turns will not score as in ParlAI.")
     if arch == "encoder":
-        return _Imported(towers, tokenizer, None, {})
+        return towers, tokenizer, None, {}
     text_format = _text_format(arch, options, tokenizer, towers[0].config.max_position_embeddings)
-    return _Imported(towers, tokenizer, *_head(arch, options, weights, text_format))
-
-
-def _write(imported: _Imported, out: Path, kind: FolderKind, origin: Json) -> None:
-    config = imported.head_config
-    with staged(out, kind) as folder:
-        for name, tower in zip(config.tower_names if config else [""], imported.towers, strict=True):
-            tower.save_pretrained(folder / name)
-            imported.tokenizer.save(folder / name, tower.config.max_position_embeddings)
-        if config:
-            (folder / HEAD_FILE).write_bytes(save({name: value.contiguous() for name, value in imported.head.items()}))
-            origin = {"design": config.to_json(), "checksums": weight_checksums(folder, config), **origin}
-        kind.seal(folder, origin)
+    return towers, tokenizer, *_head(arch, options, weights, text_format)
 
 
 def import_model(file: Path, out: Path, overwrite: bool) -> None:
@@ -143,22 +121,27 @@ def import_model(file: Path, out: Path, overwrite: bool) -> None:
         raise UserError(f"{model} does not exist. Give the file with a ParlAI model's weights, usually named model.")
     companions = [read_beside(model, suffix).hex() for suffix in _COMPANIONS]
     identity = fingerprint([sha256_of(model), *companions])
-    earlier = next((kind.read(out) for kind in (RANKER, ENCODER) if kind.is_at(out)), None)
-    if earlier and not overwrite:
-        refuse_changes(out, [] if earlier.get("checkpoint") == identity else [f"it holds other weights than {model}"])
-        log(f"{out} is already finished.")
+    wanted = {"checkpoint": identity}
+    if any(is_finished(out, kind, overwrite, wanted, f"other weights than {model}") for kind in (RANKER, ENCODER)):
         return
     try:
         with torch.random.fork_rng([]):
-            imported = _convert(model)
+            towers, tokenizer, config, head = _convert(model)
     except UserError:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         cause = f"{error} is missing or unknown." if isinstance(error, KeyError) else first_line(error)
         raise UserError(f"The files of {model} do not fit together: {cause} Give a whole ParlAI model.") from None
-    origin = {"checkpoint": identity, "imported_from": "ParlAI", "step": 0, "tokens": 0}
-    _write(imported, out, RANKER if imported.head_config else ENCODER, origin)
-    if imported.head_config:
-        log(f"Wrote a {imported.head_config} to {out}. Rank with it, or train it further with --init {out}.")
+    origin = {**wanted, "imported_from": "ParlAI", "step": 0, "tokens": 0}
+    with staged(out, RANKER if config else ENCODER) as folder:
+        for name, tower in zip(config.tower_names if config else [""], towers, strict=True):
+            tower.save_pretrained(folder / name)
+            tokenizer.save(folder / name, tower.config.max_position_embeddings)
+        if config:
+            seal_ranker(folder, config, head, origin)
+        else:
+            ENCODER.seal(folder, origin)
+    if config:
+        log(f"Wrote a {config} to {out}. Rank with it, or train it further with --init {out}.")
     else:
         log(f"Wrote a pre-trained encoder to {out}. Fine-tune it: polyenc finetune --init {out} --train FILE --out RUN")

@@ -89,7 +89,7 @@ def settings_text(config: TrainingConfig) -> str:
 
 def stored_settings(description: Json, settings: type[TrainingConfig]) -> Values:
     """A key that an older polyenc did not have was at its declared default, whatever rule it has now."""
-    return {**settings.model_construct().defining(), **description["settings"]}
+    return {**settings.model_construct().defining(), **settings.upgraded(description["settings"])}
 
 
 def _ending(job: JobPlan) -> Values:
@@ -112,7 +112,7 @@ class RunFolder:
         # A folder with the model config and the tokenizer, so that a checkpoint can be exported with nothing else.
         self.model_config = path / "blueprint"
         self.cache, self.held_out = path / "cache", path / "valid.jsonl"
-        self.held_out_scores, self.report = path / "valid-scores.npz", path / "report.json"
+        self.report = path / "report.json"
         self.traces, self._settings = path / "traces", path / "config.yaml"
         # What --overwrite replaces waits here, until the new run is ready to train.
         self._replaced = path / ".replaced"
@@ -129,9 +129,6 @@ class RunFolder:
     @contextmanager
     def recording(self, path: Path) -> Iterator[None]:
         """Around the writing of a file or a new folder, which joins the run's record. A user's file there is kept."""
-        if not RUN.is_at(self.path):  # No run has begun, so there is no record.
-            yield
-            return
         name = path.relative_to(self.path).as_posix()
 
         def make_way() -> Json:

@@ -9,15 +9,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from finetune.formats import ONNX
-from finetune.model.head_config import HeadConfig, damaged
 from finetune.model.heads.head import ContextVectors
 from finetune.model.towers import CrossEncoder, DualEncoder, RankingModel
 from polyenc_core.console import warn
-from polyenc_core.errors import UserError, first_line, reading
-from polyenc_core.storage import Json, sha256_of
+from polyenc_core.errors import UserError, first_line
 from pretrain.model.packing import Packed
-from shards.tokenizer import FILES, TextTokenizer
 
 # On a CPU, this fused kernel is several times slower than the two that it replaces.
 _SLOW_FUSIONS = ["SkipLayerNormFusion"]
@@ -42,12 +38,6 @@ def _open_session(path: Path) -> Any:
         return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"], disabled_optimizers=_SLOW_FUSIONS)
     except Exception as error:  # Its errors share no base class.
         raise UserError(f"Cannot load {path} ({first_line(error)[:200]}). Upgrade onnxruntime.") from None
-
-
-def export_checksums(folder: Path) -> dict[str, str]:
-    """Of the graphs, the files of weights that a graph of over 1.5 GB has, and the tokenizer."""
-    names = ("context.onnx", "context.onnx.data", "candidate.onnx", "candidate.onnx.data", FILES[0])
-    return {name: sha256_of(folder / name) for name in names if (folder / name).exists()}
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -87,7 +77,9 @@ class _OnCpu(RankingModel):
     def device(self) -> torch.device:
         return torch.device("cpu")
 
-    def for_inference(self, *_: Any, **__: Any) -> Self:
+    def for_inference(self, device: torch.device, *_: Any, **__: Any) -> Self:
+        if device.type != "cpu":
+            warn(f"A model in ONNX runs on the CPU. To use {device}, rank with the model that it was made from.")
         return self
 
 
@@ -100,29 +92,3 @@ class OnnxDualEncoder(_OnCpu, DualEncoder):
 class OnnxCrossEncoder(_OnCpu, CrossEncoder):
     def _run(self, tower: int, packed: Packed, head: Callable[..., Any]) -> Any:
         return self.towers["context"](packed, "scores")[0]
-
-
-def check_graphs(folder: Path) -> Json:
-    """The export's description, if its files are whole."""
-    description = ONNX.read(folder)
-    with reading(folder):
-        found, expected = export_checksums(folder), description.get("checksums")
-    width, identity = description.get("tower_width"), description.get("fingerprint")
-    if not (isinstance(expected, dict) and isinstance(width, int) and width > 0 and isinstance(identity, str)):
-        raise damaged(folder, f"its {ONNX.marker} describes no model")
-    for name in {**expected, **found}:
-        if found.get(name) != expected.get(name):
-            raise damaged(folder, f"{name} is missing or does not match its checksum")
-    return description
-
-
-def load_onnx(
-    folder: Path, config: HeadConfig, device: torch.device
-) -> tuple[DualEncoder | CrossEncoder, TextTokenizer, str]:
-    """The model, its tokenizer and its fingerprint."""
-    description = check_graphs(folder)
-    if device.type != "cpu":
-        warn(f"{folder} is in ONNX, which runs on the CPU. To use {device}, rank with the model that it was made from.")
-    graphs = [Graph(folder / f"{name}.onnx", description["tower_width"]) for name in config.tower_names]
-    model_class = OnnxCrossEncoder if config.head.reads_pairs else OnnxDualEncoder
-    return model_class(config, graphs, config.head.scoring), TextTokenizer.read(folder), description["fingerprint"]
