@@ -27,12 +27,13 @@ from finetune.model.texts import TextFormat
 from finetune.model.towers import build_model
 from finetune.model.vectors import CandidateVectors
 from finetune.search.clusters import DEFAULT_SEARCH_SHARE, Clusters
-from finetune.search.exact import exact_search
 from finetune.search.index import Index
 from finetune.search.indexing import encode_texts
 from finetune.search.ranker import Ranker
 from finetune.search.records import Records
-from finetune.sources.loading import StoredModel, load_model
+from finetune.search.scoring import exact_search
+from finetune.sources import load_model
+from finetune.sources.source import StoredModel
 from polyenc_core.console import format_bytes, say, show_table
 from pretrain.devices import choose_device
 from pretrain.model.locating import locate_model

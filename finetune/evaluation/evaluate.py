@@ -24,8 +24,8 @@ from finetune.evaluation.scoring import SEEN_ALL_ROWS, Scores, answer_scores, ha
 from finetune.formats import HELD_OUT_SCORES
 from finetune.model.head_config import Calibration, InferencePrecision
 from finetune.model.prompts import NO_GIVEN_PROMPTS, GivenPrompts
-from finetune.sources import open_source
-from finetune.sources.loading import StoredModel, load_model
+from finetune.sources import load_model, open_source
+from finetune.sources.source import StoredModel
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError, writing
 from polyenc_core.storage import Json, replacing

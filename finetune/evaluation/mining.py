@@ -14,7 +14,7 @@ from finetune.ragged import slices
 from finetune.search.index import Index
 from finetune.search.indexing import check_approximate, encode_texts
 from finetune.search.records import Records
-from finetune.sources.loading import StoredModel
+from finetune.sources.source import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune.formats import ONNX, SENTENCE_TRANSFORMERS, is_finished
-from finetune.sources import open_source
+from finetune.sources import load_model, open_source
 from polyenc_core.console import log
 from polyenc_core.errors import UserError
 from polyenc_core.fingerprints import fingerprint
@@ -41,7 +41,6 @@ _FOLDER_KEYS = ("format", "format_version", "files", "checksums")
 
 def convert(folder: Path, name: str, to: str, out: Path, overwrite: bool) -> None:
     """`name` is what the user called the model in `folder`, and `to` is a row of `FORMATS`."""
-    from finetune.sources.loading import load_model
     from pretrain.model_card import base_model
 
     target = FORMATS[to]

@@ -25,7 +25,7 @@ from finetune.model.texts import Texts
 from finetune.model.towers import RankingModel, pack
 from finetune.ragged import Ragged
 from finetune.sources.fine_tuned import RANKER_USE
-from finetune.sources.loading import StoredModel
+from finetune.sources.source import StoredModel
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.fingerprints import fingerprint, sha256_of

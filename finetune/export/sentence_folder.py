@@ -16,8 +16,8 @@ from finetune.model.heads.vector_modules import weight_name
 from finetune.model.towers import DualEncoder, RankingModel
 from finetune.ragged import Ragged
 from finetune.search.ranker import Ranker
-from finetune.sources.loading import StoredModel
 from finetune.sources.sentence_transformer import ACTIVATIONS, POOLING_NAMES
+from finetune.sources.source import StoredModel
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json

@@ -16,7 +16,7 @@ from torch import Tensor
 from finetune.model.heads.head import ContextVectors, Dual
 from finetune.model.vectors import CandidateVectors
 from finetune.ragged import Ragged, mapped_as, slices
-from finetune.search.exact import Best, best_among, exact_search
+from finetune.search.scoring import Best, best_among, exact_search
 from polyenc_core.draws import key_of, permutation
 
 DEFAULT_SEARCH_SHARE = 0.2

@@ -15,8 +15,8 @@ from finetune.model.heads.head import ContextVectors, Dual
 from finetune.model.vectors import CandidateVectors
 from finetune.ragged import Ragged, mapped_as, save_arrays
 from finetune.search.clusters import Clusters
-from finetune.search.exact import Best, exact_search
 from finetune.search.records import Record, Records
+from finetune.search.scoring import Best, exact_search
 from finetune.search.token_clusters import TokenClusters
 from polyenc_core.errors import UserError, first_line, system_reason
 from polyenc_core.storage import Json, read_whole, sha256_of, staged

@@ -15,7 +15,7 @@ from finetune.model.vectors import CandidateVectors
 from finetune.ragged import mapped, slices
 from finetune.search.index import VECTORS_FILE, Index, check_files
 from finetune.search.records import Records
-from finetune.sources.loading import StoredModel
+from finetune.sources.source import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError

@@ -20,13 +20,13 @@ from finetune.model.towers import CrossEncoder, DualEncoder
 from finetune.ragged import Ragged
 from finetune.search.clusters import DEFAULT_SEARCH_SHARE
 from finetune.search.confidence import TOP_K, Floats
-from finetune.search.exact import Best
 from finetune.search.index import Index
 from finetune.search.indexing import check_approximate, encode_texts
 from finetune.search.records import Records
 from finetune.search.results import Found, results_of, search_candidates
-from finetune.search.scoring import Scorer
-from finetune.sources.loading import StoredModel, load_model
+from finetune.search.scoring import Best, Scorer
+from finetune.sources import load_model
+from finetune.sources.source import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError

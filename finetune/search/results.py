@@ -10,9 +10,8 @@ import numpy as np
 from finetune.data.faq import Fields, Id
 from finetune.model.head_config import Calibration
 from finetune.search.confidence import Floats, TopScores, confidences
-from finetune.search.exact import Best
 from finetune.search.index import Index
-from finetune.search.scoring import pooled_scores
+from finetune.search.scoring import Best, pooled_scores
 from polyenc_core.arrays import Ints
 from polyenc_core.storage import Json
 

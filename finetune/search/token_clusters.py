@@ -20,7 +20,7 @@ from torch.nn import functional
 from finetune.model.heads.head import ContextVectors, Dual
 from finetune.model.vectors import CandidateVectors
 from finetune.ragged import mapped_as, slices
-from finetune.search.exact import Best, best_among, exact_search
+from finetune.search.scoring import Best, best_among, exact_search
 from polyenc_core.draws import key_of, permutation
 
 _SAMPLES_PER_CLUSTER, _SAMPLE_SEED = 32, 0

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +14,7 @@ from finetune.model.head_config import AnswerConfig, HeadConfig
 from finetune.model.heads.head import Classifier, VectorModule
 from finetune.model.heads.vector_modules import is_module_weight
 from finetune.model.prompts import GivenPrompts
+from finetune.model.texts import Tokens
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.storage import Json
 from pretrain.model.model_files import read_encoder_config
@@ -134,3 +136,15 @@ class Source(ABC):
             if name not in kept or name not in placeholders or kept[name].shape != placeholders[name].shape:
                 raise damaged_model(self.folder, f"its weights do not fit its config, at {name}")
         model.head.load_state_dict(placeholders | kept)
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    model: Model
+    tokenizer: TextTokenizer
+    # Differs between any two models that could give different vectors.
+    fingerprint: str
+    answers: AnswerConfig = field(default_factory=AnswerConfig)
+
+    def tokenize(self, texts: Iterable[str]) -> Tokens:
+        return self.model.text_format.tokenize(self.tokenizer, texts)

@@ -11,6 +11,7 @@ from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
 from finetune.data.readers.pairs import write_native
 from finetune.model.prompts import GivenPrompts
+from finetune.sources import load_model
 from polyenc.cli import Command
 from polyenc.commands.ranking import add_search_share, check_search_flags
 from polyenc.flags import (
@@ -117,7 +118,6 @@ def _run_mine(args: argparse.Namespace) -> None:
     examples = ExampleSet.of(read_examples(args.data, options), *read_pool(options))
 
     from finetune.evaluation.mining import with_hard_negatives
-    from finetune.sources.loading import load_model
 
     stored = load_model(args.model, precision=args.precision, prompts=GivenPrompts(**given_prompts(args)))
     with writing(args.out):

@@ -10,7 +10,7 @@ from finetune.data.examples import RowOptions
 from finetune.data.faq import Id, field_names
 from finetune.formats import INDEX as INDEX_FOLDER
 from finetune.model.prompts import GivenPrompts
-from finetune.sources import open_source
+from finetune.sources import load_model, open_source
 from polyenc.cli import Command
 from polyenc.flags import (
     add_output,
@@ -58,7 +58,6 @@ def _run_index(args: argparse.Namespace) -> None:
     candidates = _candidates(args, RowOptions.build(given_settings(args, RowOptions)), args.min_count)
 
     from finetune.search.indexing import write_index
-    from finetune.sources.loading import load_model
 
     stored = load_model(args.model, precision=args.precision, prompts=GivenPrompts(**given_prompts(args)))
     write_index(stored, candidates, args.out, args.approximate, args.overwrite)

@@ -9,10 +9,11 @@ from finetune.model import vectors
 from finetune.model.heads import HEADS
 from finetune.model.heads.head import ContextVectors
 from finetune.model.vectors import CandidateVectors
-from finetune.search import exact, indexing
+from finetune.search import indexing
+from finetune.search import scoring as exact
 from finetune.search.records import Records
 from finetune.search.token_clusters import TokenClusters
-from finetune.sources.loading import load_model
+from finetune.sources import load_model
 from polyenc import Index, Ranker, UserError
 from pretrain.engine.saving.run_folder import read_log
 from tests.finetune.test_ranker import CONTEXTS, REPLIES, is_mapped, plain_scores

@@ -8,7 +8,7 @@ from finetune.data.examples import Example
 from finetune.evaluation import mining
 from finetune.model.vectors import CandidateVectors
 from finetune.search import clusters, token_clusters
-from finetune.sources.loading import load_model
+from finetune.sources import load_model
 from polyenc import Ranker
 from tests.corpora import topic_pairs
 

@@ -16,7 +16,7 @@ from finetune.export import onnx as tracing
 from finetune.model.heads import HEADS
 from finetune.model.heads.head import POOLINGS
 from finetune.model.outputs import Outputs
-from finetune.sources.loading import load_model
+from finetune.sources import load_model
 from polyenc import Ranker, UserError
 from polyenc.cli import parse
 from pretrain.model.packing import Packed

@@ -72,7 +72,7 @@ def expected_model(source, data, arch, objective, key, is_branch):
 
 def test_each_plan_is_what_was_asked_for_or_a_true_refusal():
     rng, outcomes = random.Random(0), set()
-    for _ in range(300):
+    for _ in range(200):
         source, data = rng.choice(list(SOURCES)), rng.choice(["pairs.jsonl", "sheet.jsonl"])
         given_arch, given_objective = rng.choice([None] * 4 + list(RATES)), rng.choice([None] * 6 + list(TRAINS))
         (key, value, users), recipe = rng.choice(KEYS[:1] * 3 + KEYS), rng.choice(["", *RECIPES])

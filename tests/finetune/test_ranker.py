@@ -18,7 +18,7 @@ from finetune.model.heads import HEADS
 from finetune.model.heads.head import ContextVectors
 from finetune.model.vectors import CandidateVectors
 from finetune.ragged import save_arrays
-from finetune.search import exact
+from finetune.search import scoring as exact
 from finetune.search.clusters import Clusters
 from finetune.search.records import Records
 from polyenc import Index, Ranker, UserError

@@ -19,7 +19,7 @@ from transformers import (
 from finetune.plan import plan_finetuning
 from finetune.search.ranker import Ranker
 from finetune.sources import open_source
-from finetune.sources.loading import StoredModel
+from finetune.sources.source import StoredModel
 from finetune.training import starting_model as ranker_start
 from finetune.training.starting_model import read_configs
 from polyenc_core.errors import UserError

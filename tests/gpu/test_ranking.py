@@ -16,7 +16,7 @@ from finetune.model import towers
 from finetune.model.texts import Tokens
 from finetune.ragged import Ragged
 from finetune.search import clusters, token_clusters
-from finetune.sources.loading import load_model
+from finetune.sources import load_model
 from polyenc import Index, Ranker
 from tests.corpora import write_lines
 from tests.finetune.test_gradients import HEADS, set_up

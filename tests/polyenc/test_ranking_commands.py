@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from finetune.search import indexing
-from finetune.sources.loading import load_model
+from finetune.sources import load_model
 from polyenc import Index, Ranker
 from polyenc.cli import main
 from tests.corpora import topic_pairs, write_lines

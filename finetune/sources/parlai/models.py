@@ -11,8 +11,7 @@ from finetune.formats import RANKER, is_finished
 from finetune.model.head_config import HeadConfig
 from finetune.model.texts import TextFormat
 from finetune.sources.fine_tuned import seal_ranker
-from finetune.sources.parlai.files import read_beside, read_options, read_weights
-from finetune.sources.parlai.options import checked_options
+from finetune.sources.parlai.files import checked_options, read_beside, read_options, read_weights
 from finetune.sources.parlai.towers import bert_of
 from finetune.sources.parlai.vocabulary import LINE_BREAK, read_vocabulary
 from polyenc_core.console import log, warn
