@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import importlib.util
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -129,3 +130,8 @@ def reading(path: Path) -> Iterator[None]:
         if _errno_of(error) in _TRANSIENT_ERRNOS:
             raise TransientError(problem) from error
         raise UserError(f"{problem}. Check its permissions.") from None
+
+
+def check_extra(what: object, extra: str, *libraries: str) -> None:
+    if not all(map(importlib.util.find_spec, libraries)):
+        raise UserError(f"{what} needs a library that is not installed: pip install 'polyenc[{extra}]'")

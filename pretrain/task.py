@@ -67,7 +67,7 @@ class PretrainTask(Task):
         self._model_config, self._head_of = original.config, model.head_of
         self._cycle, self._objectives = cycle_of(config.objectives), in_every_pass(config.objectives, model.heads)
         self.measures = tuple(f"{name}_{measure}" for name in self._objectives for measure in OBJECTIVES[name].measures)
-        self.most_counts = 1 + len(self._objectives)
+        self.max_counts = 1 + len(self._objectives)
         self._tokenizer = sets[0].tokenizer
         masking = Masking(config.mask_share, config.mask_whole_words, config.final_mask_share, total_steps)
         stream = partial(PairStream, cut_apart=splits_pairs(config.objectives))

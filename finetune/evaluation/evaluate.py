@@ -142,10 +142,10 @@ def evaluate(
     with _joined_over_ranks(rankings, ranks) if rankings else nullcontext() as lines:
         for name in models:
             stored = load_model(name, ranks.device, precision, prompts=prompts)
-            is_saved = not data and has_seen_held_out(open_source(name).description)
-            scored = (
-                saved_scores(_run_of(name).path / HELD_OUT_SCORES, task) if is_saved else _scores(stored, name, task)
-            )
+            if not data and has_seen_held_out(open_source(name).description):
+                scored = saved_scores(_run_of(name).path / HELD_OUT_SCORES, task)
+            else:
+                scored = _scores(stored, name, task)
             calibration = stored.answers.calibration
             results.append(model_metrics(name, noted(scored, name, calibration), task, calibration))
     if mistakes:

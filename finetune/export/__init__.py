@@ -1,6 +1,5 @@
 """A ranking model in a format for other software. The command reads this table, so it does not import torch."""
 
-import importlib.util
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,20 +18,16 @@ class Format:
     # A function in this package. From a model, its provenance and an empty folder, it fills the folder, checks it, and
     # gives keys for its description.
     writer: str
-    extra: str
-    libraries: tuple[str, ...]
-
-    def check_installed(self, name: str) -> None:
-        if not all(map(importlib.util.find_spec, self.libraries)):
-            raise UserError(f"--to {name} needs a library that is not installed: pip install 'polyenc[{self.extra}]'")
+    # The extra that it needs, and the libraries of that.
+    needs: tuple[str, ...]
 
 
-_ONNX_LIBRARIES = ("onnxruntime", "onnxscript")
+_ONNX_EXTRA = ("onnx", "onnxruntime", "onnxscript")
 FORMATS = {
-    "onnx": Format(ONNX, "onnx:write_onnx", "onnx", _ONNX_LIBRARIES),
-    "onnx-int8": Format(ONNX, "onnx:write_int8", "onnx", _ONNX_LIBRARIES),
+    "onnx": Format(ONNX, "onnx:write_onnx", _ONNX_EXTRA),
+    "onnx-int8": Format(ONNX, "onnx:write_int8", _ONNX_EXTRA),
     "sentence-transformers": Format(
-        SENTENCE_TRANSFORMERS, "sentence_folder:write_modules", "sentence-transformers", ("sentence_transformers",)
+        SENTENCE_TRANSFORMERS, "sentence_folder:write_modules", ("sentence-transformers", "sentence_transformers")
     ),
 }
 # These describe a folder's own files. Every other key goes into the export.
@@ -49,9 +44,8 @@ def convert(folder: Path, name: str, to: str, out: Path, overwrite: bool) -> Non
         raise UserError(f"{name} is in ONNX already. Export the model that it was made from.")
     check_target(out, target.kind)
     stored, description = load_model(folder, "cpu", "fp32", cpu_kernels=False), open_source(folder).description
-    origin = {key: description[key] for key in description if key not in _FOLDER_KEYS} or {
-        "base_model": base_model(name)
-    }
+    kept = {key: value for key, value in description.items() if key not in _FOLDER_KEYS}
+    origin = kept or {"base_model": base_model(name)}
     wanted = {"to": to, "source": fingerprint([stored.fingerprint, stored.model.config.to_json(), origin])}
     if is_finished(out, target.kind, overwrite, wanted, f"another model than {name}, or was made with another --to"):
         return

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from finetune.model.heads.head import ContextVectors
 from finetune.model.towers import CrossEncoder, DualEncoder, RankingModel
 from polyenc_core.console import warn
-from polyenc_core.errors import UserError, first_line
+from polyenc_core.errors import UserError, check_extra, first_line
 from pretrain.model.packing import Packed
 
 # On a CPU, this fused kernel is several times slower than the two that it replaces.
@@ -26,10 +26,9 @@ def disable_telemetry() -> None:
 
 def _open_session(path: Path) -> Any:
     disable_telemetry()
-    try:
-        import onnxruntime
-    except ImportError:
-        raise UserError(f"{path} needs a library that is not installed: pip install 'polyenc[onnx]'") from None
+    check_extra(path, "onnx", "onnxruntime")
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     # Between runs its threads would spin, on the cores that the tokenizer and the search need.

@@ -76,11 +76,9 @@ def _starting_metrics(
         start = load_model(init, device, precision, config.cpu_kernels, prompts)
         model, answers, tokens = start.model, start.answers, start.tokenize(valid.examples.all_texts())
     except UserError:  # It cannot rank as it is, so its encoder stands in.
-        head_config, tower = read_configs(run.model_config)
-        model, answers = (
-            cosine_encoder(open_source(init).load_towers(tower)[0][0], head_config.text_format),
-            PLAIN_ENCODER,
-        )
+        head_config, tower_config = read_configs(run.model_config)
+        (tower, *_), _ = open_source(init).load_towers(tower_config)
+        model, answers = cosine_encoder(tower, head_config.text_format), PLAIN_ENCODER
         model.for_inference(device, precision, config.cpu_kernels)
     scorer = partial(model_scores, model, tokens)
     name = "untrained (cosine)" if answers.logit_scale == PLAIN_ENCODER.logit_scale else "untrained (--init as it is)"

@@ -85,7 +85,7 @@ class FinetuneTask(Task):
         self._valid = EvaluationSet(valid, config.candidate_count, config.valid_examples, ranks)
         self.valid_steps = max(1, round(config.valid_epochs * len(self._data.examples) / config.global_batch_size))
         self.patience = config.patience
-        self.most_counts = -(-config.global_batch_size // ranks.size)
+        self.max_counts = -(-config.global_batch_size // ranks.size)
 
     def load(self, step: int) -> Batch:
         return self._objective.batch(self._data, self._config, step, self._ranks.rank, self._ranks.size)

@@ -4,12 +4,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from finetune.export import FORMATS
+from finetune.export import FORMATS, convert
 from finetune.formats import RANKER, is_finished
 from polyenc.cli import Command
 from polyenc.flags import add_output, positive
 from polyenc_core.console import log, say, warn
-from polyenc_core.errors import UserError
+from polyenc_core.errors import UserError, check_extra
 from polyenc_core.hub import check_upload, upload
 from polyenc_core.storage import JOURNAL, FolderKind, copy_file, staged
 from polyenc_core.written_files import Record, unchanged
@@ -100,9 +100,7 @@ def _copy_model(folder: Path, args: argparse.Namespace) -> None:
 
 
 def _convert(run: RunFolder | None, args: argparse.Namespace) -> None:
-    FORMATS[args.to].check_installed(args.to)
-    from finetune.export import convert
-
+    check_extra(f"--to {args.to}", *FORMATS[args.to].needs)
     if run is None or (args.step is None and run.description().get("finished") and _kind_of(run.model)):
         convert(locate_model(args.model), args.model, args.to, args.out, args.overwrite)
         return

@@ -1,7 +1,6 @@
 """`polyenc serve`."""
 
 import argparse
-import importlib.util
 import os
 import re
 
@@ -11,11 +10,9 @@ from polyenc.flags import add_precision, add_prompts, add_settings, given_prompt
 from polyenc.serving.addresses import is_loopback, listen
 from polyenc.serving.config import TOKEN_VARIABLE, ServeConfig
 from polyenc_core.console import log, warn
-from polyenc_core.errors import UserError
+from polyenc_core.errors import UserError, check_extra
 from pretrain.engine.cluster import stopping
 from shards.text.options import ReadOptions
-
-_LIBRARIES = ("fastapi", "fastapi_offline", "regex", "uvicorn")
 
 
 def _define(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +42,7 @@ def _run(args: argparse.Namespace) -> None:
     check_search_flags(args)
     config, token = ServeConfig.build(given_settings(args, ServeConfig)), _token()
     patterns = ReadOptions.build({"redact": args.redact}).redact
-    if not all(map(importlib.util.find_spec, _LIBRARIES)):
-        raise UserError("serve needs libraries that are not installed: pip install 'polyenc[serve]'")
+    check_extra("serve", "serve", "fastapi", "fastapi_offline", "regex", "uvicorn")
     with listen(config.host, config.port) as listener:
         if not (local := is_loopback(listener.getsockname()[0])) and not token:
             warn(f"Anyone who can reach {config.host} can read the candidates. Set {TOKEN_VARIABLE} to need a token.")

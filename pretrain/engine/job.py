@@ -65,7 +65,7 @@ class Task(ABC):
     valid_steps: int | None
     # The last step that is validated, where the validation data is then trained on too.
     last_valid_step: int | None = None
-    most_counts: int
+    max_counts: int
 
     @abstractmethod
     def load(self, step: int) -> Any:
@@ -73,7 +73,7 @@ class Task(ABC):
 
     @abstractmethod
     def count(self, batch: Any, micro_batch_tokens: int) -> Sequence[float]:
-        """What the other ranks must know of this batch, such as its number of passes. At most `most_counts` numbers."""
+        """What the other ranks must know of this batch, such as its number of passes. At most `max_counts` numbers."""
 
     @abstractmethod
     def accumulate(self, engine: Engine, batch: Any, counts: NDArray[np.float64]) -> StepWork:

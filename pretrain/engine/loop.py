@@ -152,7 +152,7 @@ class _Loop:
         parts: list[list[float]] = [
             [stopping.received(), load_failed, is_replaced, now - self.saved_at, now - self.clock_start],
             [self.engine.gradient_order.take_digest()],
-            [*local_counts, *[0] * (self.task.most_counts - len(local_counts))],
+            [*local_counts, *[0] * (self.task.max_counts - len(local_counts))],
             self.monitor.local_numbers() if logs else [],
         ]
         table = self.ranks.gather_numbers([number for part in parts for number in part])

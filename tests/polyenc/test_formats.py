@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForPreTraining
 
-from tests.fixtures import write_version_2
+from polyenc import Ranker
+from tests.fixtures import write_version_2, write_version_3
 from tests.fixtures.write import CONTEXT, FINETUNE, LAST_STEP, PRETRAIN, losses
 from tests.processes import polyenc, refusal
 
@@ -73,6 +74,11 @@ def test_models_and_indexes_of_version_2_give_the_same_answers(stored_2, model):
     assert [own.pop("fields", None) for own in found] == [own.pop("fields", None) for own in before]
     assert found == [pytest.approx(result, abs=1e-3) for result in before]
     polyenc("inspect", model, write_version_2.INDEXES[model][0], "--verify", cwd=stored_2)
+
+
+def test_a_model_of_version_3_gives_the_same_scores():
+    scores = Ranker.load(FIXTURES / "version-3/one-prompt").score(write_version_3.CONTEXT, write_version_3.REPLIES)
+    assert scores == pytest.approx(expected(FIXTURES / "version-3")["scores"], abs=1e-4)
 
 
 def test_a_newer_format_is_refused(stored):
