@@ -62,14 +62,14 @@ def test_the_fitted_micro_batch_fits_uneven_texts(tmp_path, uneven_shards, rando
     task = write_lines(tmp_path / "task.jsonl", rows)
     files = task, write_lines(tmp_path / "valid.jsonl", ({"context": word, "response": word} for word in WORDS))
     scale = ["--set", "output_scale=0.1"]  # Finding it takes base-size passes on the CPU.
-    for gib, stage, head in ((16, 3, "bi"), (24, 1, "poly"), (80, 2, "late")):
+    for gib, stage, head in ((16, 3, "late"), (24, 1, "poly"), (80, 2, "bi")):
         flags = ["--zero-stage", stage, "--steps", 3]
         batch = ["--global-batch-tokens", 5000 * gib]
         commands["dialogue", gib] = dialogue(uneven_shards, tmp_path / f"dialogue-{gib}", "base", *flags, *batch)
         start, batch = random_encoder("mpnet", 12, 768), ["--global-batch-size", 32 * gib]
         commands["padded", gib] = finetuning(files, start, tmp_path / f"padded-{gib}", head, *flags, *batch, *scale)
     start, batch = random_encoder("bert", 12, 768), ["--global-batch-size", 2048]
-    commands["late", 16] = finetuning(files, start, tmp_path / "late", "late", *batch, *scale)
+    commands["packed", 16] = finetuning(files, start, tmp_path / "packed", "poly", *batch, *scale)
     for (name, gib), run in on_null_gpu(on_cards, commands)[0].items():
         # None ran out of memory, and yet each batch was large enough to need much of it.
         assert 0.4 * gib < run.peak_bytes / 2**30 < gib, (name, gib, run.micro_batch_tokens)

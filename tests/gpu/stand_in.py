@@ -20,6 +20,11 @@ def environment(kind):
     return {KIND: kind, "PYTHONPATH": paths, **(null_gpu.environment() if kind == "null" else {})}
 
 
+def python(kind):
+    """A command for this interpreter, which sees no GPU unless CUDA_VISIBLE_DEVICES names one."""
+    return ["env", *(f"{name}={value}" for name, value in environment(kind).items()), sys.executable]
+
+
 def install(kind):
     """startup/sitecustomize.py calls this in each process that sees a GPU."""
     from polyenc.cli import _quieten_libraries

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.gpu import counters, simulated_python
+from tests.gpu import counters, stand_in
 from tests.gpu.counters import Collective
 from tests.gpu.launches import simulated_only
 from tests.processes import on_ranks
@@ -102,5 +102,5 @@ def test_the_stand_in_interpreter_shows_the_visible_gpus(tmp_path):
     code = "from pretrain.engine.cluster.placement import count_gpus; print(count_gpus())"
     for visible, count in (("", 0), ("4,5,6", 3)):
         env = {**os.environ, "CUDA_VISIBLE_DEVICES": visible}
-        shown = subprocess.check_output([*simulated_python.COMMAND, "-c", code], env=env, cwd=tmp_path, timeout=120)
+        shown = subprocess.check_output([*stand_in.python("simulated"), "-c", code], env=env, cwd=tmp_path, timeout=120)
         assert int(shown) == count

@@ -15,7 +15,7 @@ import slurm
 from polyenc_core.processes import own_command
 from pretrain.engine.cluster.placement import meeting_point
 from pretrain.engine.saving.run_folder import RunFolder, read_log
-from tests.gpu import simulated_python
+from tests.gpu import stand_in
 from tests.processes import polyenc, refusal
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -206,7 +206,7 @@ def test_a_run_outlives_its_time_limit_a_killed_task_and_preemption(cluster, sma
 def test_the_main_job_goes_from_reddit_to_a_table_on_simulated_gpus(cluster, samples, tmp_path):
     login = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     options = {"cwd": tmp_path, "env": {**login, "DS_ACCELERATOR": "cpu"}}  # As a user of DeepSpeed may set it there.
-    gpus = ("--nodes", 2, "--gpus-per-node", 1, "--cpus-per-task", 1, *launcher(*simulated_python.COMMAND))
+    gpus = ("--nodes", 2, "--gpus-per-node", 1, "--cpus-per-task", 1, *launcher(*stand_in.python("simulated")))
     run, task, steps = tmp_path / "run", samples / "ubuntu-v2", 24
     sharding = ("shard", samples / "reddit", "--out", "shards", "--vocab-size", 1000, "--max-tokens", 64)
     assert_ends(cluster, submit(cluster, "--", *sharding, **options), "COMPLETED")
