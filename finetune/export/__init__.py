@@ -47,7 +47,9 @@ def convert(folder: Path, name: str, to: str, out: Path, overwrite: bool) -> Non
     kept = {key: value for key, value in description.items() if key not in _FOLDER_KEYS}
     origin = kept or {"base_model": base_model(name)}
     wanted = {"to": to, "source": fingerprint([stored.fingerprint, stored.model.config.to_json(), origin])}
-    if is_finished(out, target.kind, overwrite, wanted, f"another model than {name}, or was made with another --to"):
+    before = target.kind.read(out).get("to") if target.kind.is_at(out) else to
+    other = f"another model than {name}" if before == to else f"an export made with --to {before}"
+    if is_finished(out, target.kind, overwrite, wanted, other):
         return
     with staged(out, target.kind) as tmp_folder:
         target.kind.seal(tmp_folder, {**origin, **write(stored, origin, tmp_folder), **wanted})

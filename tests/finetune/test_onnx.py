@@ -119,7 +119,7 @@ def test_an_export_is_not_replaced_unasked_and_damage_is_named(int8, tokenizer, 
     model, out = int8[0], shutil.copytree(int8[1], tmp_path / "moved")
     convert(model, "model", "onnx-int8", out, False)
     for source, to, cause in (
-        (model, "onnx", "--to: was onnx-int8"),
+        (model, "onnx", "made with --to onnx-int8"),
         (save_ranker(tmp_path / "other", tokenizer, "bi"), "onnx-int8", "another model"),
         (out, "onnx", "in ONNX already"),
     ):
