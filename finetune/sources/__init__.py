@@ -30,7 +30,12 @@ def open_source(model: str | Path) -> Source:
     folder = locate_model(model)
     if SENTENCE_TRANSFORMERS.is_at(folder):
         raise UserError(f"{folder} is an export for sentence-transformers. Give the model that it was made from.")
-    return next(row for row in reversed(SOURCES.values()) if row.recognises(folder))(folder, str(model))
+    if row := next((row for row in reversed(SOURCES.values()) if row.recognises(folder)), None):
+        return row(folder, str(model))
+    raise UserError(
+        f"{model} is not a finished fine-tuned model, and has no config.json of a Hugging Face model. Check the path, "
+        "or finish the command that writes it. A ParlAI model needs `polyenc import-parlai` first."
+    )
 
 
 def load_model(

@@ -76,7 +76,7 @@ class HuggingFace(Source):
 
     @staticmethod
     def recognises(folder: Path) -> bool:
-        return True
+        return (folder / "config.json").exists()
 
     def read_parts(self) -> TrainedParts:
         return TrainedParts("first" if self._is_dpr else None, unread_files=tuple(unread_weight_files(self.folder)))
