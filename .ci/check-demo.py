@@ -4,13 +4,13 @@ import json
 import subprocess
 from pathlib import Path
 
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 
 demo = Path("polyenc-demo")
 first, *_, last = read_log(RunFolder(demo / "pretrain").validation)
 assert last["mlm_loss"] < first["mlm_loss"] - 1.5, (first, last)
-command = own_command(["evaluate", str(demo / "poly"), "--data", str(demo / "held-out.jsonl"), "--json"])
+command = polyenc_command(["evaluate", str(demo / "poly"), "--data", str(demo / "held-out.jsonl"), "--json"])
 figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 bm25 = figures["baselines"]["bm25"]["recall@1"]
 # It leads the best variant of BM25 by about 5 points, and another processor's rounding makes another run.

@@ -22,7 +22,7 @@ from finetune.evaluation.report import collect, mean_metrics, metric_cell
 from finetune.evaluation.scoring import Scores
 from polyenc.commands.demo import write_conversations
 from polyenc_core.console import say, show_table
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 from pretrain.model.locating import locate_model
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -127,7 +127,7 @@ def multi_vector_encoder(args, keys, train, parts):
 
 def ours(args, arch, keys, run):
     def polyenc(*argv):
-        return subprocess.run(own_command(list(map(str, argv))), stdout=subprocess.PIPE, check=True).stdout
+        return subprocess.run(polyenc_command(list(map(str, argv))), stdout=subprocess.PIPE, check=True).stdout
 
     # The peer is judged by its last step, so ours gets no choice among checkpoints either.
     keys = {

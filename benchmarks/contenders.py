@@ -89,8 +89,8 @@ def polyenc_loop(gate, words, warm_up_pairs=None):
     import torch.distributed as dist
 
     from polyenc.cli import main
-    from pretrain.engine.monitor import Monitor
     from pretrain.engine.saving import state
+    from pretrain.engine.watching.monitor import Monitor
     from pretrain.task import PretrainTask
 
     record, waiting, save, load = Monitor.record, Monitor.waiting_for_data, state.save, PretrainTask.load

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import orjson
 
-from shards.text.opening import zstd
+from shards.text.files.opening import zstd
 
 # Names, numbers and typing errors, which keep a real corpus's vocabulary growing.
 RARE_WORD_SHARE = 0.03

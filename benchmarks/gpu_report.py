@@ -22,7 +22,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.contenders import one_device
 from polyenc.doctor.trial_data import write_conversations
 from polyenc_core.console import log
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 
 KERNELS_SHOWN = 30
 
@@ -45,15 +45,15 @@ def parts(folder, size, few_steps):
     profile = ["pretrain", "dialogue", "--data", shards, "--size", size, "--steps", 5, "--profile-steps", 1]
     return [
         ("The machine", 1, ["nvidia-smi"]),
-        ("doctor --train", 8, own_command(["doctor", folder, "--train", *timed])),
+        ("doctor --train", 8, polyenc_command(["doctor", folder, "--train", *timed])),
         (
             "The quick GPU tests",
             4,
             [sys.executable, "-m", "pytest", "tests/gpu", "-m", "gpu and not slow", "-v", "--tb=short", *workers],
         ),
-        ("Made-up shards", 1, own_command(["shard", folder / "text.jsonl", "--out", shards])),
+        ("Made-up shards", 1, polyenc_command(["shard", folder / "text.jsonl", "--out", shards])),
         ("BERT against Trainer", 5, [*race, "--encoder", "bert"]),
-        ("A profile of one step of the dialogue recipe", 3, own_command([*profile, "--out", traced])),
+        ("A profile of one step of the dialogue recipe", 3, polyenc_command([*profile, "--out", traced])),
         ("ModernBERT against Trainer", 5, [*race, "--encoder", "modernbert"]),
     ]
 

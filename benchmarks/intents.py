@@ -21,9 +21,9 @@ from benchmarks.matrix_library import give_peers_our_matrix_library
 from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
 from polyenc_core.console import show_table
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 from polyenc_core.storage import write_json
-from shards.text.splits import TEST
+from shards.text.files.splits import TEST
 
 CONFIDENCE = 0.9
 
@@ -53,7 +53,7 @@ def evaluated(args, model):
         "--candidates",
         str(args.out / "train.csv"),
     ]
-    figures = json.loads(timed(own_command([*command, "--json"]))[0])
+    figures = json.loads(timed(polyenc_command([*command, "--json"]))[0])
     confident = (row for row in figures["confidence_thresholds"] if row["min_confidence"] == CONFIDENCE)
     return {"accuracy": figures["recall@1"], **(next(confident, {}) if figures["calibration_rows"] else {})}
 
@@ -65,7 +65,7 @@ def untrained(args, _):
 def polyenc(args, seed):
     run = args.out / f"run-{seed}"
     flags = ["--train", args.out / "train.csv", "--init", args.init, "--out", run, "--seed", seed, "--overwrite"]
-    _, seconds = timed(own_command(["finetune", *map(str, flags)]))
+    _, seconds = timed(polyenc_command(["finetune", *map(str, flags)]))
     return {**evaluated(args, run), "seconds": seconds}
 
 

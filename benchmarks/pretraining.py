@@ -84,7 +84,7 @@ class ProductRates:
     def sample(self):
         import torch
 
-        from pretrain.engine.memory import reuse_freed_memory
+        from pretrain.engine.hardware.memory import reuse_freed_memory
         from pretrain.model.cpu_kernels.linear import onednn_is_quicker, onednn_product
 
         reuse_freed_memory()  # Page faults would lower the rate.
@@ -100,7 +100,7 @@ class ProductRates:
 
     def by_name(self):
         """Each is of the better shape, since a low figure here would flatter the share."""
-        from pretrain.engine.timing import peak_flops
+        from pretrain.timing import peak_flops
 
         if not self._rates:
             return {"peak": peak_flops(self._device, self._dtype)}

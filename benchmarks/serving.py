@@ -23,7 +23,7 @@ from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
 from polyenc import Ranker
 from polyenc_core.console import say, show_table
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Load:
 
 @contextmanager
 def server(model, index, *flags):
-    command = own_command(["serve", model, "--index", str(index), "--port", "0", *flags])
+    command = polyenc_command(["serve", model, "--index", str(index), "--port", "0", *flags])
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process

@@ -22,7 +22,7 @@ import psutil
 
 from benchmarks.generated_reddit import write_months
 from polyenc_core.console import log, show_table
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 from shards.build.stages import Build
 from shards.config import ShardConfig
 from shards.shard_set import ShardSet
@@ -145,7 +145,7 @@ def whole_command(inputs, out):
     """Wall seconds, CPU seconds, and the peak MB of all its processes together."""
     before, start, peak = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic(), 0
     environment = {key: value for key, value in os.environ.items() if key != "TOKENIZERS_PARALLELISM"}
-    command = own_command(["shard", *map(str, inputs), "--out", str(out)])
+    command = polyenc_command(["shard", *map(str, inputs), "--out", str(out)])
     with psutil.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):

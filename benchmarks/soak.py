@@ -22,7 +22,7 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from polyenc_core.console import format_bytes, log, show_table
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 from pretrain.config import SIZES
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 
@@ -51,7 +51,7 @@ def training(args, out, steps, fault=errno.ESTALE):
     words += f" --global-batch-tokens 2048 --save-steps 5 --keep-checkpoints {KEPT} --set micro_batch_tokens=700"
     # The default warm-up follows the length, with which the two runs start differently.
     words += " --set valid_steps=50 --set valid_tokens=4000 --set warmup_steps=100"
-    command = own_command(["pretrain", "--data", args.data, "--out", str(out), *words.split()])
+    command = polyenc_command(["pretrain", "--data", args.data, "--out", str(out), *words.split()])
     hooks = out.with_name("hooks")
     hooks.mkdir(exist_ok=True)
     code = SITECUSTOMIZE.format(flag=str(outage_flag(out)), number=fault, run=str(out))

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from finetune.evaluation.report import metric_cell
 from polyenc.commands.demo import write_conversations
 from polyenc_core.console import say, show_table
-from polyenc_core.processes import own_command, usable_cores
+from polyenc_core.processes import polyenc_command, usable_cores
 from polyenc_core.storage import write_json
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 
@@ -52,7 +52,7 @@ RUNS = ["paper:17:0", "dialogue:5:0", "dialogue:5:1", "dialogue:5:2", "prose:5:0
 
 def polyenc(*words, flags=""):
     # A thread for each run gets more out of the cores than all of them for one run at a time.
-    env, command = {**os.environ, "OMP_NUM_THREADS": "1"}, own_command([*map(str, words), *flags.split()])
+    env, command = {**os.environ, "OMP_NUM_THREADS": "1"}, polyenc_command([*map(str, words), *flags.split()])
     return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout
 
 

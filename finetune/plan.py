@@ -21,8 +21,8 @@ from polyenc_core.settings import Rule
 from pretrain.engine.recipes import GIVEN, RULE, STORED, Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.model_files import check_vocabulary
-from shards.text.inputs import expand_inputs
-from shards.text.opening import read_head
+from shards.text.files.inputs import expand_inputs
+from shards.text.files.opening import read_head
 
 RECIPES = Path(__file__).parent / "recipes"
 # What `--dry-run` shows as the source of a value.

@@ -14,8 +14,8 @@ from finetune.search.results import Result
 from polyenc_core.console import log, say, warn
 from polyenc_core.errors import UserError
 from shards.readers.turns import turn_of
-from shards.text.opening import MARK_UNDECODABLE, MAX_RECORD_SIZE, too_large
-from shards.text.tally import BadRecord
+from shards.text.files.opening import MARK_UNDECODABLE, MAX_RECORD_SIZE, too_large
+from shards.text.read_stats import BadRecord
 
 Rank = Callable[[list[str]], list[Result]]
 Clean = Callable[[str], str]

@@ -28,6 +28,6 @@ def die_with_parent(parent: int) -> None:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def own_command(argv: Sequence[str]) -> list[str]:
+def polyenc_command(argv: Sequence[str]) -> list[str]:
     """A polyenc command under this interpreter. -P keeps a user's finetune.py from hiding our package."""
     return [sys.executable, "-P", "-m", "polyenc", *argv]

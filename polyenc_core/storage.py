@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from polyenc_core.errors import TransientError, UserError, reading, writing
-from polyenc_core.fingerprints import fingerprint as fingerprint
-from polyenc_core.fingerprints import sha256_of as sha256_of
 from polyenc_core.lease import Lease
 from polyenc_core.retries import retrying
 from polyenc_core.written_files import (

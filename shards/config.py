@@ -9,7 +9,7 @@ from pydantic import field_validator
 
 from polyenc_core.settings import setting
 from shards.manifest import MAX_PAIR_TOKENS
-from shards.text.opening import read_lines
+from shards.text.files.opening import read_lines
 from shards.text.options import ReadOptions
 from shards.tokenizer import MAX_VOCAB_SIZE
 

@@ -6,7 +6,7 @@ from polyenc_core.console import format_bytes, say, show_table, warn
 from polyenc_core.storage import Json
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
-from shards.text.tally import BAD_LINE
+from shards.text.read_stats import BAD_LINE
 
 MANY_UNKNOWN = 0.02
 MANY_CUT = 0.05

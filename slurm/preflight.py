@@ -21,7 +21,7 @@ from polyenc_core.urls import is_url, redact
 from pretrain.config import PretrainConfig
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
-from pretrain.engine.reports import show_plan
+from pretrain.engine.lifecycle.reports import show_plan
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked
 from pretrain.engine.zero.config import zero_config
@@ -30,7 +30,7 @@ from pretrain.model.locating import locate_model
 from shards.build.plan import survey
 from shards.config import CorpusOptions
 from shards.shard_set import ShardSet
-from shards.text.inputs import expand_inputs
+from shards.text.files.inputs import expand_inputs
 from slurm.memory import warn_if_short_of_memory
 from slurm.predecessors import Predecessors
 from slurm.site import Site

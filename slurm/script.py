@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from polyenc_core.errors import UserError
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 from polyenc_core.urls import redact
 from slurm.site import Site, option_name
 from slurm.work import TRAINING, Work
@@ -97,7 +97,7 @@ class Script:
         return [*options, *([] if "no-requeue" in given else ["--requeue"]), *dependency(after), *site.sbatch]
 
     def _command(self) -> str:
-        python, *words = own_command([self.work.command])
+        python, *words = polyenc_command([self.work.command])
         task = f' --task "$SLURM_ARRAY_TASK_ID/{self.array}"' if self.array else ""
         stage = f" --stage {self.stage}{task}" if self.stage else ""
         start = join([*(shlex.split(self.site.python) if self.site.python else [python]), *words])

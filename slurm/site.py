@@ -11,7 +11,7 @@ from pydantic import ValidationInfo, field_validator
 
 from polyenc_core.errors import UserError
 from polyenc_core.settings import Settings, setting
-from shards.text.yaml_files import read_mapping
+from shards.text.files.yaml_files import read_mapping
 
 PROFILE_VARIABLE = "POLYENC_SLURM_PROFILE"
 LONGEST_WARNING_SECONDS = 300

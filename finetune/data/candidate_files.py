@@ -14,15 +14,15 @@ from shards.readers.exchanges import texts_in
 from shards.readers.markdown import blocks_of, read_page
 from shards.readers.prose_evidence import is_log_mail_or_page
 from shards.readers.shapes import choose_columns, shape_of
-from shards.text.columns import Columns, account_for, advice, choose_one, holds_lists, rows_with_columns
-from shards.text.inputs import InputFile
-from shards.text.lists import as_list
-from shards.text.missing import missing_columns
+from shards.text.columns.mapping import Columns, account_for, advice, choose_one, holds_lists, rows_with_columns
+from shards.text.columns.missing import missing_columns
+from shards.text.files.inputs import InputFile
+from shards.text.files.splits import is_markdown
 from shards.text.options import valid_unicode
+from shards.text.read_stats import BadRecord, ColumnMapping, ReadStats
 from shards.text.roles import COLUMN_NAMES, Named, columns_for, find_roles, has_named_columns
-from shards.text.splits import is_markdown
-from shards.text.tables import Row, Table, cell_text, open_table
-from shards.text.tally import Account, BadRecord, Tally
+from shards.text.tables.lists import as_list
+from shards.text.tables.table import Row, Table, cell_text, open_table
 
 _AS_LINES = " To take each whole line as a candidate, add --format lines."
 _WRONG = "a wrong answer"
@@ -82,9 +82,9 @@ def _texts(cell: object) -> list[str]:
     return [cell] if isinstance(cell, str) and cell.startswith("[") else texts_in(cell, "the text")
 
 
-def _from_table(source: InputFile, table: Table, tally: Tally) -> Iterator[Found]:
-    for line, row, columns in rows_with_columns(source, table, partial(_columns, source), tally):
-        with tally.record_at(source.path, line):
+def _from_table(source: InputFile, table: Table, stats: ReadStats) -> Iterator[Found]:
+    for line, row, columns in rows_with_columns(source, table, partial(_columns, source), stats):
+        with stats.record_at(source.path, line):
             cells = columns.cells(row, "response") + columns.cells(row, "text")
             texts = [text for cell in cells for text in _texts(cell)]
             if len(columns.used.get("text", ())) > 1:
@@ -93,21 +93,21 @@ def _from_table(source: InputFile, table: Table, tally: Tally) -> Iterator[Found
             if columns.is_right and labels:
                 judged = zip(texts, itertools.cycle(map(columns.is_right, labels)))
                 right = [text for text, is_right in judged if is_right]
-                tally.skip(_WRONG, len(texts) - len(right))
+                stats.skip(_WRONG, len(texts) - len(right))
                 texts = right
             yield from _in_row(line, row, columns, texts)
 
 
-def _from_pairs(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Found]:
+def _from_pairs(source: InputFile, options: TaskOptions, stats: ReadStats) -> Iterator[Found]:
     """The examples that `finetune` reads."""
-    for example, row, columns in examples_with_rows(source, options, tally):
-        with tally.record_at(source.path, example.line):
+    for example, row, columns in examples_with_rows(source, options, stats):
+        with stats.record_at(source.path, example.line):
             context = [turn for turn in example.context if turn.strip()]
             if example.is_out_of_scope:
                 if options.skip_bad_rows or not context:
                     raise BadRecord("the response is empty")
                 yield Found(example.line, None, "", context=context)
-            tally.skip(_WRONG, bool(example.negatives and not example.responses))
+            stats.skip(_WRONG, bool(example.negatives and not example.responses))
             yield from _in_row(example.line, row, columns, example.responses, context)
 
 
@@ -141,44 +141,44 @@ def has_columns(source: InputFile) -> bool:
     return sum(tabs) >= 0.8 * len(tabs) and not _has_ids(source)
 
 
-def _from_lines(source: InputFile, tally: Tally) -> Iterator[Found]:
+def _from_lines(source: InputFile, stats: ReadStats) -> Iterator[Found]:
     """A text on each line, or an id, a tab and a text, as in DSTC7's pool."""
     has_ids = _has_ids(source)
-    for line, content in source.lines(tally):
+    for line, content in source.lines(stats):
         name, tab, text = content.partition("\t")
         yield Found(line, name.strip(), text) if has_ids and tab else Found(line, None, content.replace("\t", " "))
 
 
-def _from_markdown(source: InputFile, tally: Tally) -> Iterator[Found]:
+def _from_markdown(source: InputFile, stats: ReadStats) -> Iterator[Found]:
     """A page is one candidate. Its title and its file's path can be named as fields."""
-    blocks = blocks_of(read_page(source, tally))
+    blocks = blocks_of(read_page(source, stats))
     row = {"title": blocks[0].text if blocks and blocks[0].kind == "heading" else "", "path": str(source.path)}
-    tally.accounts[source.path] = Account(["title", "text", "path"], {"text": ["title", "text"]})
+    stats.mappings[source.path] = ColumnMapping(["title", "text", "path"], {"text": ["title", "text"]})
     if blocks:
         yield Found(1, None, "\n".join(block.text for block in blocks), row=row)
     else:
-        tally.skip("a page without text")
+        stats.skip("a page without text")
 
 
-def found_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Found]:
+def found_in(source: InputFile, options: TaskOptions, stats: ReadStats) -> Iterator[Found]:
     if options.format == "lines":
-        yield from _from_lines(source, tally)
+        yield from _from_lines(source, stats)
         return
     if options.format == "markdown" or (not options.format and is_markdown(source.path.name)):
-        yield from _from_markdown(source, tally)
+        yield from _from_markdown(source, stats)
         return
     named = options.named_columns
     task = None if "text" in named and not options.reply_role else detect_task_format(source)
     if task == "pairs" and "text" not in named and not _holds_documents(source):
-        yield from _from_pairs(source, options, tally)
+        yield from _from_pairs(source, options, stats)
         return
     if task not in (None, "starspace", "pairs"):
-        for example in examples_in(source, options, tally):
+        for example in examples_in(source, options, stats):
             yield from (Found(example.line, None, text) for text in example.responses)
             if task in _WITH_CANDIDATES:
                 yield from (Found(example.line, None, text, False) for text in example.negatives)
             else:
-                tally.skip(_WRONG, len(example.negatives))
+                stats.skip(_WRONG, len(example.negatives))
         return
     is_table = source.is_json_lines or source.is_json_array or source.container != "text" or bool(options.columns)
     is_table = is_table or bool({".csv", ".jsonl"} & {suffix.lower() for suffix in source.path.suffixes})
@@ -190,7 +190,7 @@ def found_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[
         return is_likely and bool(_text_columns(named, table.header)[1])
 
     if table := open_table(source, accepts):
-        yield from _from_table(source, table, tally)
+        yield from _from_table(source, table, stats)
     elif is_table or (task is None and has_columns(source)):
         raise missing_columns(source, "a candidate's text", "text", otherwise=_AS_LINES * (source.container == "text"))
     elif not _has_ids(source) and is_log_mail_or_page(source.head_lines):
@@ -199,4 +199,4 @@ def found_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[
             f'Convert it to JSON Lines, with {{"text": "..."}} for each candidate.{_AS_LINES}'
         )
     else:
-        yield from _from_lines(source, tally)
+        yield from _from_lines(source, stats)

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import orjson
 
 from finetune.data.candidate_files import Found, found_in, has_columns
-from finetune.data.examples import RowOptions, TaskOptions, TaskTally, are_questions
+from finetune.data.examples import RowOptions, TaskOptions, TaskReadStats, are_questions
 from finetune.data.faq import Candidate, CandidateDict, Fields, Id, StoredQuestion, out_of_scope_questions
 from finetune.data.readers import check_answered, report_reading
 from polyenc_core.console import log
 from polyenc_core.errors import UserError, suggestion
-from shards.text.inputs import InputFile, expand_inputs
+from shards.text.files.inputs import InputFile, expand_inputs
+from shards.text.files.splits import DOCUMENTS
 from shards.text.options import composed, valid_unicode
+from shards.text.read_stats import BadRecord, ReadStats
 from shards.text.redaction import redacted_ids
 from shards.text.roles import column_numbers, has_named_columns
-from shards.text.splits import DOCUMENTS
-from shards.text.tables import cell_text, open_table
-from shards.text.tally import BadRecord, Tally
+from shards.text.tables.table import cell_text, open_table
 
 
 def _stored(text: str, options: RowOptions) -> str:
@@ -45,8 +45,8 @@ def _field(cell: object, options: RowOptions) -> str:
 class _Collector:
     """Texts are keyed by their cleaned form. Each of the user's ids is a candidate, even if another has its text."""
 
-    def __init__(self, options: RowOptions, fields: Sequence[str], with_questions: bool, tally: Tally) -> None:
-        self._options, self._fields, self._with_questions, self._tally = options, fields, with_questions, tally
+    def __init__(self, options: RowOptions, fields: Sequence[str], with_questions: bool, stats: ReadStats) -> None:
+        self._options, self._fields, self._with_questions, self._tally = options, fields, with_questions, stats
         # For each text, its ids. None stands for the rows without one.
         self.texts: dict[str, dict[Id | None, str]] = {}
         self.counts: Counter[str] = Counter()
@@ -107,14 +107,14 @@ class _Collector:
         return CandidateDict(zip(unique, texts, strict=True))
 
 
-def _account_for_fields(name: str, fields: Sequence[str], tally: Tally) -> None:
-    known = [column for account in tally.accounts.values() for column in account.header if column]
+def _account_for_fields(name: str, fields: Sequence[str], stats: ReadStats) -> None:
+    known = [column for mapping in stats.mappings.values() for column in mapping.header if column]
     if missing := [field for field in fields if field not in known]:
         cure = suggestion(missing[0], known) if known else "Leave out --fields."
         raise UserError(f"--fields names '{missing[0]}', and {name} has no such column. {cure}")
-    for account in tally.accounts.values():
-        if named := [field for field in fields if field in account.header]:
-            account.used["fields"] = named
+    for mapping in stats.mappings.values():
+        if named := [field for field in fields if field in mapping.header]:
+            mapping.used["fields"] = named
 
 
 def read_candidates(
@@ -122,25 +122,25 @@ def read_candidates(
 ) -> dict[Id, str]:
     """Each text by its id, which is the user's, or else its index among the distinct texts, from 0."""
     options = TaskOptions.build(given.model_dump())
-    tally = TaskTally(strict=not options.skip_bad_rows)
-    collector, first_blank = _Collector(options, fields, with_questions, tally), ""
+    stats = TaskReadStats(strict=not options.skip_bad_rows)
+    collector, first_blank = _Collector(options, fields, with_questions, stats), ""
     for path in expand_inputs([name], DOCUMENTS, log):
-        for found in found_in(InputFile(path, options), options, tally):
+        for found in found_in(InputFile(path, options), options, stats):
             try:
                 collector.add(found)
             except BadRecord as error:
-                tally.bad(path, found.line, str(error))
+                stats.bad(path, found.line, str(error))
             if collector.out_of_scope and not first_blank:
                 first_blank = f"{path}, line {found.line}"
     if unanswered := len(collector.out_of_scope):
         check_answered(name, collector.contexts, unanswered, first_blank)
     candidates = collector.candidates(min_count)
     if not collector.keeps_questions:
-        tally.skip("a question without an answer", unanswered)
-        for account in tally.accounts.values():
-            account.used.pop("context", None)
-    _account_for_fields(name, fields, tally)
-    report_reading(name, tally)
+        stats.skip("a question without an answer", unanswered)
+        for mapping in stats.mappings.values():
+            mapping.used.pop("context", None)
+    _account_for_fields(name, fields, stats)
+    report_reading(name, stats)
     if not candidates:
         raise UserError(
             f"{name} holds no candidates{'. Lower --min-count' if collector.texts else '. Check the file'}."

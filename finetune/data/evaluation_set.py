@@ -15,7 +15,7 @@ from polyenc_core.arrays import Ints
 from polyenc_core.console import log
 from polyenc_core.draws import below, derive, key_of, permutation
 from polyenc_core.errors import UserError
-from shards.text.splits import TEST
+from shards.text.files.splits import TEST
 
 DEFAULT_CANDIDATE_COUNT = 20
 _ROWS_SEED, _SHUFFLE_SEED, _WINDOW_SEED = 1, 2, 3

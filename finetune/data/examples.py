@@ -6,9 +6,9 @@ from pathlib import Path
 
 from polyenc_core.errors import UserError
 from polyenc_core.settings import setting
-from shards.text.inputs import InputFile
+from shards.text.files.inputs import InputFile
 from shards.text.options import ReadOptions, clean_text
-from shards.text.tally import BadRecord, Tally
+from shards.text.read_stats import BadRecord, ReadStats
 
 # Each turn takes two tokens or more, so earlier ones lie beyond a context of 512.
 MAX_TURNS = 256
@@ -60,12 +60,12 @@ class Example:
 @dataclass(frozen=True)
 class TaskReader:
     recognises: Callable[[InputFile], bool]
-    read: Callable[[InputFile, TaskOptions, Tally], Iterator[Example]]
+    read: Callable[[InputFile, TaskOptions, ReadStats], Iterator[Example]]
     # The data set's makers drew its wrong candidates at random, so they are no hard negatives.
     has_random_negatives: bool = False
 
 
-class TaskTally(Tally):
+class TaskReadStats(ReadStats):
     def bad(self, path: Path, line: int, reason: str) -> None:
         if self.strict:
             raise UserError(f"{self.where(path, line)}: {reason}. Fix or remove it, or add --set skip_bad_rows=true.")

@@ -25,7 +25,7 @@ from polyenc_core.draws import below, derive, key_of, permutation
 from polyenc_core.errors import UserError
 from polyenc_core.settings import Settings, setting
 from polyenc_core.storage import FolderKind, Json, replacing, staged
-from shards.text.splits import VALID_OR_TEST
+from shards.text.files.splits import VALID_OR_TEST
 from shards.tokenizer import TextTokenizer
 
 CACHE = FolderKind("polyenc-examples", "polyenc.json", "run's examples")

@@ -19,7 +19,8 @@ from finetune.search.records import Record, Records
 from finetune.search.scoring import Best, exact_search
 from finetune.search.token_clusters import TokenClusters
 from polyenc_core.errors import UserError, first_line, system_reason
-from polyenc_core.storage import Json, read_whole, sha256_of, staged
+from polyenc_core.fingerprints import sha256_of
+from polyenc_core.storage import Json, read_whole, staged
 from polyenc_core.urls import local_path
 
 VECTORS_FILE = "vectors.npy"

@@ -19,7 +19,8 @@ from finetune.sources.source import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.errors import UserError
-from polyenc_core.storage import fingerprint, replacing, staged, work_folder
+from polyenc_core.fingerprints import fingerprint
+from polyenc_core.storage import replacing, staged, work_folder
 from shards.text.options import clean_text
 
 BLOCK = 4096

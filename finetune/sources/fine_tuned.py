@@ -13,7 +13,8 @@ from finetune.model.head_config import AnswerConfig, HeadConfig
 from finetune.model.prompts import GivenPrompts
 from finetune.sources.source import Source, TrainedParts
 from polyenc_core.errors import UserError, reading
-from polyenc_core.storage import Json, fingerprint, sha256_of
+from polyenc_core.fingerprints import fingerprint, sha256_of
+from polyenc_core.storage import Json
 from pretrain.model.model_files import usable_positions
 from shards.tokenizer import FILES
 

@@ -15,7 +15,7 @@ from finetune.model.texts import TextFormat
 from finetune.sources.source import ContrastivePretraining, Source, TrainedParts
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import fingerprint
+from polyenc_core.fingerprints import fingerprint
 from pretrain.formats import ENCODER
 from pretrain.model.model_files import (
     TEXT_LENGTH_FILE,

@@ -11,7 +11,8 @@ from finetune.model.heads.vector_modules import weight_name
 from finetune.sources.hugging_face import HuggingFace, read_json
 from finetune.sources.source import TrainedParts
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import Json, is_plain_name, sha256_of
+from polyenc_core.fingerprints import sha256_of
+from polyenc_core.storage import Json, is_plain_name
 from pretrain.model.model_files import unread_weight_files
 
 if TYPE_CHECKING:

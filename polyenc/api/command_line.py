@@ -14,7 +14,7 @@ from polyenc.api.running import run_command
 from polyenc.api.signatures import Given
 from polyenc_core.errors import UserError
 from polyenc_core.settings import Settings
-from shards.text.in_memory import save_rows
+from shards.text.tables.in_memory import save_rows
 
 Options = TypeVar("Options", bound=Settings)
 Read = TypeVar("Read")

@@ -23,7 +23,7 @@ from polyenc_core.urls import local_path
 from pretrain.config import PretrainConfig
 from shards.config import ShardConfig
 from shards.object_stores import uses_fsspec
-from shards.text.in_memory import is_dataset_dict
+from shards.text.tables.in_memory import is_dataset_dict
 
 if TYPE_CHECKING:
     from finetune.search.ranker import Ranker

@@ -9,7 +9,7 @@ from finetune.config import FinetuneConfig
 from polyenc_core.console import format_duration, show_table
 from polyenc_core.storage import Json
 from pretrain.config import PretrainConfig
-from pretrain.engine.reports import describe_run
+from pretrain.engine.lifecycle.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder, stored_settings
 from pretrain.engine.watching.goodput import goodput
 

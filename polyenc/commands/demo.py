@@ -13,7 +13,7 @@ from polyenc.cli import Command
 from polyenc.flags import path
 from polyenc_core.console import say
 from polyenc_core.errors import EXIT_UNFINISHED, RunFailed, UserError, writing
-from polyenc_core.processes import die_with_parent, own_command
+from polyenc_core.processes import die_with_parent, polyenc_command
 from polyenc_core.storage import FolderKind, write_text
 from pretrain.engine.cluster.placement import count_gpus
 from pretrain.engine.cluster.stopping import SIGNALS
@@ -54,7 +54,7 @@ def _run_command(*words: object, flags: str = "", stdin: str | None = None, env:
     say(f"\n$ {piped}polyenc {shlex.join(argv)}")
     pipe = subprocess.PIPE if stdin else None
     child = subprocess.Popen(
-        own_command(argv), stdin=pipe, stdout=pipe, encoding="utf-8", env={**os.environ, **(env or {})},
+        polyenc_command(argv), stdin=pipe, stdout=pipe, encoding="utf-8", env={**os.environ, **(env or {})},
         preexec_fn=partial(die_with_parent, os.getpid()),
     )  # fmt: skip
     stops: list[int] = []

@@ -21,9 +21,9 @@ from pretrain.model.model_files import read_model_config
 from shards.formats import SHARDS, TOKENIZER
 from shards.report import describe_shards, show_contents, show_counts
 from shards.shard_set import ShardSet
-from shards.text.inputs import is_saved_dataset
+from shards.text.files.inputs import is_saved_dataset
+from shards.text.files.splits import parts_of
 from shards.text.options import ReadOptions
-from shards.text.splits import parts_of
 from shards.tokenizer import TextTokenizer
 
 _SHOWN_CHARACTERS = 300

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from finetune.data.example_set import digest
-from finetune.data.examples import TaskOptions, TaskTally
+from finetune.data.examples import TaskOptions, TaskReadStats
 from finetune.data.readers import TASK_READERS, check_answered, detect_task_format, examples_in
 from polyenc_core.console import log
 from polyenc_core.errors import UserError
@@ -18,19 +18,19 @@ from polyenc_core.storage import Json
 from shards.config import CorpusOptions
 from shards.readers import READERS, assemble_in_memory, detect_format, read_records
 from shards.readers.records import Document, Record
-from shards.text.inputs import InputFile, expand_inputs
-from shards.text.splits import DOCUMENTS, TRAIN
-from shards.text.tally import Limit, Tally
+from shards.text.files.inputs import InputFile, expand_inputs
+from shards.text.files.splits import DOCUMENTS, TRAIN
+from shards.text.read_stats import Limit, ReadStats
 
 # Of a larger file, only so much text is counted.
 COUNTED_CHARACTERS = 50_000_000
 _SHOWN = 3
 
 
-def _as_task(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
+def _as_task(path: Path, given: Json, stats: ReadStats, limit: Limit) -> Json:
     options = TaskOptions.build(given)
     sources = [InputFile(file, options, limit=limit) for file in expand_inputs([str(path)], TRAIN, log)]
-    examples = itertools.chain.from_iterable(examples_in(source, options, tally) for source in sources)
+    examples = itertools.chain.from_iterable(examples_in(source, options, stats) for source in sources)
     counts, distinct, first = dict.fromkeys(("examples", "responses", "negatives"), 0), set[bytes](), list[Json]()
     unanswered: list[int] = []
     # Earlier turns come again in each example, and would reach the limit in a small file.
@@ -44,8 +44,8 @@ def _as_task(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
             first.append(
                 {"context": example.context, "responses": example.responses, "negatives": len(example.negatives)}
             )
-    if not first and tally.bad_lines:
-        raise UserError(_strict_refusal(tally))
+    if not first and stats.bad_lines:
+        raise UserError(_strict_refusal(stats))
     if not first:
         raise UserError(f"{path} holds no examples. Check the file, --format and --reply-role.")
     if unanswered:
@@ -54,35 +54,37 @@ def _as_task(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
     return {"format": ", ".join(names), **counts, "distinct_responses": len(distinct), "first_examples": first}
 
 
-def _without_copies(records: Iterable[Record], options: CorpusOptions, tally: Tally) -> Iterator[Record]:
+def _without_copies(records: Iterable[Record], options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     seen: set[bytes] = set()
     for key, record in records:
         name = digest(orjson.dumps(record).decode())
         if key is None and options.drop_duplicates and name in seen:
-            tally.skip("duplicate")
+            stats.skip("duplicate")
         else:
             seen.add(name)
             yield key, record
 
 
-def _documents(files: list[Path], name: str, options: CorpusOptions, tally: Tally, limit: Limit) -> Iterator[Document]:
+def _documents(
+    files: list[Path], name: str, options: CorpusOptions, stats: ReadStats, limit: Limit
+) -> Iterator[Document]:
     """As in a build, only some formats join the records of several files."""
     records = (
         (key if key is None or READERS[name].spans_files else f"{number}/{key}", record)
         for number, file in enumerate(files)
-        for key, record in read_records(InputFile(file, options, limit=limit), name, options, tally)
+        for key, record in read_records(InputFile(file, options, limit=limit), name, options, stats)
     )
     counted = limit.take(records, lambda record: len(orjson.dumps(record[1])))
-    return assemble_in_memory(_without_copies(counted, options, tally), name, options, tally)
+    return assemble_in_memory(_without_copies(counted, options, stats), name, options, stats)
 
 
-def _as_corpus(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
+def _as_corpus(path: Path, given: Json, stats: ReadStats, limit: Limit) -> Json:
     options = CorpusOptions.build(given)
     files, by_format = expand_inputs([str(path)], (*DOCUMENTS, *TRAIN), log), dict[str, list[Path]]()
     for source in (InputFile(file, options) for file in files):
         if len(files) == 1 or not source.is_empty:
             by_format.setdefault(detect_format(source), []).append(source.path)
-    documents = (item for name in by_format for item in _documents(by_format[name], name, options, tally, limit))
+    documents = (item for name in by_format for item in _documents(by_format[name], name, options, stats, limit))
     count, first = 0, list[Json]()
     for document in documents:
         count += sum(document.is_response)
@@ -93,14 +95,14 @@ def _as_corpus(path: Path, given: Json, tally: Tally, limit: Limit) -> Json:
     return {"format": ", ".join(by_format), "unit": ", ".join(units), "pairs": count, "first_pairs": first}
 
 
-def _strict_refusal(tally: Tally) -> str:
-    return f"{tally.bad_lines[0]}. Fix or remove it, or add --set skip_bad_rows=true."
+def _strict_refusal(stats: ReadStats) -> str:
+    return f"{stats.bad_lines[0]}. Fix or remove it, or add --set skip_bad_rows=true."
 
 
 def describe_input(path: Path, given: Json) -> Json:
     """A count is None where its command would refuse the file. If both would, so does this."""
     named = given.get("format")
-    tallies = {"finetune": TaskTally(), "shard": Tally()}
+    tallies = {"finetune": TaskReadStats(), "shard": ReadStats()}
     limit = Limit(COUNTED_CHARACTERS)
     views: dict[str, Json] = {}
     refused: dict[str, str] = {}
@@ -133,21 +135,21 @@ def describe_input(path: Path, given: Json) -> Json:
         counts |= dict.fromkeys(task.keys() & counts.keys())
     if corpus and not corpus["pairs"]:
         refused["shard"] = "No pair can be made: a document needs two sentences, and a conversation two turns."
-    tally = tallies[command]
-    accounts = list(tally.accounts.values())
+    stats = tallies[command]
+    mappings = list(stats.mappings.values())
     return {
         "type": "corpus" if command == "shard" else "task",
         **{key: value for key, value in views[command].items() if key in ("format", "unit")},
         "bytes": sum(file.stat().st_size for file in expand_inputs([str(path)])),
         "columns": {
-            "used": {name: role for account in accounts for name, role in account.roles.items()},
-            "unused": list(dict.fromkeys(name for account in accounts for name in account.unused)),
+            "used": {name: role for mapping in mappings for name, role in mapping.roles.items()},
+            "unused": list(dict.fromkeys(name for mapping in mappings for name in mapping.unused)),
         },
         **counts,
         "counted": f"the first {COUNTED_CHARACTERS:,} characters" if limit.is_reached else "the whole file",
-        "skipped": dict(tally.skipped),
-        "bad_lines": tally.bad_lines,
-        "notes": list(dict.fromkeys(account.note for account in accounts if account.note)),
+        "skipped": dict(stats.skipped),
+        "bad_lines": stats.bad_lines,
+        "notes": list(dict.fromkeys(mapping.note for mapping in mappings if mapping.note)),
         "refused": refused,
         **{key: value for key, value in views[command].items() if key.startswith("first_")},
     }

@@ -13,12 +13,12 @@ from polyenc.cli import Command
 from polyenc.flags import add_output, add_settings, given_settings, not_negative
 from pretrain import job as pretraining
 from pretrain.config import PretrainConfig
-from pretrain.engine.branching import Branch
 from pretrain.engine.cluster.placement import ALONE, find_placement
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
+from pretrain.engine.lifecycle.branching import Branch
+from pretrain.engine.lifecycle.reports import show_plan, show_settings
 from pretrain.engine.recipes import Values
-from pretrain.engine.reports import show_plan, show_settings
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked, local_ranks, start
 

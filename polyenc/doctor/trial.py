@@ -21,7 +21,7 @@ from polyenc.doctor.trial_data import first_exchanges, write_conversations
 from polyenc.doctor.trial_report import Comparison, Findings, Speed
 from polyenc_core.console import log
 from polyenc_core.errors import RunFailed, writing
-from polyenc_core.processes import die_with_parent, own_command, peak_resident_bytes
+from polyenc_core.processes import die_with_parent, peak_resident_bytes, polyenc_command
 from polyenc_core.storage import nearest_existing, write_text
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
@@ -53,7 +53,7 @@ def _run_on_one_cpu(*argv: object) -> None:
     """In a new process, since DeepSpeed keeps to the first kind of device that it finds."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS_VARIABLES)}
     ended = subprocess.run(
-        own_command([str(word) for word in argv]),
+        polyenc_command([str(word) for word in argv]),
         env={**env, "CUDA_VISIBLE_DEVICES": ""},
         stdin=subprocess.DEVNULL,
         capture_output=True,

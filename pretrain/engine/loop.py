@@ -18,18 +18,18 @@ from polyenc_core.lease import Lease
 from polyenc_core.retries import retrying
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
-from pretrain.engine.divergence import Diverged
-from pretrain.engine.fast_paths import choose_fast_paths, is_compiled
+from pretrain.engine.hardware.fast_paths import choose_fast_paths, is_compiled
+from pretrain.engine.hardware.memory import fit_micro_batch, reuse_freed_memory
 from pretrain.engine.job import Job, Task
+from pretrain.engine.lifecycle.opening import opened
+from pretrain.engine.lifecycle.rescue import end_diverged_run
 from pretrain.engine.loader import loading
-from pretrain.engine.memory import fit_micro_batch, reuse_freed_memory
-from pretrain.engine.monitor import Monitor
-from pretrain.engine.opening import opened
-from pretrain.engine.rescue import end_diverged_run
+from pretrain.engine.progress.divergence import Diverged
+from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.saving import state
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import StoredTensors, load_weights
-from pretrain.engine.training_state import TrainingState
+from pretrain.engine.watching.monitor import Monitor
 from pretrain.engine.watching.profiler import Profiler
 from pretrain.engine.watching.start_watch import StartWatch
 from pretrain.engine.zero.config import ZeroConfig

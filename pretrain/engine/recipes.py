@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from polyenc_core.errors import UserError, suggestion
 from polyenc_core.settings import Facts, Rule, Settings
-from shards.text.yaml_files import read_mapping
+from shards.text.files.yaml_files import read_mapping
 
 Values = dict[str, Any]
 Config = TypeVar("Config", bound=Settings)

@@ -14,7 +14,7 @@ from pretrain.engine.cluster.phases import DEFAULT_TIMEOUT_MINUTES
 from pretrain.engine.cluster.placement import ALONE, Placement, count_gpus, find_placement, use_local_caches
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
-from pretrain.engine.reports import warn_of_waste
+from pretrain.engine.lifecycle.reports import warn_of_waste
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.trackers import check_installed
 from pretrain.engine.zero.config import zero_config

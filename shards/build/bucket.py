@@ -15,7 +15,7 @@ from shards.build.pool import Worker
 from shards.build.scatter import gather_documents
 from shards.build.words import WordCache
 from shards.readers.records import Document
-from shards.text.tally import Tally
+from shards.text.read_stats import ReadStats
 from shards.tokenizer import TextTokenizer
 
 
@@ -38,11 +38,11 @@ def _split(documents: list[Document], fraction: float, bucket: Bucket) -> dict[s
 
 def build_bucket(worker: Worker, bucket: Bucket) -> None:
     workspace = worker.workspace
-    config, words, tally = workspace.config, _words_of(workspace.tokenizer), Tally()
+    config, words, stats = workspace.config, _words_of(workspace.tokenizer), ReadStats()
     specials = words.tokenizer.special_tokens.pair_specials
     budget = config.max_tokens - specials
     random = np.random.default_rng([config.seed, bucket.number])
-    splits = _split(list(gather_documents(workspace, bucket, tally)), config.valid_share, bucket)
+    splits = _split(list(gather_documents(workspace, bucket, stats)), config.valid_share, bucket)
     blocks, counts, lengths = [], Counter[str](), np.zeros(config.max_tokens + 1, np.int64)
     with replacing(workspace.bucket_file(bucket, "blocks")) as tmp_path, tmp_path.open("wb") as file:
         for (split, documents), kind in itertools.product(splits.items(), ("prose", "conversation")):
@@ -69,5 +69,5 @@ def build_bucket(worker: Worker, bucket: Bucket) -> None:
                 blocks.append(
                     {"split": split, "pairs": len(pair_lengths), "tokens": int(pair_lengths.sum()), "members": members}
                 )
-    report = {"tally": tally.to_json(), "counts": counts, "lengths": lengths.tolist(), "blocks": blocks}
+    report = {"tally": stats.to_json(), "counts": counts, "lengths": lengths.tolist(), "blocks": blocks}
     write_json(workspace.bucket_file(bucket, "json"), report, indent=None)

@@ -21,7 +21,7 @@ from shards.build.plan import Bucket
 from shards.build.workspace import Workspace
 from shards.formats import SHARDS
 from shards.readers import READERS
-from shards.text.tally import Tally
+from shards.text.read_stats import ReadStats
 from shards.tokenizer import FILES, TextTokenizer
 
 Located = tuple[Bucket, Json]
@@ -100,14 +100,14 @@ def merge(workspace: Workspace, folder: Path) -> None:
         if path.suffix != ".tar":
             remove(path)
     plan = workspace.plan
-    tallies: dict[str, Tally] = defaultdict(Tally)
+    tallies: dict[str, ReadStats] = defaultdict(ReadStats)
     for part, inputs in plan.parts.items():
-        tallies[inputs[0].source].add(Tally.from_json(workspace.part_report(part)))
+        tallies[inputs[0].source].add(ReadStats.from_json(workspace.part_report(part)))
     blocks: dict[str, list[Located]] = {"train": [], "valid": []}
     counts, lengths = Counter[str](), np.zeros(workspace.config.max_tokens + 1, np.int64)
     for bucket in plan.buckets:
         report = workspace.bucket_report(bucket)
-        tallies[bucket.source].add(Tally.from_json(report["tally"]))
+        tallies[bucket.source].add(ReadStats.from_json(report["tally"]))
         counts.update(report["counts"])
         lengths += report["lengths"]
         for block in report["blocks"]:
@@ -122,7 +122,7 @@ def merge(workspace: Workspace, folder: Path) -> None:
         "kind": "conversation" if counts["conversation_pairs"] >= counts["prose_pairs"] else "prose",
         "max_tokens": workspace.config.max_tokens,
         "tokenizer": {name: sha256_of(folder / "tokenizer" / name) for name in FILES},
-        "sources": {name: {"unit": units[name], **tally.to_json()} for name, tally in tallies.items()},
+        "sources": {name: {"unit": units[name], **stats.to_json()} for name, stats in tallies.items()},
         "counts": dict(sorted(counts.items())),
         "pairs_by_length": lengths.tolist(),
         **plan.description,
@@ -131,9 +131,9 @@ def merge(workspace: Workspace, folder: Path) -> None:
     SHARDS.seal(folder, manifest, indent=None)
 
 
-def _no_pairs(workspace: Workspace, tallies: dict[str, Tally]) -> UserError:
+def _no_pairs(workspace: Workspace, tallies: dict[str, ReadStats]) -> UserError:
     inputs = workspace.plan.inputs
-    skipped = sum((tally.skipped for tally in tallies.values()), Counter[str]())
+    skipped = sum((stats.skipped for stats in tallies.values()), Counter[str]())
     reasons = ", ".join(f"{reason}: {count:,}" for reason, count in skipped.most_common()) or "no records"
     others = f" and {len(inputs) - 1} more files" if len(inputs) > 1 else ""
     return UserError(

@@ -24,10 +24,10 @@ from polyenc_core.settings import differences
 from polyenc_core.storage import Json
 from shards.config import CorpusOptions
 from shards.readers import READERS, detect_format
-from shards.text.inputs import InputFile, expand_inputs
-from shards.text.opening import is_compressed
-from shards.text.splits import DOCUMENTS, TRAIN
-from shards.text.tally import Account, report_columns
+from shards.text.files.inputs import InputFile, expand_inputs
+from shards.text.files.opening import is_compressed
+from shards.text.files.splits import DOCUMENTS, TRAIN
+from shards.text.read_stats import ColumnMapping, report_columns
 
 # A bucket is built in memory. Its input is about this large, until there would be more than MAX_BUCKETS.
 BUCKET_BYTES = 8 * 2**20
@@ -77,7 +77,7 @@ def _source_name(item: Input) -> str:
 def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
     """Look at the beginning of every input."""
     paths = expand_inputs(names, (*DOCUMENTS, *TRAIN), log)
-    accounts: dict[Path, Account] = {}
+    mappings: dict[Path, ColumnMapping] = {}
     checked = Counter[str]()
     inputs = []
     with ProgressBar("Looking at files", len(paths)) as bar:
@@ -91,9 +91,9 @@ def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
             unpacked = size * (ASSUMED_COMPRESSION if is_compressed(path) or source.container == "parquet" else 1)
             inputs.append(item := Input(str(path.absolute()), name, size, unpacked))
             checked[_source_name(item)] += 1
-            if checked[_source_name(item)] <= CHECKED_FILES and (account := READERS[name].check(source)):
-                accounts[path] = account
-    report_columns(accounts)
+            if checked[_source_name(item)] <= CHECKED_FILES and (mapping := READERS[name].check(source)):
+                mappings[path] = mapping
+    report_columns(mappings)
     if not inputs:
         raise UserError(f"All files of {', '.join(names)} are empty. Check the path.")
     return inputs

@@ -30,10 +30,10 @@ from shards.build.workspace import Workspace
 from shards.config import CorpusOptions, ShardConfig
 from shards.readers import READERS, FileTally, read_records
 from shards.readers.records import Document, Reader, Record
-from shards.text.inputs import InputFile
-from shards.text.opening import zstd
+from shards.text.files.inputs import InputFile
+from shards.text.files.opening import zstd
 from shards.text.options import clean_text
-from shards.text.tally import Tally
+from shards.text.read_stats import ReadStats
 
 _KEY_CHARACTERS = 24
 _AS_BLANKS = str.maketrans("01", " \t")
@@ -42,14 +42,14 @@ _WHOLE, _ASSEMBLED, _JOINED = b"w", b"a", b"j"
 
 def _assemble_early(record: Any, reader: Reader, options: CorpusOptions) -> list[Any]:
     """A record that is a whole document becomes that document, which is redacted, with what it adds to the counts."""
-    tally = Tally()
-    document = reader.assemble([record], options, tally)
+    stats = ReadStats()
+    document = reader.assemble([record], options, stats)
     fields = document and {**dataclasses.asdict(document), "parents": list(document.parents)}
-    return [fields, tally.to_json()]
+    return [fields, stats.to_json()]
 
 
-def _early_document(assembled: list[Any], tally: Tally) -> Document | None:
-    tally.add(Tally.from_json(assembled[1]))
+def _early_document(assembled: list[Any], stats: ReadStats) -> Document | None:
+    stats.add(ReadStats.from_json(assembled[1]))
     return Document(**assembled[0]) if assembled[0] else None
 
 
@@ -100,49 +100,49 @@ class _Reading:
         self._path, self._config = Path(item.path), worker.workspace.config
         self._place = partial(_place, self._config, item, worker.workspace.plan.bucket_counts[item.source])
 
-    def run(self, resumed: Json) -> Tally:
+    def run(self, resumed: Json) -> ReadStats:
         self._item.check_unchanged()
         source = InputFile(self._path, self._config)
         if has_segments(source, self._item.format):
-            tally = self._by_segments(resumed)
+            stats = self._by_segments(resumed)
         else:
-            tally = self._by_records(source, resumed.get("records", 0))
+            stats = self._by_records(source, resumed.get("records", 0))
         self._item.check_unchanged()  # Or the manifest would name content that was not read.
-        return tally
+        return stats
 
-    def _by_segments(self, resumed: Json) -> Tally:
-        tally = FileTally(self._path, self._item.format, self._config.max_bad_share, strict=False)
+    def _by_segments(self, resumed: Json) -> ReadStats:
+        stats = FileTally(self._path, self._item.format, self._config.max_bad_share, strict=False)
         start = Position(*resumed.get("position", ()))
         if resumed:
-            tally.add(Tally.from_json(resumed["tally"]))
+            stats.add(ReadStats.from_json(resumed["tally"]))
             log(f"Resuming {self._path} at line {start.line:,}.")
 
         def deliver(parsed: Parsed) -> None:
             for bucket, lines in parsed.lines_by_bucket.items():
                 self._spill.add(bucket, lines)
-            tally.add(parsed.tally)
-            tally.check_hope()
+            stats.add(parsed.stats)
+            stats.check_hope()
             if self._spill.is_due:
-                self._checkpoint({"position": parsed.end, "tally": tally.to_json()})
+                self._checkpoint({"position": parsed.end, "tally": stats.to_json()})
             self._report()
 
         parser = Parser(self._path, self._item.format, self._config, self._place)
         read_segments(parser, start, self._worker.cores, deliver, self._report)
-        tally.check(self._config.max_bad_share)
-        return tally
+        stats.check(self._config.max_bad_share)
+        return stats
 
-    def _by_records(self, source: InputFile, stored: int) -> Tally:
+    def _by_records(self, source: InputFile, stored: int) -> ReadStats:
         """A parser's state cannot be saved, so the `stored` records are read again, and only not written again."""
-        tally = Tally()
+        stats = ReadStats()
         if stored:
             log(f"Resuming {self._path} after record {stored:,}.")
-        for count, record in enumerate(read_records(source, self._item.format, self._config, tally), 1):
+        for count, record in enumerate(read_records(source, self._item.format, self._config, stats), 1):
             if count > stored:
                 self._spill.add(*self._place(record))
                 if self._spill.is_due:
                     self._checkpoint({"records": count})
             self._report()
-        return tally
+        return stats
 
     def _report(self) -> None:
         """The system knows how far the file has been read, whichever library reads it."""
@@ -155,21 +155,21 @@ class _Reading:
 def _scatter(worker: Worker, part: str, folder: Path, lease: Lease) -> None:
     workspace, inputs = worker.workspace, worker.workspace.plan.parts[part]
     spill = Spill(workspace.part_file(part, "zst"), folder, workspace.plan.bucket_counts[inputs[0].source])
-    resumed = spill.resumed or {"input": 0, "tally": Tally().to_json(), "inside": {}}
-    tally = Tally.from_json(resumed["tally"])
+    resumed = spill.resumed or {"input": 0, "tally": ReadStats().to_json(), "inside": {}}
+    stats = ReadStats.from_json(resumed["tally"])
 
     def checkpoint(number: int, inside: Json) -> None:
         lease.confirm()
-        spill.checkpoint({"input": number, "tally": tally.to_json(), "inside": inside})
+        spill.checkpoint({"input": number, "tally": stats.to_json(), "inside": inside})
 
     for number, item in itertools.islice(enumerate(inputs), resumed["input"], None):
         reading = _Reading(worker, item, spill, partial(checkpoint, number), megabytes(inputs[:number]))
-        tally.add(reading.run(resumed["inside"] if number == resumed["input"] else {}))
+        stats.add(reading.run(resumed["inside"] if number == resumed["input"] else {}))
     lease.confirm()
     frames = spill.finish()
     with replacing(workspace.part_file(part, "npy")) as tmp_path, tmp_path.open("wb") as file:
         np.save(file, frames)
-    write_json(workspace.part_file(part, "json"), tally.to_json())
+    write_json(workspace.part_file(part, "json"), stats.to_json())
 
 
 def scatter_part(worker: Worker, part: str) -> None:
@@ -202,7 +202,7 @@ def _lines_of(workspace: Workspace, bucket: Bucket) -> Iterator[bytes]:
             raise UserError(f"The intermediate file {path} is damaged. Run the command again to remake it.") from None
 
 
-def gather_documents(workspace: Workspace, bucket: Bucket, tally: Tally) -> Iterator[Document]:
+def gather_documents(workspace: Workspace, bucket: Bucket, stats: ReadStats) -> Iterator[Document]:
     """A bucket's documents in the order of their hashes, which is a shuffle."""
     groups: dict[bytes, list[bytes]] = defaultdict(list)
     for line in _lines_of(workspace, bucket):
@@ -212,8 +212,8 @@ def gather_documents(workspace: Workspace, bucket: Bucket, tally: Tally) -> Iter
         records = [orjson.loads(content) for content in groups.pop(key)]
         copies = 1 if key.endswith(_JOINED) else len(records)
         if config.drop_duplicates:
-            tally.skip("duplicate", copies - 1)
+            stats.skip("duplicate", copies - 1)
         for _ in range(1 if config.drop_duplicates else copies):
             is_early = key.endswith(_ASSEMBLED)
-            if document := _early_document(records[0], tally) if is_early else reader.assemble(records, config, tally):
+            if document := _early_document(records[0], stats) if is_early else reader.assemble(records, config, stats):
                 yield document

@@ -18,10 +18,10 @@ from shards.build.pool import helper_processes
 from shards.config import CorpusOptions
 from shards.readers import READERS
 from shards.readers.records import Record
-from shards.text.encodings import UTF8
-from shards.text.inputs import InputFile
-from shards.text.opening import MAX_RECORD_SIZE, is_compressed, lines_in, open_bytes
-from shards.text.tally import Tally
+from shards.text.files.encodings import UTF8
+from shards.text.files.inputs import InputFile
+from shards.text.files.opening import MAX_RECORD_SIZE, is_compressed, lines_in, open_bytes
+from shards.text.read_stats import ReadStats
 
 SEGMENT_BYTES = 4 * 2**20
 # One process cannot unpack for more.
@@ -42,7 +42,7 @@ class Segment(NamedTuple):
 
 class Parsed(NamedTuple):
     lines_by_bucket: dict[int, bytes]
-    tally: Tally
+    stats: ReadStats
     end: Position
 
 
@@ -65,14 +65,14 @@ def _segments(path: Path, start: Position, on_skip: Callable[[], None]) -> Itera
 
 
 class _FedFile(InputFile):
-    """The lines that are counted in `tally` come from `feed`. A reader's other looks at the file see it whole."""
+    """The lines that are counted in `stats` come from `feed`. A reader's other looks at the file see it whole."""
 
-    def __init__(self, path: Path, options: CorpusOptions, tally: Tally, feed: Iterator[tuple[int, str]]) -> None:
+    def __init__(self, path: Path, options: CorpusOptions, stats: ReadStats, feed: Iterator[tuple[int, str]]) -> None:
         super().__init__(path, options)
-        self._tally, self._feed = tally, feed
+        self._tally, self._feed = stats, feed
 
-    def lines(self, tally: Tally) -> Iterator[tuple[int, str]]:
-        return self._feed if tally is self._tally else super().lines(tally)
+    def lines(self, stats: ReadStats) -> Iterator[tuple[int, str]]:
+        return self._feed if stats is self._tally else super().lines(stats)
 
 
 @dataclass(frozen=True)
@@ -85,17 +85,17 @@ class Parser:
 
     def run(self, segments: Iterator[Segment], deliver: Callable[[Parsed], None]) -> None:
         """One reading serves all the segments, so that a table's columns are chosen once."""
-        tally, placed = Tally(), defaultdict[int, list[bytes]](list)
+        stats, placed = ReadStats(), defaultdict[int, list[bytes]](list)
 
         def feed() -> Iterator[tuple[int, str]]:
             for data, first_line, end in segments:
-                yield from lines_in(io.BytesIO(data), self.path, tally.bad, UTF8, first_line)
+                yield from lines_in(io.BytesIO(data), self.path, stats.bad, UTF8, first_line)
                 # The reader asks for another line, so it has given all the records of these.
-                deliver(Parsed({bucket: b"\n".join(lines) for bucket, lines in placed.items()}, tally.take(), end))
+                deliver(Parsed({bucket: b"\n".join(lines) for bucket, lines in placed.items()}, stats.take(), end))
                 placed.clear()
 
-        source = _FedFile(self.path, self.options, tally, feed())
-        for bucket, line in map(self.place, READERS[self.format].read(source, self.options, tally)):
+        source = _FedFile(self.path, self.options, stats, feed())
+        for bucket, line in map(self.place, READERS[self.format].read(source, self.options, stats)):
             placed[bucket].append(line)
         assert not placed, f"The {self.format} reader does not read line by line."
 

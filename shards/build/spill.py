@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from polyenc_core.storage import Json, flush_to_disk, write_json
-from shards.text.opening import zstd
+from shards.text.files.opening import zstd
 
 BUFFER_BYTES = 16 * 2**20
 # With thousands of buckets the buffer grows, so that reading one does not take a seek for every few records.

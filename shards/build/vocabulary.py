@@ -18,8 +18,8 @@ from shards.config import TokenizerConfig
 from shards.formats import TOKENIZER
 from shards.readers import assemble_in_memory, read_records
 from shards.readers.records import Document, Record
-from shards.text.inputs import InputFile
-from shards.text.tally import Tally
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ReadStats
 from shards.tokenizer import TextTokenizer
 
 MAX_SAMPLED_FILES = 2000
@@ -49,11 +49,11 @@ def sample_from_buckets(workspace: Workspace) -> Iterator[str]:
     """Any bucket is a fair sample of its source, and no input is opened again."""
     for files, budget in _sample_budgets(workspace.plan.inputs, workspace.config):
         buckets = (bucket for bucket in workspace.plan.buckets if bucket.source == files[0].source)
-        yield from _texts((d for bucket in buckets for d in gather_documents(workspace, bucket, Tally())), budget)
+        yield from _texts((d for bucket in buckets for d in gather_documents(workspace, bucket, ReadStats())), budget)
 
 
 def _first_records(item: Input, config: TokenizerConfig, budget: float) -> Iterator[Record]:
-    for record in read_records(InputFile(Path(item.path), config), item.format, config, Tally()):
+    for record in read_records(InputFile(Path(item.path), config), item.format, config, ReadStats()):
         yield record
         budget -= len(orjson.dumps(record[1]))
         if budget <= 0:
@@ -66,7 +66,7 @@ def sample_from_files(inputs: Sequence[Input], config: TokenizerConfig) -> Itera
         files = files[:: 1 + len(files) // MAX_SAMPLED_FILES]
         for item in files:
             records = _first_records(item, config, budget / len(files))
-            yield from _texts(assemble_in_memory(records, item.format, config, Tally()), budget / len(files))
+            yield from _texts(assemble_in_memory(records, item.format, config, ReadStats()), budget / len(files))
 
 
 def _description(inputs: Sequence[Input], config: TokenizerConfig) -> Json:

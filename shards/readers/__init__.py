@@ -22,9 +22,9 @@ from shards.readers import (
     wikitext_corpus,
 )
 from shards.readers.records import Document, Reader, Record
-from shards.text.inputs import InputFile, expand_inputs
-from shards.text.splits import DOCUMENTS, TRAIN
-from shards.text.tally import BAD_LINE, Tally
+from shards.text.files.inputs import InputFile, expand_inputs
+from shards.text.files.splits import DOCUMENTS, TRAIN
+from shards.text.read_stats import BAD_LINE, ReadStats
 
 # The first that recognises a file reads it, so the particular come before the general.
 READERS: dict[str, Reader] = {
@@ -79,7 +79,7 @@ def check_filters(names: Sequence[str], options: CorpusOptions) -> None:
         )
 
 
-class FileTally(Tally):
+class FileTally(ReadStats):
     """The tally of one file, which fails when too much of the file is bad."""
 
     def __init__(self, path: Path, name: str, allowed: float, strict: bool) -> None:
@@ -105,23 +105,23 @@ class FileTally(Tally):
             )
 
 
-def read_records(source: InputFile, name: str, options: CorpusOptions, total: Tally) -> Iterator[Record]:
+def read_records(source: InputFile, name: str, options: CorpusOptions, total: ReadStats) -> Iterator[Record]:
     """A file's records, unless too many of its lines are bad."""
-    tally = FileTally(source.path, name, options.max_bad_share, total.strict)
-    tally.accounts = total.accounts
-    yield from source.limit.take(READERS[name].read(source, options, tally), lambda record: len(str(record[1])))
-    tally.check(options.max_bad_share)
-    total.add(tally)
+    stats = FileTally(source.path, name, options.max_bad_share, total.strict)
+    stats.mappings = total.mappings
+    yield from source.limit.take(READERS[name].read(source, options, stats), lambda record: len(str(record[1])))
+    stats.check(options.max_bad_share)
+    total.add(stats)
 
 
 def assemble_in_memory(
-    records: Iterable[Record], name: str, options: CorpusOptions, tally: Tally
+    records: Iterable[Record], name: str, options: CorpusOptions, stats: ReadStats
 ) -> Iterator[Document]:
     """Documents without a build: whole ones as they come, and threads once all records have been seen."""
     threads: dict[str, list[Any]] = defaultdict(list)
     for key, record in records:
         if key is not None:
             threads[key].append(record)
-        elif document := READERS[name].assemble([record], options, tally):
+        elif document := READERS[name].assemble([record], options, stats):
             yield document
-    yield from filter(None, (READERS[name].assemble(thread, options, tally) for thread in threads.values()))
+    yield from filter(None, (READERS[name].assemble(thread, options, stats) for thread in threads.values()))

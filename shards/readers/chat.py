@@ -11,13 +11,13 @@ from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.records import Document, Reader, Record, conversation
 from shards.readers.turns import Turn, with_response_flags
-from shards.text.columns import Columns, account_for, holds_lists, rows_with_columns
-from shards.text.inputs import InputFile
-from shards.text.missing import missing_columns
+from shards.text.columns.mapping import Columns, account_for, holds_lists, rows_with_columns
+from shards.text.columns.missing import missing_columns
+from shards.text.columns.times import Readings, direction, read_time, time_order
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import BadRecord, ReadStats
 from shards.text.roles import WHOLE_FILE, Named, columns_for, find_roles, has_named_columns
-from shards.text.tables import Row, Table, cell_text, name_text, open_table
-from shards.text.tally import BadRecord, Tally
-from shards.text.times import Readings, direction, read_time, time_order
+from shards.text.tables.table import Row, Table, cell_text, name_text, open_table
 
 _ROLES = ("conversation", "speaker", "text", "time")
 _ROWS_FOR_DIRECTION = 5000
@@ -53,23 +53,23 @@ def is_right_turn(row: Row, columns: Columns) -> bool:
 def _is_newest_first(table: Table, columns: Columns) -> bool:
     talks: dict[str, list[Readings]] = {}
     with suppress(BadRecord, UserError):
-        for _, row in itertools.islice(table.rows(Tally()), _ROWS_FOR_DIRECTION if "time" in columns.used else 0):
+        for _, row in itertools.islice(table.rows(ReadStats()), _ROWS_FOR_DIRECTION if "time" in columns.used else 0):
             time = read_time(cell_text(columns.cell(row, "time"), "time"))
             talks.setdefault(name_text(columns.cell(row, "conversation")), []).append(time)
     return sum(map(direction, talks.values())) < 0
 
 
-def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
+def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     table = _table(source)
     newest_first, warned = None, False
-    for number, row, columns in rows_with_columns(source, table, partial(_columns, source), tally):
+    for number, row, columns in rows_with_columns(source, table, partial(_columns, source), stats):
         newest_first = _is_newest_first(table, columns) if newest_first is None else newest_first
-        with tally.record_at(source.path, number):
+        with stats.record_at(source.path, number):
             name, speaker, text, time = (cell_text(columns.cell(row, role), role) for role in _ROLES)
             if not name.strip() and "conversation" in columns.used:
                 raise BadRecord("it has no conversation id")
             is_right = is_right_turn(row, columns)
-            tally.read += 1
+            stats.read += 1
             readings = read_time(time) if time else (None, None)
             if "time" in columns.used and set(readings) == {None} and not warned:
                 warned = True
@@ -78,18 +78,18 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
                     f"{source.path}, line {number}: {cause}, so the turns of such a conversation keep the file's order"
                     f"{', newest first' if newest_first else ''}. If that is wrong, write times as 2024-01-31 14:30."
                 )
-            yield tally.part + name.strip(), [readings, text, is_right, speaker.strip().casefold(), newest_first]
+            yield stats.part + name.strip(), [readings, text, is_right, speaker.strip().casefold(), newest_first]
 
 
-def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
+def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
     order = time_order([record[0] for record in records], newest_first=any(records[0][4:]))
     if order is None:
-        tally.skip("out of order, with dates that read two ways (write 2024-01-31)", len(records))
+        stats.skip("out of order, with dates that read two ways (write 2024-01-31)", len(records))
         return None
     if len(records[0]) == 3:  # Scattered by format version 1, which had applied --reply-role already.
-        return conversation((records[index][1:] for index in order), options, tally, len(records))
+        return conversation((records[index][1:] for index in order), options, stats, len(records))
     turns = [Turn(*records[index][1:4]) for index in order]
-    return conversation(with_response_flags(turns, options), options, tally, len(records))
+    return conversation(with_response_flags(turns, options), options, stats, len(records))
 
 
 def _recognises(source: InputFile) -> bool:

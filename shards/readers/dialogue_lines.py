@@ -8,9 +8,9 @@ from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
 from shards.readers.rows import assemble_row, counted, has_header
 from shards.readers.turns import marked_turns, with_response_flags
-from shards.text.inputs import InputFile
-from shards.text.labels import truth
-from shards.text.tally import BadRecord, Tally
+from shards.text.columns.labels import truth
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import BadRecord, ReadStats
 
 
 class Labelled(NamedTuple):
@@ -30,11 +30,11 @@ def is_labelled_tsv(source: InputFile) -> bool:
     return labelled >= max(1, 0.8 * len(lines)) and (labelled == len(lines) or not has_header(source))
 
 
-def labelled_lines(source: InputFile, tally: Tally) -> Iterator[Labelled]:
-    for line, content in source.lines(tally):
+def labelled_lines(source: InputFile, stats: ReadStats) -> Iterator[Labelled]:
+    for line, content in source.lines(stats):
         if content.strip():
             label, *texts = content.rstrip("\n").split("\t")
-            with tally.record_at(source.path, line):
+            with stats.record_at(source.path, line):
                 if len(texts) < 2:
                     raise BadRecord("a label, a context and a response are needed, with tabs between them")
                 if (is_right := truth(label.strip().removesuffix(".0"))) is None:
@@ -42,10 +42,10 @@ def labelled_lines(source: InputFile, tally: Tally) -> Iterator[Labelled]:
                 yield Labelled(line, texts[:-1], texts[-1], is_right)
 
 
-def _read_labelled(source: InputFile, _: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    for row in labelled_lines(source, tally):
+def _read_labelled(source: InputFile, _: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
+    for row in labelled_lines(source, stats):
         turns = [*((turn, False) for turn in row.context), (row.response, True)]
-        yield from counted([{"turns": turns}] if row.is_right else [], tally)
+        yield from counted([{"turns": turns}] if row.is_right else [], stats)
 
 
 def _is_marked(source: InputFile) -> bool:
@@ -55,12 +55,12 @@ def _is_marked(source: InputFile) -> bool:
     return sum(marked) >= max(1, 0.8 * len(lines)) and not is_csv and not has_header(source)
 
 
-def _read_marked(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    for line, content in source.lines(tally):
+def _read_marked(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
+    for line, content in source.lines(stats):
         if turns := marked_turns(content):
-            yield from counted([{"turns": with_response_flags(turns, options)}], tally)
+            yield from counted([{"turns": with_response_flags(turns, options)}], stats)
         elif content.strip():
-            tally.bad(source.path, line, "it has no marks between its turns, such as __eou__")
+            stats.bad(source.path, line, "it has no marks between its turns, such as __eou__")
 
 
 LABELLED_READER = Reader(is_labelled_tsv, _read_labelled, assemble_row, "lines", general=True)

@@ -10,8 +10,8 @@ from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
 from shards.readers.rows import assemble_row, counted
-from shards.text.inputs import InputFile
-from shards.text.tally import Tally
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ReadStats
 
 SILENCE = "__SILENCE__"
 _NUMBERED = re.compile(r"(\d{1,9}) (.*)", re.DOTALL)
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     is_silent: bool
 
 
-Entries = Callable[[InputFile, Tally], Iterator[Entry]]
+Entries = Callable[[InputFile, ReadStats], Iterator[Entry]]
 
 
 def is_convai2(source: InputFile) -> bool:
@@ -39,14 +39,14 @@ def is_convai2(source: InputFile) -> bool:
     return source.first_line.startswith("1 ") and numbered >= 0.8 * len(lines) and any("\t" in line for line in lines)
 
 
-def convai2_entries(source: InputFile, tally: Tally) -> Iterator[Entry]:
+def convai2_entries(source: InputFile, stats: ReadStats) -> Iterator[Entry]:
     """Each line is `number text TAB label TAB TAB candidates`."""
     previous = start = 0
-    for line, content in source.lines(tally):
+    for line, content in source.lines(stats):
         if not content.strip():
             continue
         if not (numbered := _NUMBERED.match(content.rstrip("\n"))):
-            tally.bad(source.path, line, "it does not start with its number in the dialogue")
+            stats.bad(source.path, line, "it does not start with its number in the dialogue")
             continue
         if int(numbered[1]) <= previous:
             start = line
@@ -71,15 +71,15 @@ def _items(field: str) -> list[str]:
     return [_unescaped(item) for item in field.split("|")] if field else []
 
 
-def parlai_entries(source: InputFile, tally: Tally) -> Iterator[Entry]:
+def parlai_entries(source: InputFile, stats: ReadStats) -> Iterator[Entry]:
     episode = labelled = 0
-    for line, content in source.lines(tally):
+    for line, content in source.lines(stats):
         parts = [part.partition(":") for part in content.rstrip("\n").split("\t") if part.strip()]
         if not all(colon for _, colon, _ in parts):
-            tally.bad(source.path, line, "a field is not key:value; a tab inside a text is written \\t")
+            stats.bad(source.path, line, "a field is not key:value; a tab inside a text is written \\t")
             continue
         if len(parts) == 1 and re.search(r" (eval_)?labels:", content):
-            tally.bad(source.path, line, "its fields are separated by spaces, and ParlAI's format needs tabs")
+            stats.bad(source.path, line, "its fields are separated by spaces, and ParlAI's format needs tabs")
             continue
         fields = {key.strip(): value for key, _, value in parts}
         texts = [turn for turn in _unescaped(fields.get("text", "")).split("\n") if turn.strip() not in ("", SILENCE)]
@@ -96,17 +96,17 @@ def parlai_entries(source: InputFile, tally: Tally) -> Iterator[Entry]:
         )
 
 
-def _read(entries: Entries, source: InputFile, _: CorpusOptions, tally: Tally) -> Iterator[Record]:
+def _read(entries: Entries, source: InputFile, _: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     """Personas, passages and the opening turn are only context."""
-    for _episode, episode_entries in itertools.groupby(entries(source, tally), lambda entry: entry.episode):
+    for _episode, episode_entries in itertools.groupby(entries(source, stats), lambda entry: entry.episode):
         turns: list[tuple[str, bool]] = []
         has_begun = False
         for entry in episode_entries:
-            tally.good_lines += 1
+            stats.good_lines += 1
             turns += [(text, has_begun and len(entry.texts) == 1) for text in entry.texts]
             turns += [(label, has_begun or bool(entry.texts)) for label in entry.labels[:1]]
             has_begun = has_begun or bool(entry.labels)
-        yield from counted([{"turns": turns}], tally)
+        yield from counted([{"turns": turns}], stats)
 
 
 CONVAI2_READER = Reader(is_convai2, partial(_read, convai2_entries), assemble_row, "dialogues", general=True)

@@ -3,13 +3,13 @@
 from typing import NamedTuple, TypeGuard
 
 from shards.readers.turns import Turn, as_objects, marked_turns, turn_of, turns_in, utterance_turns
-from shards.text.columns import Columns
-from shards.text.labels import judge
-from shards.text.lists import as_list
+from shards.text.columns.labels import label_parser
+from shards.text.columns.mapping import Columns
+from shards.text.read_stats import BadRecord
 from shards.text.roles import COLUMN_NAMES
-from shards.text.speakers import ASSISTANTS
-from shards.text.tables import Row, cell_text
-from shards.text.tally import BadRecord
+from shards.text.tables.lists import as_list
+from shards.text.tables.speakers import ASSISTANTS
+from shards.text.tables.table import Row, cell_text
 
 _ANSWER_KEYS = ("passage_text", *COLUMN_NAMES["text"], "answer", "response", "passage")
 
@@ -55,7 +55,7 @@ def _judged_passages(cell: object) -> list[tuple[str, bool]] | None:
     text, label = (next((key for key in keys if key in items[0]), "") for keys in (_ANSWER_KEYS, COLUMN_NAMES["label"]))
     if not text or not label:
         return None
-    is_right = judge(label)
+    is_right = label_parser(label)
     try:
         judged = [is_right(item.get(label)) for item in items]
     except BadRecord:

@@ -10,9 +10,9 @@ from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.prose_evidence import doubt_about
 from shards.readers.records import Document, Reader, Record, prose
-from shards.text.inputs import InputFile
-from shards.text.splits import is_markdown
-from shards.text.tally import Tally
+from shards.text.files.inputs import InputFile
+from shards.text.files.splits import is_markdown
+from shards.text.read_stats import ReadStats
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -79,10 +79,10 @@ def blocks_of(page: str) -> list[Block]:
     return blocks
 
 
-def read_page(source: InputFile, tally: Tally) -> str:
+def read_page(source: InputFile, stats: ReadStats) -> str:
     lines, size = [], 0
-    for _, line in source.lines(tally):
-        tally.good_lines += 1
+    for _, line in source.lines(stats):
+        stats.good_lines += 1
         lines.append(line)
         if (size := size + len(line)) > MAX_PAGE_CHARACTERS:
             raise UserError(
@@ -103,14 +103,14 @@ def _recognises(source: InputFile) -> bool:
     return any(text.endswith((".", "。")) for text in paragraphs) and not doubt_about(paragraphs)
 
 
-def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    page = read_page(source, tally)
-    tally.read += 1
+def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
+    page = read_page(source, stats)
+    stats.read += 1
     yield None, page
 
 
-def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
-    return prose((block.text for block in blocks_of(records[0]) if block.kind == "paragraph"), options, tally)
+def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
+    return prose((block.text for block in blocks_of(records[0]) if block.kind == "paragraph"), options, stats)
 
 
 READER = Reader(_recognises, _read, _assemble, "pages")

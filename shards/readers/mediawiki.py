@@ -14,9 +14,9 @@ from shards.config import CorpusOptions
 from shards.readers.articles import article
 from shards.readers.records import Document, Reader, Record
 from shards.readers.wikitext import is_too_broken, paragraphs_of
-from shards.text.inputs import InputFile
-from shards.text.opening import HEAD_BYTES, Bounded
-from shards.text.tally import Tally
+from shards.text.files.inputs import InputFile
+from shards.text.files.opening import HEAD_BYTES, Bounded
+from shards.text.read_stats import ReadStats
 
 # Files and categories, by their numbers. Their names differ by language; the dump's header gives them.
 _HIDDEN_NAMESPACES = ("-2", "6", "14")
@@ -76,23 +76,23 @@ def _pages(source: InputFile) -> Iterator[tuple[dict[str, str], list[str]]]:
         ) from None
 
 
-def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
+def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     for page, hidden in _pages(source):
         if page.get("ns", "0").strip() != "0":
-            tally.drop("not an article")
+            stats.drop("not an article")
         elif "redirect" in page or page.get("text", "")[:20].lstrip().upper().startswith("#REDIRECT"):
-            tally.drop("redirect")
+            stats.drop("redirect")
         else:
-            tally.read += 1
+            stats.read += 1
             yield None, [page.get("title", ""), page.get("text", ""), hidden]
 
 
-def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
+def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
     title, markup, hidden = records[0]
     with suppress(ParserError, RecursionError):
         if not is_too_broken(markup):
-            return article(paragraphs_of(markup, {*_HIDDEN_PREFIXES, *hidden}), options, tally, title)
-    tally.skip("markup that cannot be parsed")
+            return article(paragraphs_of(markup, {*_HIDDEN_PREFIXES, *hidden}), options, stats, title)
+    stats.skip("markup that cannot be parsed")
     return None
 
 

@@ -8,9 +8,9 @@ from typing import Any
 from shards.config import CorpusOptions
 from shards.readers.prose_evidence import check_prose
 from shards.readers.records import Document, Reader, Record, prose
-from shards.text.inputs import InputFile
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ReadStats
 from shards.text.sentences import is_hard_wrapped, split_sentences
-from shards.text.tally import Tally
 
 # BookCorpus comes as one file of gigabytes with no mark between books.
 MAX_DOCUMENT_CHARACTERS = 4_000_000
@@ -45,15 +45,15 @@ def _has_a_document_on_each_line(source: InputFile, options: CorpusOptions) -> b
     return sum(several) >= 0.9 * len(several)
 
 
-def _books(source: InputFile, tally: Tally) -> Iterator[Iterator[str]]:
+def _books(source: InputFile, stats: ReadStats) -> Iterator[Iterator[str]]:
     """The lines of each book without Project Gutenberg's own. A file may be several books joined."""
     _check(source)
 
     def numbered() -> Iterator[tuple[int, str]]:
         has_header = _header_end(source) > 0
         book, inside = 0, not has_header
-        for _, line in source.lines(tally):
-            tally.good_lines += 1
+        for _, line in source.lines(stats):
+            stats.good_lines += 1
             if line.startswith("*") and _BOOK_START.match(line):
                 book, inside = book + 1, True
             elif has_header and _BOOK_END.match(line):
@@ -85,26 +85,26 @@ def _unwrapped(lines: Iterator[str]) -> Iterator[str]:
     return (" ".join(chunk) for chunk in _chunks(lines))
 
 
-def _counted(documents: Iterable[list[str]], tally: Tally) -> Iterator[Record]:
+def _counted(documents: Iterable[list[str]], stats: ReadStats) -> Iterator[Record]:
     for document in documents:
-        tally.read += 1
+        stats.read += 1
         yield None, document
 
 
-def _read_book(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    for book in _books(source, tally):
-        yield from _counted(_chunks(paragraph for run in _runs(book) for paragraph in _unwrapped(run)), tally)
+def _read_book(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
+    for book in _books(source, stats):
+        yield from _counted(_chunks(paragraph for run in _runs(book) for paragraph in _unwrapped(run)), stats)
 
 
-def _read_text(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    runs = (run for book in _books(source, tally) for run in _runs(book))
+def _read_text(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
+    runs = (run for book in _books(source, stats) for run in _runs(book))
     if _has_a_document_on_each_line(source, options):
-        return _counted(([line] for run in runs for line in run), tally)
-    return _counted((chunk for run in runs for chunk in _chunks(run)), tally)
+        return _counted(([line] for run in runs for line in run), stats)
+    return _counted((chunk for run in runs for chunk in _chunks(run)), stats)
 
 
-def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
-    return prose(records[0], options, tally)
+def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
+    return prose(records[0], options, stats)
 
 
 BOOK_READER = Reader(_is_book, _read_book, _assemble, "documents", check=_check)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from email.parser import HeaderParser
 
 from polyenc_core.errors import UserError
-from shards.text.inputs import InputFile
-from shards.text.missing import likely_columns
-from shards.text.tables import plain_readings
+from shards.text.columns.missing import likely_columns
+from shards.text.files.inputs import InputFile
+from shards.text.tables.table import plain_readings
 
 _CONVERT = (
     'Convert it to JSON Lines, with {"text": "..."} for each document or {"turns": ["...", "..."]} for each '

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shards.config import CorpusOptions
-from shards.text.inputs import InputFile
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ColumnMapping, ReadStats
 from shards.text.sentences import split_sentences
-from shards.text.tally import Account, Tally
 
 Kind = Literal["prose", "conversation"]
 # A key and a JSON value. The key is None for a record that is a whole document.
@@ -34,8 +34,8 @@ class Document:
 @dataclass(frozen=True)
 class Reader:
     recognises: Callable[[InputFile], bool]
-    read: Callable[[InputFile, CorpusOptions, Tally], Iterator[Record]]
-    assemble: Callable[[list[Any], CorpusOptions, Tally], Document | None]
+    read: Callable[[InputFile, CorpusOptions, ReadStats], Iterator[Record]]
+    assemble: Callable[[list[Any], CorpusOptions, ReadStats], Document | None]
     # What the tally counts.
     unit: str
     # Whether files of this format with different names hold different kinds of text.
@@ -47,29 +47,29 @@ class Reader:
     # Of the settings that only some formats have, those that it applies.
     filters: tuple[str, ...] = ()
     # Refuses a file that would be misread, before any work is done, and says what becomes of a table's columns.
-    check: Callable[[InputFile], Account | None] = lambda _: None
+    check: Callable[[InputFile], ColumnMapping | None] = lambda _: None
 
 
-def prose(paragraphs: Iterable[str], options: CorpusOptions, tally: Tally, title: str = "") -> Document | None:
+def prose(paragraphs: Iterable[str], options: CorpusOptions, stats: ReadStats, title: str = "") -> Document | None:
     """One record of prose as a chain of sentences."""
     sentences = [part for text in paragraphs for part in split_sentences(options.clean(text), options.language)]
     if len(sentences) < 2:
-        tally.skip("fewer than two sentences")
+        stats.skip("fewer than two sentences")
         return None
-    tally.kept += 1
+    stats.kept += 1
     count = len(sentences)
     return Document("prose", sentences, range(-1, count - 1), [False] + [True] * (count - 1), options.clean(title))
 
 
 def conversation(
-    turns: Iterable[tuple[str, bool]], options: CorpusOptions, tally: Tally, records: int = 1
+    turns: Iterable[tuple[str, bool]], options: CorpusOptions, stats: ReadStats, records: int = 1
 ) -> Document | None:
     """Turns, each with whether it may be a response, as a chain."""
     kept = [(text, may_respond) for raw, may_respond in turns if (text := options.clean(raw))]
     is_response = [may_respond and index > 0 for index, (_, may_respond) in enumerate(kept)]
     if not any(is_response):
         reason = "no reply by the --reply-role speaker" if options.reply_role else "no turn that may be a response"
-        tally.skip("fewer than two turns" if len(kept) < 2 else reason, records)
+        stats.skip("fewer than two turns" if len(kept) < 2 else reason, records)
         return None
-    tally.kept += records
+    stats.kept += records
     return Document("conversation", [text for text, _ in kept], range(-1, len(kept) - 1), is_response)

@@ -9,9 +9,9 @@ import numpy as np
 from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
 from shards.readers.threads import assemble_thread, is_deleted
-from shards.text.inputs import InputFile
-from shards.text.tables import Table, cell_text, name_text, open_table
-from shards.text.tally import BadRecord, Tally
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import BadRecord, ReadStats
+from shards.text.tables.table import Table, cell_text, name_text, open_table
 
 _KEYS = ({"id", "parent_id", "link_id", "body"}, {"id", "title", "selftext"})
 _FILTERS = (
@@ -64,28 +64,28 @@ def _parse(item: dict[str, Any], ids_are_base36: bool) -> tuple[str, str, str | 
     return name, name, None, cell_text(item["title"], "title") + ("" if is_deleted(body) else f"\n{body}")
 
 
-def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
+def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     bot_author, bot_text = (re.compile(pattern or "(?!)").search for pattern in (options.bot_authors, options.bot_text))
     table = _columnar(source)
     first = table.head if table else source.head_items or source.head_objects
     ids_are_base36 = not all(name_text(item.get("id")).isdecimal() for item in first)
-    for number, item in table.rows(tally) if table else source.objects(tally):
+    for number, item in table.rows(stats) if table else source.objects(stats):
         try:
             thread, name, parent, text = _parse(item, ids_are_base36)
         except BadRecord as error:
-            tally.bad(source.path, number, str(error))
+            stats.bad(source.path, number, str(error))
             continue
         score = item.get("score")
         if not options.wants_subreddit(name_text(item.get("subreddit"))):
-            tally.drop("subreddit left out")
+            stats.drop("subreddit left out")
         elif options.drop_deleted and is_deleted(text):
-            tally.drop("deleted")
+            stats.drop("deleted")
         elif bot_author(name_text(item.get("author"))) or bot_text(text):
-            tally.drop("bot")
+            stats.drop("bot")
         elif options.min_score is not None and isinstance(score, int | float) and score < options.min_score:
-            tally.drop("low score")
+            stats.drop("low score")
         else:
-            tally.read += 1
+            stats.read += 1
             yield thread, [name, parent, text, True]
 
 

@@ -12,12 +12,12 @@ from shards.readers.chat import is_right_turn
 from shards.readers.records import Reader, Record
 from shards.readers.threads import assemble_thread, is_deleted
 from shards.readers.turns import may_respond
-from shards.text.columns import Columns, account_for, advice, rows_with_columns
-from shards.text.inputs import InputFile
-from shards.text.missing import missing_columns
+from shards.text.columns.mapping import Columns, account_for, advice, rows_with_columns
+from shards.text.columns.missing import missing_columns
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import BadRecord, ReadStats
 from shards.text.roles import COLUMN_NAMES, Named, columns_for, find_roles, has_named_columns
-from shards.text.tables import Table, cell_text, name_text, open_table
-from shards.text.tally import BadRecord, Tally
+from shards.text.tables.table import Table, cell_text, name_text, open_table
 
 _ROLES = ("id", "parent", "text", "speaker", "conversation")
 _FILTERS = ("reply_role", "drop_deleted")
@@ -41,7 +41,7 @@ def _linked_column(table: Table, named: Named) -> tuple[str, float]:
     names = dict.fromkeys([link, *columns_for("id", table.header, named), *table.header[:_MOST_COLUMNS]])
     values: dict[str, list[str]] = {name: [] for name in names}
     with suppress(UserError):
-        for _, row in itertools.islice(table.rows(Tally()), _SAMPLE_ROWS):
+        for _, row in itertools.islice(table.rows(ReadStats()), _SAMPLE_ROWS):
             for name, column in values.items():
                 column.append(_link(name_text(row.get(name))[:100], name))
     parents = values.pop(link)
@@ -103,12 +103,12 @@ def _root_of(name: str, parents: dict[str, str]) -> str:
     return name
 
 
-def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
+def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     # In a file that does not name each row's conversation, the roots are found in memory.
     parents: dict[str, str] = {}
     waiting = []
-    for number, row, columns in rows_with_columns(source, _table(source), partial(_columns, source), tally):
-        with tally.record_at(source.path, number):
+    for number, row, columns in rows_with_columns(source, _table(source), partial(_columns, source), stats):
+        with stats.record_at(source.path, number):
             name, parent = (_link(columns.cell(row, role), f"the {role}") for role in ("id", "parent"))
             parent = "" if parent == name else parent  # In Slack, a thread's first message names itself.
             text, thread = (cell_text(columns.cell(row, role), f"the {role}") for role in ("text", "conversation"))
@@ -116,10 +116,10 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
                 raise BadRecord("it lacks an id or a text")
             responds = may_respond(name_text(columns.cell(row, "speaker")), options) and is_right_turn(row, columns)
             if options.drop_deleted and (is_deleted(text) or row.get("deleted") is True):
-                tally.drop("deleted")
+                stats.drop("deleted")
                 continue
-            tally.read += 1
-            name, parent, thread = (key and tally.part + key for key in (name, parent, thread))  # Tabs may reuse ids.
+            stats.read += 1
+            name, parent, thread = (key and stats.part + key for key in (name, parent, thread))  # Tabs may reuse ids.
             record = [name, parent or None, text, responds]
             if thread:
                 yield thread, record

@@ -10,13 +10,13 @@ from shards.readers.exchanges import exchange_of
 from shards.readers.records import LABELLED_WRONG, Document, Reader, Record, conversation, prose
 from shards.readers.shapes import choose_columns, shape_of
 from shards.readers.turns import marked_turns, turns_in, with_response_flags, with_system_as_assistant
-from shards.text.columns import Columns, rows_with_columns
-from shards.text.inputs import InputFile
-from shards.text.missing import likeliest_table, missing_columns
+from shards.text.columns.mapping import Columns, rows_with_columns
+from shards.text.columns.missing import likeliest_table, missing_columns
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import BadRecord, ReadStats
 from shards.text.roles import COLUMN_NAMES, find_roles
 from shards.text.sentences import split_paragraphs
-from shards.text.tables import Row, Table, cell_text, is_regular, open_table
-from shards.text.tally import BadRecord, Tally
+from shards.text.tables.table import Row, Table, cell_text, is_regular, open_table
 
 _SHAPE_ROLES = ("turns", "context", "response", "text")
 
@@ -71,11 +71,11 @@ def turns_of_row(row: Row, columns: Columns, options: CorpusOptions) -> list[tup
     return with_response_flags(turns if options.reply_role else with_system_as_assistant(turns), options)
 
 
-def counted(records: list[dict[str, Any]], tally: Tally) -> Iterator[Record]:
+def counted(records: list[dict[str, Any]], stats: ReadStats) -> Iterator[Record]:
     if not records:
-        tally.drop(LABELLED_WRONG)
+        stats.drop(LABELLED_WRONG)
     for record in records:
-        tally.read += 1
+        stats.read += 1
         yield None, record
 
 
@@ -94,15 +94,15 @@ def _table(source: InputFile) -> Table:
     return table
 
 
-def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    for number, row, columns in rows_with_columns(source, _table(source), partial(corpus_columns, source), tally):
-        with tally.record_at(source.path, number):
-            yield from counted(records_of(row, columns, options), tally)
+def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
+    for number, row, columns in rows_with_columns(source, _table(source), partial(corpus_columns, source), stats):
+        with stats.record_at(source.path, number):
+            yield from counted(records_of(row, columns, options), stats)
 
 
 def _json_only(source: InputFile) -> InputFile:
     if not (source.is_json_lines or source.is_json_array):
-        next(source.objects(Tally(strict=True)), None)  # Says what is wrong with the first line.
+        next(source.objects(ReadStats(strict=True)), None)  # Says what is wrong with the first line.
     return source
 
 
@@ -110,10 +110,10 @@ def _check(source: InputFile) -> Columns:
     return corpus_columns(source, _table(source))
 
 
-def assemble_row(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
+def assemble_row(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
     if "turns" in records[0]:
-        return conversation(records[0]["turns"], options, tally)
-    return prose(split_paragraphs(records[0]["text"]), options, tally)
+        return conversation(records[0]["turns"], options, stats)
+    return prose(split_paragraphs(records[0]["text"]), options, stats)
 
 
 def has_header(source: InputFile) -> bool:
@@ -135,7 +135,7 @@ _reader = partial(
 )
 JSONL_READER = _reader(
     lambda source: source.is_json_lines and not source.is_json_array,
-    read=lambda source, options, tally: _read(_json_only(source), options, tally),
+    read=lambda source, options, stats: _read(_json_only(source), options, stats),
     check=lambda source: _check(_json_only(source)),
     by_lines=True,
 )

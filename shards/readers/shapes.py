@@ -7,11 +7,11 @@ from typing import Literal
 
 from polyenc_core.errors import UserError
 from shards.readers.turns import Turn, marked_turns, turns_in
-from shards.text.columns import Columns, account_for, choose_one, holds_lists, holds_text, sample
-from shards.text.inputs import InputFile
-from shards.text.labels import is_number_or_boolean, label_text
-from shards.text.lists import as_list, spelled_list
-from shards.text.missing import conversation_advice
+from shards.text.columns.labels import is_number_or_boolean, label_text
+from shards.text.columns.mapping import Columns, account_for, choose_one, holds_lists, holds_text, sample
+from shards.text.columns.missing import conversation_advice
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import BadRecord
 from shards.text.roles import (
     COLUMN_NAMES,
     NONE,
@@ -23,9 +23,9 @@ from shards.text.roles import (
     find_roles,
     has_named_columns,
 )
-from shards.text.speakers import ASSISTANTS
-from shards.text.tables import Row, Table
-from shards.text.tally import BadRecord
+from shards.text.tables.lists import as_list, spelled_list
+from shards.text.tables.speakers import ASSISTANTS
+from shards.text.tables.table import Row, Table
 
 Shape = Literal["pair", "turns", "text"]
 # Beside a text, one of these is the answer to it in a file for fine-tuning.

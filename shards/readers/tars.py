@@ -12,14 +12,14 @@ from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
 from shards.readers.rows import assemble_row, corpus_columns, counted, records_of
 from shards.readers.shapes import shape_of
-from shards.text.columns import Columns, rows_with_columns
-from shards.text.encodings import UTF8, announce_guess, guess_encoding
-from shards.text.inputs import InputFile
-from shards.text.json_values import parse_json
-from shards.text.opening import MAX_RECORD_SIZE, Bounded, open_bytes, too_large, undecodable
+from shards.text.columns.mapping import Columns, rows_with_columns
+from shards.text.files.encodings import UTF8, announce_guess, guess_encoding
+from shards.text.files.inputs import InputFile
+from shards.text.files.json_values import parse_json
+from shards.text.files.opening import MAX_RECORD_SIZE, Bounded, open_bytes, too_large, undecodable
 from shards.text.options import column_key
-from shards.text.tables import Row, Rows, Table
-from shards.text.tally import BadRecord, Tally
+from shards.text.read_stats import BadRecord, ReadStats
+from shards.text.tables.table import Row, Rows, Table
 
 # A member's key, extension and content.
 Member = tuple[str, str, bytes]
@@ -75,7 +75,7 @@ def _members(source: InputFile, file: IO[bytes]) -> Iterator[Member]:
         ) from None
 
 
-def _documents(source: InputFile, tally: Tally) -> Iterator[tuple[int, Member]]:
+def _documents(source: InputFile, stats: ReadStats) -> Iterator[tuple[int, Member]]:
     """Beside a text, JSON is taken for its metadata."""
     with open_bytes(source.path) as file:
         for number, (_, sample) in enumerate(itertools.groupby(_members(source, file), lambda member: member[0]), 1):
@@ -89,7 +89,7 @@ def _documents(source: InputFile, tally: Tally) -> Iterator[tuple[int, Member]]:
             if not has_text:
                 yield from objects
             if not has_text and not objects:
-                tally.drop("no .txt or .json member")
+                stats.drop("no .txt or .json member")
 
 
 def _row(source: InputFile, extension: str, content: bytes) -> Row:
@@ -114,12 +114,12 @@ def _has_text(row: Row, source: InputFile) -> bool:
     return shape_of(table, source.options.named_columns, for_task=False) is not None
 
 
-def _rows(source: InputFile, tally: Tally) -> Rows:
+def _rows(source: InputFile, stats: ReadStats) -> Rows:
     """In a tar that is not sorted, a text's metadata lies apart from it, and is known by having no text itself."""
     texts: set[str] = set()
     without_text: dict[str, int] = {}
-    for number, (key, extension, content) in _documents(source, tally):
-        with tally.record_at(source.path, number):
+    for number, (key, extension, content) in _documents(source, stats):
+        with stats.record_at(source.path, number):
             row = _row(source, extension, content)
             if extension == "txt":
                 texts.add(key)
@@ -132,7 +132,7 @@ def _rows(source: InputFile, tally: Tally) -> Rows:
                 without_text[key] = number
     for key, number in without_text.items():
         if key not in texts:
-            tally.bad(source.path, number, f"{key}.json has neither a text nor turns, and no .txt has its name")
+            stats.bad(source.path, number, f"{key}.json has neither a text nor turns, and no .txt has its name")
 
 
 def _table(source: InputFile) -> Table:
@@ -140,11 +140,11 @@ def _table(source: InputFile) -> Table:
     return replace(table, header=list(dict.fromkeys(name for row in table.head for name in row)))
 
 
-def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
-    for number, row, columns in rows_with_columns(source, _table(source), partial(corpus_columns, source), tally):
-        with tally.record_at(source.path, number):
+def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
+    for number, row, columns in rows_with_columns(source, _table(source), partial(corpus_columns, source), stats):
+        with stats.record_at(source.path, number):
             is_text = row.keys() == {"text"}
-            yield from counted(records_of(row, _TEXT if is_text else columns, options), tally)
+            yield from counted(records_of(row, _TEXT if is_text else columns, options), stats)
 
 
 def _check(source: InputFile) -> Columns | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shards.config import CorpusOptions
 from shards.readers.records import NO_PAIR, Document
-from shards.text.tally import Tally
+from shards.text.read_stats import ReadStats
 
 _DELETED = ("[deleted]", "[removed]", "[ Removed by Reddit ]", "[deleted by user]")
 _URL = re.compile(r"(?:https?://|www\.)\S+")
@@ -41,7 +41,7 @@ def _without_markup(body: str) -> tuple[str, bool]:
 
 
 def assemble_thread(
-    items: list[Any], options: CorpusOptions, tally: Tally, is_markdown: bool = True
+    items: list[Any], options: CorpusOptions, stats: ReadStats, is_markdown: bool = True
 ) -> Document | None:
     """`items` are [id, parent id, text, may respond]. A reply to a dropped item starts a chain of its own."""
     texts: dict[str, tuple[str | None, str, bool]] = {}
@@ -51,11 +51,11 @@ def assemble_thread(
         body, link_only = _without_markup(body) if is_markdown else (_without_entities(body), False)
         text = options.clean(body)
         if item_id in ids or (options.drop_duplicates and (parent, text) in replies):
-            tally.skip("duplicate")
+            stats.skip("duplicate")
         elif not text:
-            tally.skip("empty")
+            stats.skip("empty")
         elif link_only and options.drop_link_only:
-            tally.skip("link only")
+            stats.skip("link only")
         else:
             texts[item_id] = parent, text, may_respond
             replies.add((parent, text))
@@ -75,6 +75,6 @@ def assemble_thread(
         parents.append(parent_index)
     is_response = [parent >= 0 and texts[item_id][2] for item_id, parent in zip(ordered, parents, strict=True)]
     kept = len(ordered) if any(is_response) else 0
-    tally.kept += kept
-    tally.skip(NO_PAIR, len(texts) - kept)
+    stats.kept += kept
+    stats.skip(NO_PAIR, len(texts) - kept)
     return Document("conversation", [texts[item_id][1] for item_id in ordered], parents, is_response) if kept else None

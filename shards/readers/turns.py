@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from shards.text.options import ReadOptions
+from shards.text.read_stats import BadRecord
 from shards.text.roles import COLUMN_NAMES
-from shards.text.speakers import ASSISTANTS, is_role
-from shards.text.tables import cell_text, name_text
-from shards.text.tally import BadRecord
+from shards.text.tables.speakers import ASSISTANTS, is_role
+from shards.text.tables.table import cell_text, name_text
 
 # Prompts and the traffic with tools are context, and no part of the talk.
 CONTEXT_ROLES = frozenset(

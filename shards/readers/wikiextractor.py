@@ -9,10 +9,10 @@ from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.articles import HOLE, article
 from shards.readers.records import Document, Reader, Record
-from shards.text.inputs import InputFile
-from shards.text.opening import MAX_RECORD_SIZE, too_large
-from shards.text.tables import cell_text
-from shards.text.tally import BadRecord, Tally
+from shards.text.files.inputs import InputFile
+from shards.text.files.opening import MAX_RECORD_SIZE, too_large
+from shards.text.read_stats import BadRecord, ReadStats
+from shards.text.tables.table import cell_text
 
 _OPENING = re.compile(r'<doc id="[^"]*".*? title="(.*)">\s*$')
 _LONGEST_OPENING = 4096
@@ -29,24 +29,24 @@ def _recognises(source: InputFile) -> bool:
     return bool(_OPENING.match(source.first_line[:_LONGEST_OPENING]))
 
 
-def _blocks(source: InputFile, tally: Tally) -> Iterator[tuple[int, dict[str, Any]]]:
+def _blocks(source: InputFile, stats: ReadStats) -> Iterator[tuple[int, dict[str, Any]]]:
     title: str | None = None
     lines: list[str] = []
     start = size = 0
-    for number, line in source.lines(tally):
+    for number, line in source.lines(stats):
         if line.startswith("<doc ") and (opening := _OPENING.match(line[:_LONGEST_OPENING])):
             if title is not None:
-                tally.bad(source.path, start, "this <doc> is never closed")
+                stats.bad(source.path, start, "this <doc> is never closed")
             title, lines, start, size = opening[1], [], number, 0
         elif title is None:
             if line.strip():
-                tally.bad(source.path, number, "text outside any <doc>")
+                stats.bad(source.path, number, "text outside any <doc>")
         elif line.strip() == "</doc>":
             yield start, {"title": title, "text": "".join(lines)}
             title = None
         else:
             lines.append(line)
-            tally.good_lines += 1
+            stats.good_lines += 1
             size += len(line)
             if size > MAX_RECORD_SIZE:
                 raise too_large(f"The <doc> at {source.path}, line {start},")
@@ -54,22 +54,22 @@ def _blocks(source: InputFile, tally: Tally) -> Iterator[tuple[int, dict[str, An
         raise UserError(f"{source.path} is cut short: the <doc> at line {start} never ends. Extract or copy it again.")
 
 
-def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
+def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     is_json = source.is_json_lines or source.is_json_array
-    for number, row in source.objects(tally) if is_json else _blocks(source, tally):
-        with tally.record_at(source.path, number):
+    for number, row in source.objects(stats) if is_json else _blocks(source, stats):
+        with stats.record_at(source.path, number):
             if "text" not in row:
                 raise BadRecord("it has no text")
             record = [cell_text(row.get("title"), "title"), cell_text(row["text"], "text")]
-            tally.read += 1
+            stats.read += 1
             yield None, record
 
 
-def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
+def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
     title, text = map(html.unescape, records[0])
     lines = text.strip().splitlines()
     paragraphs = lines[1:] if lines and lines[0].strip() == title.strip() else lines
-    return article((_TRACE_OF_HOLE.sub(HOLE, text) for text in paragraphs), options, tally, title)
+    return article((_TRACE_OF_HOLE.sub(HOLE, text) for text in paragraphs), options, stats, title)
 
 
 READER = Reader(_recognises, _read, _assemble, "articles", by_lines=True)

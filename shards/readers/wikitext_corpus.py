@@ -10,10 +10,10 @@ from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.articles import HOLE, article
 from shards.readers.records import Document, Reader, Record
-from shards.text.inputs import InputFile
-from shards.text.opening import MAX_RECORD_SIZE, too_large
-from shards.text.parquet import parquet_columns, parquet_rows
-from shards.text.tally import Tally
+from shards.text.files.inputs import InputFile
+from shards.text.files.opening import MAX_RECORD_SIZE, too_large
+from shards.text.read_stats import ReadStats
+from shards.text.tables.parquet import parquet_columns, parquet_rows
 
 _TITLE = re.compile(r" ?= ([^=].*) = ?\n?")
 _HEADING = re.compile(r" ?= = .* = = ?\n?")
@@ -26,30 +26,30 @@ _SPACING = [
 ]
 
 
-def _lines(source: InputFile, tally: Tally) -> Iterator[str]:
+def _lines(source: InputFile, stats: ReadStats) -> Iterator[str]:
     if source.container == "parquet":
         return (str(row.get("text") or "") for row in parquet_rows(source.path))
-    return (line for _, line in source.lines(tally))
+    return (line for _, line in source.lines(stats))
 
 
 def _recognises(source: InputFile) -> bool:
     lines = source.head_lines
     if source.container == "parquet" and parquet_columns(source.path) == ["text"]:
-        lines = list(itertools.islice(_lines(source, Tally()), 50))
+        lines = list(itertools.islice(_lines(source, ReadStats()), 50))
     first = next((line for line in lines if line.strip()), "")
     # Wiki markup and AsciiDoc have such titles too, but no space before a full stop.
     return bool(_TITLE.fullmatch(first)) and any(line.rstrip().endswith(" .") for line in lines)
 
 
-def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[Record]:
+def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     title, size, before, has_unknown = "", 0, "", False
     paragraphs: list[str] = []
-    for line, after in itertools.pairwise(itertools.chain(_lines(source, tally), [""])):
-        tally.good_lines += 1
+    for line, after in itertools.pairwise(itertools.chain(_lines(source, stats), [""])):
+        stats.good_lines += 1
         # The legend of a table has the same form, but no blank lines around it.
         if (opening := _TITLE.fullmatch(line)) and not before.strip() and not after.strip():
             if title or paragraphs:
-                tally.read += 1
+                stats.read += 1
                 yield None, [title, paragraphs]
             title, paragraphs, size = opening[1], [], 0
         elif line.strip() and not opening and not _HEADING.fullmatch(line):
@@ -61,7 +61,7 @@ def _read(source: InputFile, options: CorpusOptions, tally: Tally) -> Iterator[R
         before = line
     if not title:
         raise UserError(f"{source.path} has no line such as ' = Title = ', which WikiText has. Check --format.")
-    tally.read += 1
+    stats.read += 1
     yield None, [title, paragraphs]
 
 
@@ -71,9 +71,9 @@ def _detokenized(text: str) -> str:
     return text
 
 
-def _assemble(records: list[Any], options: CorpusOptions, tally: Tally) -> Document | None:
+def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
     title, paragraphs = records[0]
-    return article(map(_detokenized, paragraphs), options, tally, _detokenized(title).replace(HOLE, ""))
+    return article(map(_detokenized, paragraphs), options, stats, _detokenized(title).replace(HOLE, ""))
 
 
 READER = Reader(_recognises, _read, _assemble, "articles")

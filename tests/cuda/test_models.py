@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from finetune.model.heads import HEADS
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 from pretrain.model.encoders import ENCODERS, encoder_for
 from tests.corpora import write_lines
 from tests.cuda.null_gpu import count
@@ -60,7 +60,7 @@ def test_every_head_trains_and_searches(tmp_path, random_encoder, task_files):
 
 def test_the_doctor_runs_to_its_end_and_notices_that_nothing_is_computed(tmp_path):
     words = ["doctor", str(tmp_path), "--train", "--set", "size=tiny", "--set", "steps=4"]
-    ended = subprocess.run(own_command(words), env=card(), capture_output=True, text=True, timeout=2 * TIME_LIMIT)
+    ended = subprocess.run(polyenc_command(words), env=card(), capture_output=True, text=True, timeout=2 * TIME_LIMIT)
     assert ended.returncode == 2 and "differ from the CPU's" in ended.stderr, ended.stderr
     assert re.search(r"flash attention +on\ncompiled layers +on", ended.stdout)
 

@@ -17,8 +17,8 @@ from polyenc.commands.inspect_input import describe_input
 from polyenc_core.errors import UserError
 from shards.build.plan import survey
 from shards.config import CorpusOptions
-from shards.text import columns
-from shards.text.splits import TEST
+from shards.text.columns import mapping as columns
+from shards.text.files.splits import TEST
 from tests.finetune.bus_tables import (
     OBJECTS,
     PAIRS,
@@ -214,8 +214,8 @@ def test_a_tar_whose_metadata_lies_apart(saved):
         ("0.txt", b"It is. So."),
         ("1.txt", b"We go. On."),
     ]
-    _, documents, tally = sets.read(saved(tar(members)))
-    assert (len(documents), tally.skipped) == (2, {})
+    _, documents, stats = sets.read(saved(tar(members)))
+    assert (len(documents), stats.skipped) == (2, {})
 
 
 def test_parlai_without_episode_done(saved):

@@ -16,7 +16,7 @@ from finetune.data.examples import Example, RowOptions, TaskOptions
 from finetune.data.readers import TASK_READERS, detect_task_format, read_examples
 from finetune.data.readers.pairs import write_native
 from polyenc_core.errors import UserError
-from shards.text.inputs import InputFile
+from shards.text.files.inputs import InputFile
 from shards.text.options import clean_text
 from tests.corpora import write_lines
 

@@ -24,7 +24,7 @@ def install(gpus=1):
     nccl.install()
     device.install()
     # In fp32, MFU is a share of what a product of 8,192 rows reaches. Measuring that here would take minutes.
-    timing = importlib.import_module("pretrain.engine.timing")
+    timing = importlib.import_module("pretrain.timing")
     peak_flops = timing.peak_flops
     timing.peak_flops = lambda place, dtype, *rest: peak_flops(
         place, torch.bfloat16 if place.type == "cuda" else dtype, *rest

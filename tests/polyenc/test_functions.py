@@ -31,8 +31,8 @@ from polyenc.cli import KEYS_VARIABLE, parse
 from polyenc.flags import given_settings
 from pretrain.config import PretrainConfig
 from shards.config import ShardConfig
-from shards.text.in_memory import save_rows
-from shards.text.splits import TEST, VALID
+from shards.text.files.splits import TEST, VALID
+from shards.text.tables.in_memory import save_rows
 from tests import processes
 from tests.corpora import TOPICS, topic_pairs, write_lines
 from tests.polyenc.test_manual import blocks

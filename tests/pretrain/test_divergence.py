@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pretrain.engine.divergence import Diverged, LossWatch
+from pretrain.engine.progress.divergence import Diverged, LossWatch
 from tests.pretrain.runs import logged, steps_saved
 from tests.processes import polyenc, started, wait_for_all
 

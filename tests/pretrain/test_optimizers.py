@@ -13,8 +13,8 @@ from polyenc_core.errors import UserError
 from pretrain.config import PretrainConfig
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.optimizers import OPTIMIZERS, Optimizer
+from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.schedules import SCHEDULES
-from pretrain.engine.training_state import TrainingState
 from pretrain.engine.zero.optimizer import checked_example_state
 from tests.pretrain.outside_rows import OPTIMIZER_NAMES, SCHEDULE_NAMES, outside_rows, sgd
 from tests.pretrain.runs import assert_identical, assert_state_close, content_of, logged, run_in_turn, state_of

@@ -13,8 +13,8 @@ from transformers import BertModel
 
 from polyenc_core.errors import UserError
 from pretrain.config import PretrainConfig
-from pretrain.engine import memory
 from pretrain.engine.config import TrainingConfig
+from pretrain.engine.hardware import memory
 from pretrain.engine.job import ModelShape
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.zero.engine import zero_config_on

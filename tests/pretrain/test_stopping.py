@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from pretrain.engine.reports import describe_run
+from pretrain.engine.lifecycle.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder
 from tests.pretrain.runs import assert_identical, logged, steps_saved, wait_until
 from tests.processes import TIME_LIMIT, polyenc, refusal, start_polyenc, started, wait_for_all, with_nobody_reading

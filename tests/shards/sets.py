@@ -10,8 +10,8 @@ from shards.build import packing, plan
 from shards.build.stages import Build
 from shards.config import CorpusOptions, ShardConfig
 from shards.readers import assemble_in_memory, detect_format, read_records
-from shards.text.inputs import InputFile
-from shards.text.tally import Tally
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ReadStats
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -79,9 +79,9 @@ def text_pairs(folder, *splits):
 def read(path, **keys):
     """A file's format, documents and tally, without a build."""
     options = CorpusOptions.build(keys)
-    source, tally = InputFile(path, options), Tally()
+    source, stats = InputFile(path, options), ReadStats()
     name = detect_format(source)
-    return name, list(assemble_in_memory(read_records(source, name, options, tally), name, options, tally)), tally
+    return name, list(assemble_in_memory(read_records(source, name, options, stats), name, options, stats)), stats
 
 
 def texts_of(path, **keys):

@@ -10,8 +10,8 @@ import pytest
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers import READERS, detect_format, read_records
-from shards.text.inputs import InputFile
-from shards.text.tally import Tally
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ReadStats
 from tests.shards.sets import read
 from tests.shards.writers import COMPRESSORS, FORMS, json_lines
 
@@ -48,14 +48,14 @@ def with_odd_value(value, rng):
 
 def is_read(path, **settings):
     try:
-        _, documents, tally = read(path, max_bad_share=1, **settings)
+        _, documents, stats = read(path, max_bad_share=1, **settings)
         options = CorpusOptions.build({"max_bad_share": 1, **settings})
         source = InputFile(path, options)
-        orjson.dumps(list(read_records(source, detect_format(source), options, Tally())))  # As a build stores them.
+        orjson.dumps(list(read_records(source, detect_format(source), options, ReadStats())))  # As a build stores them.
     except UserError as error:
         assert str(path) in str(error)
         return False
-    assert tally.read == tally.kept + tally.skipped.total()
+    assert stats.read == stats.kept + stats.skipped.total()
     assert all(text and text.encode() for document in documents for text in document.texts)
     return True
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from polyenc_core.errors import UserError
-from shards.text.opening import MAX_RECORD_SIZE, zstd
+from shards.text.files.opening import MAX_RECORD_SIZE, zstd
 from tests.processes import on_ranks
 from tests.shards.sets import read, texts_of
 from tests.shards.writers import FORMS, dump, page, parquet, tar, workbook

@@ -6,9 +6,9 @@ import pytest
 
 from polyenc_core.errors import UserError
 from shards.readers import READERS, plain
-from shards.text.inputs import expand_inputs
+from shards.text.files.inputs import expand_inputs
+from shards.text.files.splits import TEST, TRAIN
 from shards.text.sentences import split_sentences
-from shards.text.splits import TEST, TRAIN
 from tests.shards.sets import read, texts_of
 from tests.shards.writers import (
     COMPRESSORS,
@@ -48,11 +48,11 @@ def test_every_reader_has_a_form_here():
 @pytest.mark.parametrize("form", FORMS)
 def test_format_and_compression_are_told_from_the_content(saved, form):
     for compress in (bytes, *COMPRESSORS.values()):
-        name, documents, tally = read(saved(compress(FORMS[form].content())))
+        name, documents, stats = read(saved(compress(FORMS[form].content())))
         assert name == FORMS[form].format
         assert [(d.kind, d.texts) for d in documents] == [(FORMS[form].kind, texts) for texts in DOCUMENTS]
         assert [list(d.parents) for d in documents] == [list(range(-1, len(texts) - 1)) for texts in DOCUMENTS]
-        assert (tally.read, tally.skipped) == (tally.kept, {})
+        assert (stats.read, stats.skipped) == (stats.kept, {})
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)
@@ -100,9 +100,9 @@ def test_tar_members(saved):
         ("._a.txt", b"\0\5"),
         ("b.jpg", b"\xff\xd8"),
     ]
-    _, documents, tally = read(saved(tar(members)))
+    _, documents, stats = read(saved(tar(members)))
     assert [d.texts[0] for d in documents] == ["One here.", "Café one.", "Wide one."]
-    assert tally.skipped == {"no .txt or .json member": 1}
+    assert stats.skipped == {"no .txt or .json member": 1}
 
 
 @pytest.mark.parametrize(
@@ -156,9 +156,9 @@ def test_prose_with_commas_is_no_table(saved):
 
 def test_one_bad_byte_costs_a_book_one_line(saved):
     lines = [f"“Line {n}” is here.".encode() for n in range(40)]
-    _, (document,), tally = read(saved(b"\n".join([*lines[:20], b"Bro\xffken.", *lines[20:]]), "book.txt"))
+    _, (document,), stats = read(saved(b"\n".join([*lines[:20], b"Bro\xffken.", *lines[20:]]), "book.txt"))
     assert len(document.texts) == 40
-    assert "book.txt, line 21: not valid UTF-8" in tally.bad_lines[0]
+    assert "book.txt, line 21: not valid UTF-8" in stats.bad_lines[0]
 
 
 def test_mediawiki_keeps_the_running_text_of_articles(saved):
@@ -175,30 +175,30 @@ def test_mediawiki_keeps_the_running_text_of_articles(saved):
         page("Chai", "#redirect [[Tea]]"),
         page("Talk:Tea", "I like it. So do I.", namespace=1),
     ]
-    _, (document,), tally = read(saved(dump(pages, header, version="0.8")))
+    _, (document,), stats = read(saved(dump(pages, header, version="0.8")))
     assert document.texts == ["Tea is a hot drink.", "It comes from China & India.", "Some is very old."]
-    assert (document.title, tally.skipped) == ("Tea", {"redirect": 2, "not an article": 1})
+    assert (document.title, stats.skipped) == ("Tea", {"redirect": 2, "not an article": 1})
 
 
 @pytest.mark.timeout(60)  # In quadratic time, each takes over an hour.
 @pytest.mark.parametrize("opening", ["{{a|", "<b ", "<ref>", "{|\n"])
 def test_a_page_of_brackets_that_never_close_is_skipped(saved, opening):
-    _, documents, tally = read(saved(dump([page("Tea", "}} />" * 9 + opening * 100_000), page("T", "It is. So.")])))
-    assert (len(documents), tally.skipped) == (1, {"markup that cannot be parsed": 1})
+    _, documents, stats = read(saved(dump([page("Tea", "}} />" * 9 + opening * 100_000), page("T", "It is. So.")])))
+    assert (len(documents), stats.skipped) == (1, {"markup that cannot be parsed": 1})
 
 
 def test_wikiextractor_titles_are_not_sentences(saved):
     stub = '<doc id="1" url="u" title="A &quot;B&quot;">\nA "B"\n\n\n</doc>\n'
-    _, documents, tally = read(saved(stub + FORMS["doc-blocks"].write(DOCUMENTS)))
-    assert ([d.texts for d in documents], tally.skipped) == (DOCUMENTS, {"fewer than two sentences": 1})
+    _, documents, stats = read(saved(stub + FORMS["doc-blocks"].write(DOCUMENTS)))
+    assert ([d.texts for d in documents], stats.skipped) == (DOCUMENTS, {"fewer than two sentences": 1})
 
 
 @pytest.mark.parametrize("fields", [{}, {"conversation_id": "1"}], ids=["roots-found", "roots-named"])
 def test_convokit_replies_may_come_before_their_parents(saved, fields):
     rows = [("3", "2", "c"), ("2", "1", "b"), ("4", "1", "d"), ("1", None, "a"), ("5", "1", "[deleted]")]
-    _, (document,), tally = read(saved(json_lines({"id": i, "reply_to": p, "text": t, **fields} for i, p, t in rows)))
+    _, (document,), stats = read(saved(json_lines({"id": i, "reply_to": p, "text": t, **fields} for i, p, t in rows)))
     assert (document.texts, list(document.parents)) == (["a", "b", "c", "d"], [-1, 0, 1, 0])
-    assert tally.skipped == {"deleted": 1}
+    assert stats.skipped == {"deleted": 1}
 
 
 @pytest.mark.parametrize(

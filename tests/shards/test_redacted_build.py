@@ -2,7 +2,7 @@
 
 import pytest
 
-from shards.text.opening import zstd
+from shards.text.files.opening import zstd
 from tests.shards.sets import build, manifest_of, read, text_pairs
 from tests.shards.writers import delimited, json_lines
 
@@ -36,8 +36,8 @@ def test_text_is_redacted_before_it_is_spilled_and_the_result_is_the_same(saved,
         build(path, out, stage, **keys)
     spilled = b"".join(zstd.decompress(part.read_bytes()) for part in tmp_path.glob(".set.partial/scattered/*.zst"))
     assert spilled and b"secret" not in spilled
-    _, documents, tally = read(path, redact=[PATTERN], drop_duplicates=False)  # Unspilled, so redacted only once.
+    _, documents, stats = read(path, redact=[PATTERN], drop_duplicates=False)  # Unspilled, so redacted only once.
     labels = [text for d in documents for text, responds in zip(d.texts, d.is_response, strict=True) if responds]
     assert labels and sorted(label for _, label in text_pairs(build(path, out, **keys))) == sorted(labels)
     (source,) = manifest_of(out)["sources"].values()
-    assert (source["kept"], source["skipped"]) == (tally.kept, tally.to_json()["skipped"])
+    assert (source["kept"], source["skipped"]) == (stats.kept, stats.to_json()["skipped"])

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from polyenc_core.errors import UserError
-from shards.text.opening import zstd
+from shards.text.files.opening import zstd
 from tests.shards.sets import build, contents, manifest_of, read, small_blocks, small_pieces, text_pairs
 from tests.shards.writers import COMPRESSORS, comment, json_lines, submission
 
@@ -50,13 +50,13 @@ def test_threads_are_rebuilt_across_files_as_in_memory(months, tmp_path):
     with small_pieces(4000), small_blocks():
         out = build(files, tmp_path / "set", valid_share=0.2)
     assert text_pairs(out) == rebuilt_in_memory(posts, comments)
-    tally = manifest_of(out)["sources"]["reddit"]
+    stats = manifest_of(out)["sources"]["reddit"]
     assert (
-        tally["read"]
+        stats["read"]
         == len(posts) + len(comments) + len(comments[::3])
-        == tally["kept"] + sum(tally["skipped"].values())
+        == stats["kept"] + sum(stats["skipped"].values())
     )
-    assert tally["skipped"]["duplicate"] == sum(c["body"] != "[deleted]" for c in comments[::3])
+    assert stats["skipped"]["duplicate"] == sum(c["body"] != "[deleted]" for c in comments[::3])
     train, valid = (
         {re.search(r"s\d+", label)[0] for _, label in text_pairs(out, split)} for split in ("train", "valid")
     )
@@ -96,8 +96,8 @@ def thread_with(saved, body, **fields):
 @pytest.mark.parametrize(("reason", "body", "fields", "lenient"), REPLIES)
 def test_each_filter_can_be_turned_off(saved, reason, body, fields, lenient):
     path = thread_with(saved, body, **fields)
-    _, (thread,), tally = read(path)
-    assert (thread.texts, tally.skipped) == (["title", "plain"], {reason: 1})
+    _, (thread,), stats = read(path)
+    assert (thread.texts, stats.skipped) == (["title", "plain"], {reason: 1})
     assert len(read(path, **lenient)[1][0].texts) == 3
 
 
@@ -106,8 +106,8 @@ def test_score_and_subreddit_filters(saved):
     names = saved("# to keep\nr/Pets\n", "names.txt")
     assert read(path, min_score=0)[2].skipped == {"low score": 1}
     for settings in ({"subreddits": ["dogs,pets"]}, {"subreddits": [str(names)]}, {"exclude_subreddits": ["askcats"]}):
-        _, (thread,), tally = read(path, **settings)
-        assert (thread.texts, tally.skipped) == (["title", "plain"], {"subreddit left out": 1})
+        _, (thread,), stats = read(path, **settings)
+        assert (thread.texts, stats.skipped) == (["title", "plain"], {"subreddit left out": 1})
     with pytest.raises(UserError, match="no such file"):
         read(path, subreddits=["missing.txt"])
 
@@ -118,5 +118,5 @@ def test_markdown_and_entities_are_undone(saved):
 
 
 def test_parents_in_a_loop_give_nothing(saved):
-    _, documents, tally = read(saved(json_lines([comment("a", "b", "s", "x"), comment("b", "a", "s", "y")])))
-    assert (documents, tally.skipped) == ([], {"no parent or reply": 2})
+    _, documents, stats = read(saved(json_lines([comment("a", "b", "s", "x"), comment("b", "a", "s", "y")])))
+    assert (documents, stats.skipped) == ([], {"no parent or reply": 2})

@@ -11,7 +11,7 @@ from polyenc_core import retries
 from polyenc_core.errors import RunFailed, UserError
 from shards.build import scatter, segments, spill
 from shards.build.pool import Worker
-from shards.text import inputs
+from shards.text.files import inputs
 from tests.processes import on_ranks
 from tests.shards.sets import build, contents, manifest_of, read, small_blocks, small_pieces
 from tests.shards.test_reddit import forum

@@ -15,7 +15,7 @@ from shards.readers.articles import HOLE
 from shards.readers.wiki_templates import template_text
 from shards.readers.wikitext import FORMULA_TAGS, HIDDEN_TAGS, LANGUAGE_LINK, visible_text
 from shards.shard_set import ShardSet
-from shards.text.opening import zstd
+from shards.text.files.opening import zstd
 from tests.shards.sets import build, manifest_of, read, texts_of
 
 HIDDEN = {"file", "image", "category"}
@@ -82,8 +82,8 @@ def test_the_parsers_private_tokenizer_agrees_with_its_public_tree():
 @pytest.mark.slow
 def test_wikipedia_dump(samples):
     (path,) = (samples / "wikipedia").glob("*.bz2")
-    name, documents, tally = read(path)
-    assert (name, tally.read, tally.skipped["redirect"] + tally.skipped["not an article"]) == ("mediawiki", 206, 100)
+    name, documents, stats = read(path)
+    assert (name, stats.read, stats.skipped["redirect"] + stats.skipped["not an article"]) == ("mediawiki", 206, 100)
     assert documents[0].texts[0].startswith("Anarchism is a political philosophy that")
     sentences = [text for document in documents for text in document.texts]
     assert sum(bool(re.search(r"\{\{|\[\[|<ref|'''|\|\||thumb\|", text)) for text in sentences) < 0.001 * len(sentences)
@@ -98,9 +98,9 @@ def test_wikipedia_dump(samples):
 @pytest.mark.parametrize("folder", ["extractor", "extractor-json", "korean"])
 def test_wikiextractor(samples, folder):
     path = samples / "wikipedia" / folder / "AA" / "wiki_00"
-    name, documents, tally = read(path)
-    assert (name, tally.read) == ("wikiextractor", len(re.findall(r'(?m)^(<doc |\{")', path.read_text())))
-    assert not tally.bad_lines and not any(document.texts[0] == document.title for document in documents)
+    name, documents, stats = read(path)
+    assert (name, stats.read) == ("wikiextractor", len(re.findall(r'(?m)^(<doc |\{")', path.read_text())))
+    assert not stats.bad_lines and not any(document.texts[0] == document.title for document in documents)
     lengths = sorted(len(text) for document in documents for text in document.texts)
     assert 30 < lengths[len(lengths) // 2] < 200
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from polyenc_core.errors import UserError
-from shards.text.opening import HEAD_BYTES, read_lines
+from shards.text.files.opening import HEAD_BYTES, read_lines
 from shards.text.options import clean_text
 from tests.shards.sets import read, seeded, texts_of
 from tests.shards.writers import DOCUMENTS, FORMS, KOREAN, TEXT_FORMS, chat_rows, delimited, json_lines, workbook

@@ -85,14 +85,14 @@ def test_every_visible_tab_that_has_the_columns_is_read(tmp_path):
     }
     book = openpyxl.load_workbook(io.BytesIO(workbook([], **tabs)))
     book["Old"].sheet_state = "hidden"
-    _, documents, tally = read(path := saved_book(book, tmp_path))
+    _, documents, stats = read(path := saved_book(book, tmp_path))
     assert [document.texts for document in documents] == [["cost?", "none"], ["when?", "today"], ["cards?", "yes"]]
-    assert tally.accounts[path].note == "read Training, Test drives, Billing, and not Notes, Old (hidden), Sheet"
+    assert stats.mappings[path].note == "read Training, Test drives, Billing, and not Notes, Old (hidden), Sheet"
 
 
 def test_tabs_keep_their_conversations_and_lines_apart(saved):
     header = ["chat_id", "text"]
     tabs = {"May": [header, [1, "hi"], [1, "hello"]], "June": [header, [1, "bye"], [None, "lost"], [1, "see you"]]}
-    _, documents, tally = read(saved(workbook([], **tabs)), max_bad_share=1)
+    _, documents, stats = read(saved(workbook([], **tabs)), max_bad_share=1)
     assert [document.texts for document in documents] == [["hi", "hello"], ["bye", "see you"]]
-    assert "June, line 3: it has no conversation id" in tally.bad_lines[0]
+    assert "June, line 3: it has no conversation id" in stats.bad_lines[0]

@@ -8,7 +8,7 @@ import pytest
 
 from polyenc_core.errors import UserError
 from polyenc_core.lease import Lease
-from shards.text import opening
+from shards.text.files import opening
 from tests.processes import polyenc, start_polyenc, wait_for_all
 from tests.shards.sets import build, contents, small_pieces
 from tests.shards.test_reddit import forum

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import slurm
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 from pretrain.engine.cluster.placement import meeting_point
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from tests.gpu import stand_in
@@ -215,7 +215,7 @@ def test_the_main_job_goes_from_reddit_to_a_table_on_simulated_gpus(cluster, sam
     training = ("pretrain", "reddit", "--data", "shards", "--out", run, *SMALL, "--steps", steps, "--lr", 2e-3)
     keys = ("--set", "warmup_steps=4", "--set", "valid_tokens=500", "--set", "compile=false")
     shell = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"} | cluster.env | login
-    job = cluster.run(*own_command(["submit", *gpus, "--", *training, *keys]), env=shell, cwd=tmp_path)
+    job = cluster.run(*polyenc_command(["submit", *gpus, "--", *training, *keys]), env=shell, cwd=tmp_path)
     tuning = ("finetune", "--train", task / "train.csv", "--init", run, "--out", "tuned", "--set", "compile=false")
     small = ("--steps", 2, "--global-batch-size", 8, "--max-context-tokens", 32, "--max-candidate-tokens", 16)
     tuned = submit(cluster, *gpus, "--after", job, "--", *tuning, *small, **options)

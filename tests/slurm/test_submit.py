@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import slurm
 from polyenc.cli import COMMANDS
 from polyenc_core.errors import UserError
-from polyenc_core.processes import own_command
+from polyenc_core.processes import polyenc_command
 from slurm.script import join
 from slurm.site import Site
 from tests.corpora import write_lines
@@ -83,7 +83,7 @@ def test_the_job_gets_the_shells_environment_and_nothing_more(no_slurm, small_sh
         (tmp_path / "bin" / name).chmod(0o755)
     shell = {**no_slurm, "LANG": "C.UTF-8", "PYTHONPATH": str(EXAMPLE_PROFILE.parents[1]), "HF_HUB_VERBOSITY": "info"}
     argv = ("submit", "--gpus-per-node", "8", "--", "pretrain", "--data", str(small_shards), "--out", "R")
-    subprocess.run(own_command(argv), env=shell, cwd=tmp_path, check=True, timeout=240)
+    subprocess.run(polyenc_command(argv), env=shell, cwd=tmp_path, check=True, timeout=240)
     assert dict(line.split("=", 1) for line in (tmp_path / "environment").read_text().split("\0")[:-1]) == shell
 
 
@@ -179,7 +179,7 @@ def test_a_hub_model_is_fetched_into_the_jobs_cache(no_slurm, conversations, tmp
     inner = ("shard", conversations, "--out", "S", "--tokenizer", "google/bert_uncased_L-2_H-128_A-2")
     argv = ("submit", "--dry-run", "--env", f"HF_HUB_CACHE={tmp_path / 'hub'}", "--", *map(str, inner))
     options = {"env": {**os.environ, **no_slurm}, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 240}
-    ended = subprocess.run(own_command(argv), check=False, **options)
+    ended = subprocess.run(polyenc_command(argv), check=False, **options)
     skip_unless("could not be fetched" not in ended.stderr, "The Hub is out of reach")
     assert ended.returncode == 0, ended.stderr
     assert list((tmp_path / "hub").rglob("vocab.txt"))

@@ -6,14 +6,14 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
-from finetune.data.examples import Example, TaskOptions, TaskReader, TaskTally, cleaned
+from finetune.data.examples import Example, TaskOptions, TaskReader, TaskReadStats, cleaned
 from finetune.data.readers import beir, corpora, dstc7, episodes, labelled, pairs, personachat
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
-from shards.text.inputs import InputFile, expand_inputs
-from shards.text.splits import TRAIN, VALID, Split
-from shards.text.tables import open_table
-from shards.text.tally import Tally, report_columns
+from shards.text.files.inputs import InputFile, expand_inputs
+from shards.text.files.splits import TRAIN, VALID, Split
+from shards.text.read_stats import ReadStats, report_columns
+from shards.text.tables.table import open_table
 
 # The first that recognises a file reads it, so the particular come before the general.
 TASK_READERS: dict[str, TaskReader] = {
@@ -59,22 +59,22 @@ def has_validation_split(name: str, options: TaskOptions) -> bool:
     return False
 
 
-def examples_in(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
+def examples_in(source: InputFile, options: TaskOptions, stats: ReadStats) -> Iterator[Example]:
     # Of a file that no reader recognises, the reader of pairs says which columns it lacks.
     reader = TASK_READERS[detect_task_format(source) or "pairs"]
     clean = lru_cache(maxsize=1024)(options.clean)  # A dialogue's turns come again in each of its examples.
-    for example in reader.read(source, options, tally):
-        with tally.record_at(source.path, example.line):
+    for example in reader.read(source, options, stats):
+        with stats.record_at(source.path, example.line):
             yield cleaned(example, clean)
-            tally.kept += 1
+            stats.kept += 1
 
 
-def report_reading(name: str, tally: Tally) -> None:
-    report_columns(tally.accounts)
-    if tally.skipped:
-        log(f"{name}: skipped " + "; ".join(f"{count:,} ({reason})" for reason, count in tally.skipped.most_common()))
-    if tally.bad_lines:
-        warn("The first bad rows:\n  " + "\n  ".join(tally.bad_lines))
+def report_reading(name: str, stats: ReadStats) -> None:
+    report_columns(stats.mappings)
+    if stats.skipped:
+        log(f"{name}: skipped " + "; ".join(f"{count:,} ({reason})" for reason, count in stats.skipped.most_common()))
+    if stats.bad_lines:
+        warn("The first bad rows:\n  " + "\n  ".join(stats.bad_lines))
 
 
 def check_answered(name: object, examples: int, unanswered: int, first: str, for_training: bool = True) -> None:
@@ -104,11 +104,11 @@ def _id_redactor(options: TaskOptions) -> Callable[[str], str]:
 
 def read_examples(name: str, options: TaskOptions, split: Split = TRAIN) -> Iterator[Example]:
     """The examples of a file, folder or glob. Of a data set with several splits, only those of `split`."""
-    tally = TaskTally(strict=not options.skip_bad_rows)
+    stats = TaskReadStats(strict=not options.skip_bad_rows)
     paths = expand_inputs([name], split, log)
     unanswered, first, redacted = 0, "", _id_redactor(options)
     for number, path in enumerate(paths):
-        for example in examples_in(InputFile(path, options, split), options, tally):
+        for example in examples_in(InputFile(path, options, split), options, stats):
             if example.is_out_of_scope:
                 unanswered, first = unanswered + 1, first or f"{path}, line {example.line}"
             if options.redact and example.id:
@@ -116,9 +116,9 @@ def read_examples(name: str, options: TaskOptions, split: Split = TRAIN) -> Iter
             # Numbered dialogues start again in each file.
             is_numbered = number and example.dialogue.isdecimal()
             yield dataclasses.replace(example, dialogue=f"{number}/{example.dialogue}") if is_numbered else example
-    report_reading(name, tally)
-    if not tally.kept:
+    report_reading(name, stats)
+    if not stats.kept:
         raise UserError(f"{name} holds no examples. Check the file, --format and --reply-role.")
     if unanswered:
-        check_answered(name, tally.kept, unanswered, first, for_training=split == TRAIN)
+        check_answered(name, stats.kept, unanswered, first, for_training=split == TRAIN)
         log(f"{unanswered:,} question(s) have no answer, and count as out of scope. The first is at {first}.")

@@ -14,11 +14,11 @@ from shards.readers import assemble_in_memory, detect_format, read_records
 from shards.readers.records import Document, conversation
 from shards.readers.rows import turns_of_row
 from shards.readers.shapes import choose_columns, shape_of
-from shards.text.columns import Columns, rows_with_columns
-from shards.text.inputs import InputFile
+from shards.text.columns.mapping import Columns, rows_with_columns
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ReadStats
 from shards.text.roles import columns_for
-from shards.text.tables import Table, open_table
-from shards.text.tally import Tally
+from shards.text.tables.table import Table, open_table
 
 _ONLY_CONVERSATIONS = ("reddit", "convokit", "replies", "chat", "dialogue-lines")
 
@@ -29,16 +29,16 @@ def _as_corpus(source: InputFile) -> tuple[InputFile, CorpusOptions]:
     return InputFile(source.path, options, source.split, source.limit), options
 
 
-def _documents(source: InputFile, kind: str, tally: Tally) -> Iterator[Document]:
+def _documents(source: InputFile, kind: str, stats: ReadStats) -> Iterator[Document]:
     corpus, options = _as_corpus(source)
-    name, counts = detect_format(corpus), Tally(strict=tally.strict, accounts=tally.accounts)
+    name, counts = detect_format(corpus), ReadStats(strict=stats.strict, mappings=stats.mappings)
     for document in assemble_in_memory(read_records(corpus, name, options, counts), name, options, counts):
         if document.kind == kind:
             yield document
         else:
             counts.skip(f"{document.kind}, not {kind}")
-    tally.skipped.update(counts.skipped)
-    tally.bad_lines += counts.bad_lines
+    stats.skipped.update(counts.skipped)
+    stats.bad_lines += counts.bad_lines
 
 
 def _table_of_turns(source: InputFile) -> Table | None:
@@ -62,14 +62,14 @@ def _examples_of(document: Document, dialogue: str) -> Iterator[Example]:
         yield Example(earlier[::-1], [document.texts[index]], dialogue=dialogue)
 
 
-def _judged_conversations(source: InputFile, table: Table, tally: Tally) -> Iterator[Example]:
+def _judged_conversations(source: InputFile, table: Table, stats: ReadStats) -> Iterator[Example]:
     """A conversation's label is about its last response, which is a negative if the label says wrong."""
     _, options = _as_corpus(source)
-    for line, row, columns in rows_with_columns(source, table, partial(_turn_columns, source), tally):
-        with tally.record_at(source.path, line):
-            is_wrong, counts = columns.is_wrong(row), Tally()
+    for line, row, columns in rows_with_columns(source, table, partial(_turn_columns, source), stats):
+        with stats.record_at(source.path, line):
+            is_wrong, counts = columns.is_wrong(row), ReadStats()
             document = conversation(turns_of_row(row, columns, options), options, counts)
-            tally.skipped.update(counts.skipped)
+            stats.skipped.update(counts.skipped)
             if document is None:
                 continue
             *earlier, last = _examples_of(document, opening_of(document.texts))
@@ -80,20 +80,20 @@ def _turn_columns(source: InputFile, table: Table) -> Columns:
     return choose_columns(source, table, "turns", for_task=True)
 
 
-def _read_conversations(source: InputFile, _: TaskOptions, tally: Tally) -> Iterator[Example]:
+def _read_conversations(source: InputFile, _: TaskOptions, stats: ReadStats) -> Iterator[Example]:
     table = None if detect_format(_as_corpus(source)[0]) in _ONLY_CONVERSATIONS else _table_of_turns(source)
     has_label = table is not None and columns_for("label", table.header, source.options.named_columns)
     if table is not None and has_label and _turn_columns(source, table).is_right:
-        yield from with_labelled_negatives(_judged_conversations(source, table, tally), source)
+        yield from with_labelled_negatives(_judged_conversations(source, table, stats), source)
         return
-    for number, document in enumerate(_documents(source, "conversation", tally)):
+    for number, document in enumerate(_documents(source, "conversation", stats)):
         yield from _examples_of(document, str(number))
 
 
-def _search_example(title: str, sentences: list[str], line: int, tally: Tally) -> Iterator[Example]:
+def _search_example(title: str, sentences: list[str], line: int, stats: ReadStats) -> Iterator[Example]:
     """The draw follows from the article alone, so the query is the same in any file and any run."""
     if len(set(sentences)) < 2:
-        tally.drop("fewer than two sentences")
+        stats.drop("fewer than two sentences")
         return
     draw = int.from_bytes(hashlib.sha256(f"{title}\n{sentences[0]}".encode()).digest()[:8])
     query = sentences[draw % len(sentences)]
@@ -101,9 +101,9 @@ def _search_example(title: str, sentences: list[str], line: int, tally: Tally) -
     yield Example([query], [article], line=line, dialogue=title or article, id=title)
 
 
-def _read_wikipedia(source: InputFile, _: TaskOptions, tally: Tally) -> Iterator[Example]:
-    for document in _documents(source, "prose", tally):
-        yield from _search_example(document.title, document.texts, 0, tally)
+def _read_wikipedia(source: InputFile, _: TaskOptions, stats: ReadStats) -> Iterator[Example]:
+    for document in _documents(source, "prose", stats):
+        yield from _search_example(document.title, document.texts, 0, stats)
 
 
 def _is_starspace(source: InputFile) -> bool:
@@ -115,12 +115,12 @@ def _is_starspace(source: InputFile) -> bool:
     return tabs[0] < max(tabs) or len(lines[0]) > 30 * (tabs[0] + 1)
 
 
-def _read_starspace(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
+def _read_starspace(source: InputFile, options: TaskOptions, stats: ReadStats) -> Iterator[Example]:
     if not any("\t" in line for line in source.head_lines):
         raise UserError(f"{source.path} has no tabs between an article's sentences. Check --format.")
-    for line, content in source.lines(tally):
+    for line, content in source.lines(stats):
         if fields := [text for text in map(options.clean, content.split("\t")) if text]:
-            yield from _search_example(fields[0], fields[1:], line, tally)
+            yield from _search_example(fields[0], fields[1:], line, stats)
 
 
 CONVERSATIONS_READER = TaskReader(_holds_conversations, _read_conversations)

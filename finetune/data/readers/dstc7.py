@@ -5,10 +5,10 @@ from pathlib import Path
 
 from finetune.data.examples import Example, TaskOptions, TaskReader, opening_of, wrong_ones
 from polyenc_core.errors import UserError
-from shards.text.inputs import InputFile
-from shards.text.opening import read_lines
-from shards.text.tables import Row, Table, cell_text, open_table
-from shards.text.tally import BadRecord, Tally
+from shards.text.files.inputs import InputFile
+from shards.text.files.opening import read_lines
+from shards.text.read_stats import BadRecord, ReadStats
+from shards.text.tables.table import Row, Table, cell_text, open_table
 
 _NO_ANSWER = "NONE"
 # By example: the right candidates' ids, and the text of the first.
@@ -59,11 +59,11 @@ def _responses(row: Row, name: str, listed: dict[str, str], answers: Answers | N
     return [listed[candidate] for candidate in ids]
 
 
-def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
+def _read(source: InputFile, options: TaskOptions, stats: ReadStats) -> Iterator[Example]:
     if (table := _table(source)) is None:
         raise UserError(f"{source.path} is no JSON array of objects with messages-so-far. Check --format.")
     answers = _read_answers(Path(options.answers), options.encoding) if options.answers else None
-    for item, row in table.rows(tally):
+    for item, row in table.rows(stats):
         try:
             name, listed = cell_text(row.get("example_id"), "example-id"), _utterances(row, "options_for_next")
             context = [text for _, text in _utterances(row, "messages_so_far")]
@@ -71,7 +71,7 @@ def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Exa
             negatives = wrong_ones([text for _, text in listed], responses, options.clean)
             yield Example(context, responses, negatives, item, opening_of(context + responses), name)
         except BadRecord as error:
-            tally.bad(source.path, item, f"item {item} of the array: {error}" if source.is_json_array else str(error))
+            stats.bad(source.path, item, f"item {item} of the array: {error}" if source.is_json_array else str(error))
 
 
 READER = TaskReader(lambda source: _table(source) is not None, _read, has_random_negatives=True)

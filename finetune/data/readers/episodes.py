@@ -6,19 +6,19 @@ from functools import partial
 
 from finetune.data.examples import Example, TaskOptions, TaskReader, wrong_ones
 from shards.readers.episodes import Entries, convai2_entries, is_convai2, is_parlai, parlai_entries
-from shards.text.inputs import InputFile
-from shards.text.tally import Tally
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ReadStats
 
 
-def _read(entries: Entries, source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
-    for episode, group in itertools.groupby(entries(source, tally), lambda entry: entry.episode):
+def _read(entries: Entries, source: InputFile, options: TaskOptions, stats: ReadStats) -> Iterator[Example]:
+    for episode, group in itertools.groupby(entries(source, stats), lambda entry: entry.episode):
         history: list[str] = []
         for entry in group:
             history += entry.texts
             if entry.labels and entry.is_silent and not history:
-                tally.drop("an opening with no context")
+                stats.drop("an opening with no context")
             elif entry.labels:
-                with tally.record_at(source.path, entry.line):
+                with stats.record_at(source.path, entry.line):
                     negatives = wrong_ones(entry.candidates, entry.labels, options.clean)
                     yield Example(list(history), entry.labels, negatives, entry.line, str(episode))
             history += entry.labels[:1]

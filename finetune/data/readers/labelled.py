@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from finetune.data.examples import Example, TaskOptions, TaskReader, opening_of
 from shards.readers.dialogue_lines import Labelled, is_labelled_tsv, labelled_lines
-from shards.text.inputs import InputFile
-from shards.text.labels import judge
-from shards.text.missing import missing_columns
-from shards.text.tables import Row, Table, cell_text, open_table
-from shards.text.tally import Account, Tally
+from shards.text.columns.labels import label_parser
+from shards.text.columns.missing import missing_columns
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ColumnMapping, ReadStats
+from shards.text.tables.table import Row, Table, cell_text, open_table
 
 _TRUTH = "ground_truth_utterance"
 
@@ -42,31 +42,31 @@ def _turns(row: Row, column: str) -> list[str]:
     return [turn for turn in turns if turn.strip()]
 
 
-def _ubuntu_rows(table: Table, response: str, source: InputFile, tally: Tally) -> Iterator[Labelled]:
-    is_right = judge("label")
-    for line, row in table.rows(tally):
-        with tally.record_at(source.path, line):
+def _ubuntu_rows(table: Table, response: str, source: InputFile, stats: ReadStats) -> Iterator[Labelled]:
+    is_right = label_parser("label")
+    for line, row in table.rows(stats):
+        with stats.record_at(source.path, line):
             yield Labelled(line, _turns(row, "context"), " ".join(_turns(row, response)), is_right(row.get("label")))
 
 
-def _read_ubuntu(source: InputFile, _: TaskOptions, tally: Tally) -> Iterator[Example]:
+def _read_ubuntu(source: InputFile, _: TaskOptions, stats: ReadStats) -> Iterator[Example]:
     if (table := open_table(source, _has_ubuntu_columns)) is None:
         needed = "Context with Utterance and Label"
         raise missing_columns(source, needed, "context", "response", "label", otherwise=" Leave out --format.")
     if _TRUTH not in table.header:
         response = "utterance" if "utterance" in table.header else "response"
         used = {"context": ["context"], "response": [response], "label": ["label"]}
-        tally.accounts[source.path] = Account(table.header, used, note=table.note)
-        yield from _groups(_ubuntu_rows(table, response, source, tally))
+        stats.mappings[source.path] = ColumnMapping(table.header, used, note=table.note)
+        yield from _groups(_ubuntu_rows(table, response, source, stats))
         return
     columns = [_TRUTH, *(name for name in table.header if name.startswith("distractor"))]
     used = {"context": ["context"], "response": columns[:1], "negatives": columns[1:]}
-    tally.accounts[source.path] = Account(table.header, used, note=table.note)
-    for line, row in table.rows(tally):
-        with tally.record_at(source.path, line):
+    stats.mappings[source.path] = ColumnMapping(table.header, used, note=table.note)
+    for line, row in table.rows(stats):
+        with stats.record_at(source.path, line):
             context, (right, *wrong) = _turns(row, "context"), (" ".join(_turns(row, name)) for name in columns)
             yield Example(context, [right], wrong, line, opening_of([*context, right]))
 
 
-TSV_READER = TaskReader(is_labelled_tsv, lambda source, _, tally: _groups(labelled_lines(source, tally)))
+TSV_READER = TaskReader(is_labelled_tsv, lambda source, _, stats: _groups(labelled_lines(source, stats)))
 UBUNTU_READER = TaskReader(_is_ubuntu, _read_ubuntu, has_random_negatives=True)

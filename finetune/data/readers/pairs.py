@@ -13,12 +13,12 @@ from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from shards.readers.exchanges import exchange_of, texts_in
 from shards.readers.shapes import choose_columns, shape_of
-from shards.text.columns import Columns, empty_columns, rows_with_columns
-from shards.text.inputs import InputFile
-from shards.text.lists import as_list
-from shards.text.missing import missing_columns
-from shards.text.tables import Row, Table, cell_text, open_table
-from shards.text.tally import Tally
+from shards.text.columns.mapping import Columns, empty_columns, rows_with_columns
+from shards.text.columns.missing import missing_columns
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ReadStats
+from shards.text.tables.lists import as_list
+from shards.text.tables.table import Row, Table, cell_text, open_table
 
 
 def _table(source: InputFile) -> Table | None:
@@ -73,30 +73,32 @@ def with_labelled_negatives(examples: Iterable[Example], source: InputFile) -> I
         )
 
 
-def examples_with_rows(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[tuple[Example, Row, Columns]]:
+def examples_with_rows(
+    source: InputFile, options: TaskOptions, stats: ReadStats
+) -> Iterator[tuple[Example, Row, Columns]]:
     if (table := _table(source)) is None:
         raise missing_columns(source, "a context and its response", "context", "response")
-    for line, row, columns in rows_with_columns(source, table, partial(_columns, source, options), tally):
-        with tally.record_at(source.path, line):
+    for line, row, columns in rows_with_columns(source, table, partial(_columns, source, options), stats):
+        with stats.record_at(source.path, line):
             yield _example(row, columns, line, options), row, columns
 
 
-def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
+def _read(source: InputFile, options: TaskOptions, stats: ReadStats) -> Iterator[Example]:
     labelled, first_blank, rows, conversations = [], 0, 0, 0
-    for example, _, columns in examples_with_rows(source, options, tally):
+    for example, _, columns in examples_with_rows(source, options, stats):
         rows, conversations = rows + 1, conversations + (len(example.context) > 1)
         if example.is_out_of_scope:
             if options.skip_bad_rows:
-                tally.bad(source.path, example.line, "the response is empty")
+                stats.bad(source.path, example.line, "the response is empty")
                 continue
             first_blank = first_blank or example.line
-        with tally.record_at(source.path, example.line):
+        with stats.record_at(source.path, example.line):
             if columns.is_right is None:
                 yield example
             else:
                 labelled.append(cleaned(example, options.clean))
     if first_blank and not are_questions(rows, conversations):  # Only FAQ data has questions that are out of scope.
-        tally.bad(source.path, first_blank, "the response is empty")
+        stats.bad(source.path, first_blank, "the response is empty")
     yield from with_labelled_negatives(labelled, source)
 
 

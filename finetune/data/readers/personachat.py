@@ -7,10 +7,10 @@ from finetune.data.examples import Example, TaskOptions, TaskReader, opening_of,
 from polyenc_core.errors import UserError
 from shards.readers.episodes import SILENCE
 from shards.readers.exchanges import texts_in
-from shards.text.columns import Columns, rows_with_columns
-from shards.text.inputs import InputFile
-from shards.text.tables import Table, open_table
-from shards.text.tally import BadRecord, Tally
+from shards.text.columns.mapping import Columns, rows_with_columns
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import BadRecord, ReadStats
+from shards.text.tables.table import Table, open_table
 
 
 def _columns(table: Table) -> Columns:
@@ -39,11 +39,11 @@ def _example(persona: list[str], turn: Any, line: int, options: TaskOptions) -> 
     return Example(persona + history, right, wrong_ones(candidates, right, options.clean), line, dialogue)
 
 
-def _read(source: InputFile, options: TaskOptions, tally: Tally) -> Iterator[Example]:
+def _read(source: InputFile, options: TaskOptions, stats: ReadStats) -> Iterator[Example]:
     if (table := _table(source)) is None:
         raise UserError(f"{source.path} has no rows with a personality and utterances. Check --format.")
-    for line, row, columns in rows_with_columns(source, table, _columns, tally):
-        with tally.record_at(source.path, line):
+    for line, row, columns in rows_with_columns(source, table, _columns, stats):
+        with stats.record_at(source.path, line):
             turns = columns.cell(row, "turns") if "turns" in columns.used else [row]
             if not isinstance(turns, list):
                 raise BadRecord("utterances must be a list")

@@ -16,7 +16,8 @@ from finetune.sources.parlai.towers import bert_of
 from finetune.sources.parlai.vocabulary import LINE_BREAK, read_vocabulary
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError, first_line
-from polyenc_core.storage import Json, fingerprint, sha256_of, staged
+from polyenc_core.fingerprints import fingerprint, sha256_of
+from polyenc_core.storage import Json, staged
 from pretrain.formats import ENCODER
 from shards.tokenizer import TextTokenizer
 

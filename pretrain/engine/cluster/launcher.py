@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from polyenc_core.errors import EXIT_FAILED, EXIT_UNFINISHED, EXIT_USER_ERROR, STARTS_OVER, RunFailed
-from polyenc_core.processes import die_with_parent, own_command, usable_cores
+from polyenc_core.processes import die_with_parent, polyenc_command, usable_cores
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.placement import RENDEZVOUS_FILE
 
@@ -41,7 +41,7 @@ def launch(argv: Sequence[str], count: int, advice: str = STARTS_OVER) -> int:
             with stopping.held_back():
                 for rank in map(str, range(count)):
                     env |= {"RANK": rank, "LOCAL_RANK": rank}
-                    ranks.append(subprocess.Popen(own_command(argv), env=env, preexec_fn=die_with_us))
+                    ranks.append(subprocess.Popen(polyenc_command(argv), env=env, preexec_fn=die_with_us))
                 for number in stopping.SIGNALS:
                     signal.signal(number, pass_on)
             if stopping.received():

@@ -23,11 +23,11 @@ from polyenc_core.retries import retrying
 from polyenc_core.storage import flush_to_disk, remove
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
-from pretrain.engine.divergence import Diverged
+from pretrain.engine.progress.divergence import Diverged
+from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.saving.checkpoints import Checkpoints
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.saving.tensors import WEIGHT, StoredTensors, shard_path
-from pretrain.engine.training_state import TrainingState
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.engine import Engine
 

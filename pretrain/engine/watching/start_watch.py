@@ -11,8 +11,8 @@ from pretrain.engine.cluster import flight_recorder
 from pretrain.engine.cluster.phases import Phases
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
+from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.engine.training_state import TrainingState
 from pretrain.engine.watching.goodput import TIME_LOG, start_folders
 from pretrain.engine.watching.log_file import LogFile
 

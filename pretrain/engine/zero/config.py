@@ -10,7 +10,7 @@ from ds_configs import PRESETS
 from polyenc_core.errors import UserError, suggestion
 from polyenc_core.storage import Json
 from pretrain.engine.config import Precision, TrainingConfig
-from shards.text.opening import read_lines
+from shards.text.files.opening import read_lines
 
 DEFAULT_STAGE = 1
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")

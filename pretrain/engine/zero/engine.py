@@ -14,14 +14,14 @@ from polyenc_core.errors import UserError
 from polyenc_core.fingerprints import fingerprint
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import Precision, TrainingConfig
-from pretrain.engine.divergence import Diverged
 from pretrain.engine.optimizers import OPTIMIZERS
-from pretrain.engine.timing import Stopwatch
+from pretrain.engine.progress.divergence import Diverged
 from pretrain.engine.zero import internals
 from pretrain.engine.zero.config import ZeroConfig, zero_config
 from pretrain.engine.zero.gradient_order import GradientOrder
 from pretrain.engine.zero.optimizer import build_optimizer, checked_example_state
 from pretrain.engine.zero.replica import Replica
+from pretrain.timing import Stopwatch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

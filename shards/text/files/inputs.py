@@ -13,12 +13,12 @@ from typing import IO, Any, Literal
 
 from polyenc_core.errors import UserError, suggestion
 from shards.formats import SHARDS, TOKENIZER
-from shards.text.encodings import UTF8, guess_encoding
-from shards.text.json_values import Member, json_items, outline, parse_json
-from shards.text.opening import HEAD_BYTES, detect_encoding, open_bytes, read_head, read_lines
+from shards.text.files.encodings import UTF8, guess_encoding
+from shards.text.files.json_values import Member, json_items, outline, parse_json
+from shards.text.files.opening import HEAD_BYTES, detect_encoding, open_bytes, read_head, read_lines
+from shards.text.files.splits import TRAIN, Split, choose_parts, describe_choice, is_markdown, of_split, parts_of
 from shards.text.options import ReadOptions
-from shards.text.splits import TRAIN, Split, choose_parts, describe_choice, is_markdown, of_split, parts_of
-from shards.text.tally import BadRecord, Limit, Tally
+from shards.text.read_stats import BadRecord, Limit, ReadStats
 
 Container = Literal["text", "parquet", "arrow", "sheet", "tar", "binary"]
 # What comes along in a download without being data.
@@ -245,7 +245,7 @@ class InputFile:
         """The first rows of a JSON array, or of objects that each take several lines."""
         if self._prefix is None:
             return []
-        return [row for _, row in itertools.islice(self.objects(Tally()), 5)]
+        return [row for _, row in itertools.islice(self.objects(ReadStats()), 5)]
 
     @cached_property
     def _prefix(self) -> str | None:
@@ -265,32 +265,32 @@ class InputFile:
         with self._json() as file:
             yield from json_items(file, self.path, prefix)
 
-    def lines(self, tally: Tally) -> Iterator[tuple[int, str]]:
+    def lines(self, stats: ReadStats) -> Iterator[tuple[int, str]]:
         if self.container != "text":
             raise UserError(f"{self.path} is not a text file. Check the path and --format.")
-        return read_lines(self.path, tally.bad, self.encoding)
+        return read_lines(self.path, stats.bad, self.encoding)
 
-    def _line_values(self, tally: Tally) -> Iterator[tuple[int, Any]]:
-        for number, line in self.lines(tally):
+    def _line_values(self, stats: ReadStats) -> Iterator[tuple[int, Any]]:
+        for number, line in self.lines(stats):
             try:
                 if line and not line.isspace():
                     yield number, parse_json(line)
             except BadRecord as error:
-                tally.bad(self.path, number, str(error))
+                stats.bad(self.path, number, str(error))
 
-    def objects(self, tally: Tally) -> Iterator[tuple[int, dict[str, Any]]]:
+    def objects(self, stats: ReadStats) -> Iterator[tuple[int, dict[str, Any]]]:
         """The lines of a JSON Lines file, or the items of a JSON array."""
-        for number, value in self._line_values(tally) if self._prefix is None else self.json_items(self._prefix):
+        for number, value in self._line_values(stats) if self._prefix is None else self.json_items(self._prefix):
             if isinstance(value, dict):
                 yield number, value
             elif isinstance(value, list | str) and self.first_line.startswith("["):
                 yield number, {"turns" if isinstance(value, list) else "text": value}
             else:
-                tally.bad(self.path, number, "not a JSON object")
+                stats.bad(self.path, number, "not a JSON object")
 
     def utf8(self) -> io.BufferedReader:
         """The text as UTF-8 bytes, for parsers that stream."""
-        return io.BufferedReader(_Transcoded(self.lines(Tally(strict=True))))
+        return io.BufferedReader(_Transcoded(self.lines(ReadStats(strict=True))))
 
 
 class _Transcoded(io.RawIOBase):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Literal
 
 from shards.text.options import column_key
+from shards.text.read_stats import BadRecord
 from shards.text.roles import COLUMN_NAMES
-from shards.text.tally import BadRecord
 
 # Use the column as the label, stop and ask, or list it as unused.
 Verdict = Literal["use", "ask", "list"]
@@ -147,7 +147,7 @@ def is_binary_or_fraction(values: Sequence[str]) -> bool:
     return all(number is not None and 0 <= number <= 1 for number in numbers)
 
 
-def judge(name: str, right: str = "", gaps_are_wrong: bool = False) -> IsRight:
+def label_parser(name: str, right: str = "", gaps_are_wrong: bool = False) -> IsRight:
     """Reads a label's cell. `right` is the right value, or the least one as in `4+`. Fractions are right from 0.5."""
     right = re.sub(r"^_(?=\d)", "-", right)  # As a column's name, it has lost its hyphens.
     least, wanted = _number(right.removesuffix("+")) if right.endswith("+") else None, label_text(right)

@@ -67,7 +67,7 @@ def show_settings(job: Job, flags: Collection[str]) -> None:
 def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) -> float:
     """`on_gpu` describes another machine; without it the plan is for this one. Returns a rank's bytes on its host."""
     from pretrain.devices import default_device
-    from pretrain.engine.memory import LARGEST_MICRO_BATCH, activation_bytes, state_bytes
+    from pretrain.engine.hardware.memory import LARGEST_MICRO_BATCH, activation_bytes, state_bytes
     from pretrain.engine.zero.config import zero_config
     from pretrain.engine.zero.engine import check_with_deepspeed, zero_config_on
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from polyenc_core.errors import UserError, first_line
-from shards.text.encodings import UTF8, announce_guess, guess_encoding
+from shards.text.files.encodings import UTF8, announce_guess, guess_encoding
 
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd

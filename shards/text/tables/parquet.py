@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shards.text.capped import read_capped
-from shards.text.opening import open_bytes
+from shards.text.files.capped import read_capped
+from shards.text.files.opening import open_bytes
 
 _BATCH_ROWS = 64
 

@@ -5,14 +5,14 @@ import json
 from collections.abc import Iterable
 
 from polyenc_core.errors import UserError
-from shards.text.columns import advice
-from shards.text.headers import filled
-from shards.text.inputs import InputFile
-from shards.text.labels import is_plain_value, label_text, truth
+from shards.text.columns.labels import is_plain_value, label_text, truth
+from shards.text.columns.mapping import advice
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import ReadStats
 from shards.text.roles import NONE, WHOLE_FILE, find_roles
-from shards.text.speakers import are_speakers
-from shards.text.tables import NO_HEADER, Table, plain_readings
-from shards.text.tally import Tally
+from shards.text.tables.headers import filled
+from shards.text.tables.speakers import are_speakers
+from shards.text.tables.table import NO_HEADER, Table, plain_readings
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -97,5 +97,5 @@ def _cause_and_cure(source: InputFile, needed: str, roles: tuple[str, ...]) -> s
 def missing_columns(source: InputFile, needed: str, *roles: str, otherwise: str = "") -> UserError:
     """The error for a file that lacks the columns of `needed`, which are those of `roles`."""
     if source.is_json_lines and source.json_members is None and not (source.head_objects or source.head_items):
-        next(source.objects(Tally(strict=True)), None)  # Says what is wrong with the first line.
+        next(source.objects(ReadStats(strict=True)), None)  # Says what is wrong with the first line.
     return UserError(f"{source.path} {_cause_and_cure(source, needed, roles)}{otherwise}")

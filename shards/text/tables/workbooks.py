@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from polyenc_core.errors import UserError, first_line
-from shards.text.capped import read_capped
-from shards.text.opening import open_bytes
+from shards.text.files.capped import read_capped
+from shards.text.files.opening import open_bytes
 
 Grid = list[list[Any]]
 

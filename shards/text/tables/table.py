@@ -12,21 +12,21 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from polyenc_core.errors import UserError
-from shards.text.arrow import arrow_columns, arrow_rows
-from shards.text.capped import read_capped
-from shards.text.delimited import Grid, UnclosedQuote, delimited_grids
-from shards.text.headers import Cells, could_be_header, first_full_row, is_header, width_of
-from shards.text.inputs import InputFile
-from shards.text.json_values import MOST_LISTS
-from shards.text.lists import as_list
-from shards.text.opening import MAX_RECORD_SIZE
+from shards.text.files.capped import read_capped
+from shards.text.files.inputs import InputFile
+from shards.text.files.json_values import MOST_LISTS
+from shards.text.files.opening import MAX_RECORD_SIZE
+from shards.text.files.splits import describe_choice, is_markdown, of_split
 from shards.text.options import column_key
-from shards.text.parquet import parquet_columns, parquet_rows
+from shards.text.read_stats import BadRecord, Limit, ReadStats
 from shards.text.roles import COLUMN_NAMES, NOT_ONLY_TURNS, column_numbers, columns_for
-from shards.text.sheets import Unformatted, read_sheets
-from shards.text.speakers import are_speakers
-from shards.text.splits import describe_choice, is_markdown, of_split
-from shards.text.tally import BadRecord, Limit, Tally
+from shards.text.tables.arrow import arrow_columns, arrow_rows
+from shards.text.tables.delimited import Grid, UnclosedQuote, delimited_grids
+from shards.text.tables.headers import Cells, could_be_header, first_full_row, is_header, width_of
+from shards.text.tables.lists import as_list
+from shards.text.tables.parquet import parquet_columns, parquet_rows
+from shards.text.tables.speakers import are_speakers
+from shards.text.tables.workbooks import Unformatted, read_sheets
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row]]
@@ -48,7 +48,7 @@ class Table:
     """`rows` gives each row's line number, and its cells by `column_key`."""
 
     header: list[str]
-    rows: Callable[[Tally], Rows]
+    rows: Callable[[ReadStats], Rows]
     # Its cells have no types, so a list can only be spelled out.
     is_flat: bool = False
     note: str = ""
@@ -62,7 +62,7 @@ class Table:
         """The first rows. What is wrong with them is reported when the table is read."""
         rows: list[Row] = []
         with suppress(UserError):
-            rows.extend(row for _, row in _first(self.rows(Tally()), HEAD_ROWS))
+            rows.extend(row for _, row in _first(self.rows(ReadStats()), HEAD_ROWS))
         return rows
 
 
@@ -109,19 +109,21 @@ def _header_of(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(_key(name) for row in rows for name in row))
 
 
-def _of_objects(objects: Callable[[Tally], Iterator[tuple[int, Any]]], first: Iterable[Row], name: str = "") -> Table:
-    return Table(_header_of(first), lambda tally: ((line, _keyed(row)) for line, row in objects(tally)), name=name)
+def _of_objects(
+    objects: Callable[[ReadStats], Iterator[tuple[int, Any]]], first: Iterable[Row], name: str = ""
+) -> Table:
+    return Table(_header_of(first), lambda stats: ((line, _keyed(row)) for line, row in objects(stats)), name=name)
 
 
 def _of_items(source: InputFile, items: Callable[[], Iterable[tuple[int, Any]]], name: str = "") -> Table:
-    def objects(tally: Tally) -> Rows:
+    def objects(stats: ReadStats) -> Rows:
         for number, item in items():
             if isinstance(item, dict):
                 yield number, item
             else:
-                tally.bad(source.path, number, "not a JSON object")
+                stats.bad(source.path, number, "not a JSON object")
 
-    return _of_objects(objects, (row for _, row in itertools.islice(objects(Tally()), 5)), name)
+    return _of_objects(objects, (row for _, row in itertools.islice(objects(ReadStats()), 5)), name)
 
 
 def _under_key(source: InputFile, path: str) -> Iterator[Table]:
@@ -155,7 +157,7 @@ def _inside_object(source: InputFile) -> list[Table]:
     """The tables that one JSON object may be: its columns, one row, rows by id, or lists of rows at any depth."""
     members, tables = source.json_members or {}, []
 
-    def as_split(_: Tally) -> Rows:
+    def as_split(_: ReadStats) -> Rows:
         lists = (cells for _, cells in source.json_items("data.item"))
         return enumerate((dict(zip(names, cells, strict=False)) for cells in lists), 1)
 
@@ -185,13 +187,13 @@ def _repeats(cells: Cells, header: Sequence[str]) -> bool:
 
 
 def _below(source: InputFile, grid: Grid, header_line: int, header: list[str], written: Sequence[str] = ()) -> Table:
-    def rows(tally: Tally) -> Rows:
-        for number, cells in grid(tally):
+    def rows(stats: ReadStats) -> Rows:
+        for number, cells in grid(stats):
             if number <= header_line or _is_blank(cells):
                 continue
             if not _is_blank(cells[len(header) :]):
                 reason = f"{len(cells)} cells under a header of {len(header)}; a separator in a text needs quotes"
-                tally.bad(source.path, number, reason)
+                stats.bad(source.path, number, reason)
             elif not (written and _repeats(cells, written)):
                 # Reversed, so that of two columns with one name the first counts.
                 yield number, dict(reversed(list(zip(header, cells, strict=False))))
@@ -221,7 +223,7 @@ def _top(source: InputFile, index: int, grid: Grid) -> list[tuple[int, Cells]]:
         return source.first_rows[index]
     top: list[tuple[int, Cells]] = []
     with suppress(UnclosedQuote):  # Which may only mean that the file has another separator, or is no table.
-        top.extend(_first((row for row in grid(Tally()) if not _is_blank(row[1])), HEADER_SEARCH_ROWS))
+        top.extend(_first((row for row in grid(ReadStats()) if not _is_blank(row[1])), HEADER_SEARCH_ROWS))
     source.first_rows[index] = top
     return top
 
@@ -271,8 +273,8 @@ def _of_lists(source: InputFile, table: Table) -> Table:
         return table
     header = [str(number + 1) for number in range(max(lengths, default=0))]
 
-    def rows(tally: Tally) -> Rows:
-        return ((line, dict(zip(header, as_list(row.get("turns")), strict=False))) for line, row in table.rows(tally))
+    def rows(stats: ReadStats) -> Rows:
+        return ((line, dict(zip(header, as_list(row.get("turns")), strict=False))) for line, row in table.rows(stats))
 
     return Table(header, rows, note=NO_HEADER)
 
@@ -303,7 +305,7 @@ def _joined(source: InputFile, fitting: dict[str, Table]) -> Table:
     ]
     if len(parts) == 1:
         return parts[0]
-    return replace(parts[0], rows=lambda tally: (row for part in parts for row in part.rows(tally)), parts=(*parts,))
+    return replace(parts[0], rows=lambda stats: (row for part in parts for row in part.rows(stats)), parts=(*parts,))
 
 
 def open_table(source: InputFile, accepts: Callable[[Table], object]) -> Table | None:
@@ -319,12 +321,12 @@ def open_table(source: InputFile, accepts: Callable[[Table], object]) -> Table |
 
 def is_regular(table: Table, fewest_cells: int) -> bool:
     """Whether the first rows fit the header. "Mind, body, and soul" reads as a header too."""
-    tally = Tally()
+    stats = ReadStats()
     try:
-        sizes = [len(row) for _, row in itertools.islice(table.rows(tally), HEAD_ROWS)]
+        sizes = [len(row) for _, row in itertools.islice(table.rows(stats), HEAD_ROWS)]
     except UnclosedQuote:
         return False
-    return sum(size >= fewest_cells for size in sizes) >= 0.8 * max(1, len(sizes) + tally.read)
+    return sum(size >= fewest_cells for size in sizes) >= 0.8 * max(1, len(sizes) + stats.read)
 
 
 def plain_readings(source: InputFile) -> list[Table]:

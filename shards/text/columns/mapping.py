@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from polyenc_core.errors import UserError
-from shards.text.inputs import InputFile
-from shards.text.labels import (
+from shards.text.columns.labels import (
     IsRight,
     classify_label_column,
     is_binary_or_fraction,
     is_plain_value,
-    judge,
+    label_parser,
     label_text,
     looks_like_a_label,
     right_value,
     truth,
 )
-from shards.text.lists import spelled_list
+from shards.text.files.inputs import InputFile
+from shards.text.read_stats import BadRecord, ColumnMapping, ReadStats
 from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NUMBERED_NEGATIVE, PATTERNS, columns_for
-from shards.text.speakers import are_speakers
-from shards.text.tables import Row, Table
-from shards.text.tally import Account, BadRecord, Tally
+from shards.text.tables.lists import spelled_list
+from shards.text.tables.speakers import are_speakers
+from shards.text.tables.table import Row, Table
 
 SAMPLE_ROWS = 30_000
 _MOST_COLUMNS = 200
@@ -34,7 +34,7 @@ ContextOf = Callable[[Row], Hashable]
 
 
 @dataclass
-class Columns(Account):
+class Columns(ColumnMapping):
     is_right: IsRight | None = None
     # Columns whose cells spell out lists.
     listed: set[str] = field(default_factory=set)
@@ -67,7 +67,7 @@ def sample(
     values: dict[str, list[str]] = {name: [] for name in names}
     contexts: list[Hashable] = []
     constant = set(watched)
-    for _, row in table.rows(Tally()):
+    for _, row in table.rows(ReadStats()):
         changed = {name for name in constant if contexts and _brief(row.get(name)) != values[name][0]}
         constant -= changed
         if len(contexts) < SAMPLE_ROWS or changed:
@@ -149,13 +149,13 @@ def _label_advice(source: InputFile, name: str, values: Sequence[str]) -> str:
 def _use_named_label(source: InputFile, table: Table, columns: Columns, name: str) -> None:
     written = source.options.named_columns["label"]
     right = "" if written == name else written.partition(":")[2]
-    columns.used["label"], columns.is_right = [name], judge(name, right)
+    columns.used["label"], columns.is_right = [name], label_parser(name, right)
     if holds_lists(table, name):
         return
     values = sample(table, [name])[0][name]
     if right:
         # Where only the right rows are marked, a gap is no oversight.
-        columns.is_right = judge(name, right, gaps_are_wrong=set(values) == {"", label_text(right)})
+        columns.is_right = label_parser(name, right, gaps_are_wrong=set(values) == {"", label_text(right)})
     elif sum(is_binary_or_fraction([value]) for value in values) < 0.9 * len(values):
         raise UserError(
             f"{source.path}: the label {name} holds {_shown(values)}, so it is not clear which rows are right. "
@@ -179,7 +179,10 @@ def _find_label(source: InputFile, table: Table, columns: Columns, context_of: C
         and holds_lists(table, labels[0])
         and all(holds_lists(table, n) for n in columns.used.get("response", "?"))
     ):
-        columns.used["label"], columns.is_right = labels[:1], judge(labels[0])  # One for each of a row's responses.
+        columns.used["label"], columns.is_right = (
+            labels[:1],
+            label_parser(labels[0]),
+        )  # One for each of a row's responses.
         return
     # A file may be sorted by its label.
     watched = [name for name in labels if not any(truth(_brief(row.get(name))) for row in table.head)]
@@ -189,7 +192,7 @@ def _find_label(source: InputFile, table: Table, columns: Columns, context_of: C
         is_settled = columns.is_right is not None or "negatives" in columns.used or not asks
         is_mood = "text" in columns.used and _MOODS.intersection(values[name])
         if verdict == "use" and columns.is_right is None and not is_mood:
-            columns.used["label"], columns.is_right = [name], judge(name)
+            columns.used["label"], columns.is_right = [name], label_parser(name)
         elif verdict == "ask" and not is_settled:
             raise UserError(
                 f"{source.path}: the column {name} ({shown}) may say which rows are right, and is not used. "
@@ -240,12 +243,12 @@ def _may_matter(name: str) -> bool:
     return name in KNOWN_NAMES or looks_like_a_label(name) or bool(NUMBERED_NEGATIVE.fullmatch(name))
 
 
-def _each_question(row: Row, columns: Columns, tally: Tally) -> list[Row]:
+def _each_question(row: Row, columns: Columns, stats: ReadStats) -> list[Row]:
     """An intent's patterns are ways to ask one question, and no conversation."""
     if columns.used.get("context") != [PATTERNS] or not isinstance(patterns := row.get(PATTERNS), list):
         return [row]
     if not any(patterns):
-        tally.drop("an intent without patterns")
+        stats.drop("an intent without patterns")
     return [row | {PATTERNS: pattern} for pattern in patterns if pattern]
 
 
@@ -258,34 +261,34 @@ def _with_lists_read(row: Row, columns: Columns) -> Row:
 
 
 def _rows_of_part(
-    source: InputFile, table: Table, choose: Callable[[Table], Columns], tally: Tally, where: Path
+    source: InputFile, table: Table, choose: Callable[[Table], Columns], stats: ReadStats, where: Path
 ) -> Iterator[tuple[int, Row, Columns]]:
-    columns = tally.accounts[where] = choose(table)
+    columns = stats.mappings[where] = choose(table)
     known = set(table.header)
     for line, row in source.limit.take(
-        table.rows(tally), lambda item: sum(len(str(cell)) for cell in item[1].values())
+        table.rows(stats), lambda item: sum(len(str(cell)) for cell in item[1].values())
     ):
         if not known.issuperset(row) and len(known) < _MOST_COLUMNS:
             new = [name for name in row if name not in known]
             known.update(new)
             table = replace(table, header=[*table.header, *new])
             columns = choose(table) if any(map(_may_matter, new)) else replace(columns, header=table.header)
-            tally.accounts[where] = columns
+            stats.mappings[where] = columns
         try:
             row = _with_lists_read(row, columns)
         except BadRecord as error:
-            tally.bad(source.path, line, str(error))
+            stats.bad(source.path, line, str(error))
         else:
-            yield from ((line, question, columns) for question in _each_question(row, columns, tally))
+            yield from ((line, question, columns) for question in _each_question(row, columns, stats))
 
 
 def rows_with_columns(
-    source: InputFile, table: Table, choose: Callable[[Table], Columns], tally: Tally
+    source: InputFile, table: Table, choose: Callable[[Table], Columns], stats: ReadStats
 ) -> Iterator[tuple[int, Row, Columns]]:
     """Each row, with its lists read. The columns are chosen again for each tab, and when JSON brings a new key."""
     for part in table.parts or [table]:
-        tally.part = f"{part.name}, " if table.parts else ""
+        stats.part = f"{part.name}, " if table.parts else ""
         is_like_the_first = part.header == table.header
         where = source.path if is_like_the_first else Path(f"{source.path}, {part.name}")
-        yield from _rows_of_part(source, part, choose, tally, where)
-    tally.part = ""
+        yield from _rows_of_part(source, part, choose, stats, where)
+    stats.part = ""

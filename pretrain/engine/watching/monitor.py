@@ -12,13 +12,13 @@ from torch import Tensor
 
 from polyenc_core.console import format_duration, log
 from polyenc_core.processes import peak_resident_bytes
-from pretrain.engine.divergence import Diverged
 from pretrain.engine.job import Job, Measure, StepWork, Validation
+from pretrain.engine.progress.divergence import Diverged
+from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.engine.timing import peak_flops
-from pretrain.engine.training_state import TrainingState
 from pretrain.engine.watching.logs import Logs
 from pretrain.engine.zero.engine import DTYPES, Engine
+from pretrain.timing import peak_flops
 
 TERMINAL_SECONDS = 5
 _LOSS_SUM = (0, 0)  # Its place in the window.

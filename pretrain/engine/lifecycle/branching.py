@@ -18,12 +18,12 @@ from polyenc_core.retries import retrying
 from polyenc_core.settings import differences
 from polyenc_core.storage import Json, copy_file, flush_to_disk, new_folder, remove, write_text
 from pretrain.engine.config import TrainingConfig
-from pretrain.engine.divergence import LossWatch
 from pretrain.engine.job import Job
+from pretrain.engine.progress.divergence import LossWatch
+from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.recipes import GIVEN, PARENT, Values, overlay
 from pretrain.engine.saving.checkpoints import shard_files
 from pretrain.engine.saving.run_folder import JobPlan, RunFolder, extended_at, log_text, stored_settings
-from pretrain.engine.training_state import TrainingState
 from pretrain.formats import RUN
 
 _NOT_INHERITED = ("skip_steps", "profile_steps")

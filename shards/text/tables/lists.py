@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from shards.text.tally import BadRecord
+from shards.text.read_stats import BadRecord
 
 # One that is never closed matches too, or the search would start again at each escaped quote in it.
 _STRING = re.compile(r"""('(?:[^'\\\n]|\\.)*+'?|"(?:[^"\\\n]|\\.)*+"?)""")

@@ -9,11 +9,11 @@ from polyenc_core.console import warn
 from polyenc_core.errors import EXIT_USER_ERROR, UserError, explained, writing
 from polyenc_core.lease import Lease, live_holder
 from polyenc_core.retries import retrying
-from pretrain.engine.branching import copy_from_parent
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.job import Job
+from pretrain.engine.lifecycle.branching import copy_from_parent
+from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.engine.training_state import TrainingState
 
 
 def _make_room(job: Job, run: RunFolder) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from polyenc_core.errors import UserError
-from shards.text.opening import read_lines
+from shards.text.files.opening import read_lines
 
 
 class _Loader(yaml.SafeLoader):

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from polyenc_core.errors import UserError
-from shards.text.inputs import InputFile
-from shards.text.opening import MAX_RECORD_SIZE, too_large
-from shards.text.tally import Tally
+from shards.text.files.inputs import InputFile
+from shards.text.files.opening import MAX_RECORD_SIZE, too_large
+from shards.text.read_stats import ReadStats
 
 # Gives each row's line number and cells.
-Grid = Callable[[Tally], Iterator[tuple[int, Sequence[Any]]]]
+Grid = Callable[[ReadStats], Iterator[tuple[int, Sequence[Any]]]]
 _DELIMITERS = ",\t;|"
 _MOST_CELLS = 2**14  # As many as a spreadsheet has.
 _QUOTED = re.compile(r' *"(?:[^"]|"")*+"')
@@ -58,13 +58,13 @@ def _with_next(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, str
 
 
 def _cells(
-    source: InputFile, delimiter: str, quoting: Any, tabs: int, tally: Tally
+    source: InputFile, delimiter: str, quoting: Any, tabs: int, stats: ReadStats
 ) -> Iterator[tuple[int, Sequence[Any]]]:
     numbers: list[int] = []  # Of the lines of the current row.
 
     def lines() -> Iterator[str]:
         size = 0
-        for number, line, following in _with_next(source.lines(tally)):
+        for number, line, following in _with_next(source.lines(stats)):
             size = len(line) + (size if numbers else 0)
             numbers.append(number)
             if size > MAX_RECORD_SIZE:
@@ -87,16 +87,16 @@ def _cells(
                     f"{source.path}, line {numbers[0]}: a quotation mark is never closed, and swallows the "
                     f"lines up to {numbers[-1]}. Close it, or save the file from a spreadsheet."
                 ) from None
-            tally.bad(source.path, numbers[0], f"a stray quotation mark ({error})")
+            stats.bad(source.path, numbers[0], f"a stray quotation mark ({error})")
         else:
             if len(row) > _MOST_CELLS:
-                tally.bad(source.path, numbers[0], f"it has {len(row):,} cells, over the limit of {_MOST_CELLS:,}")
+                stats.bad(source.path, numbers[0], f"it has {len(row):,} cells, over the limit of {_MOST_CELLS:,}")
             elif len(numbers) > 2 and _holds_rows(row, delimiter):
                 reason = (
                     f"quotation marks enclose lines {numbers[0]} to {numbers[-1]}, which look like rows; remove the "
                     "marks, or if the lines are one cell, save the file as .xlsx or JSON Lines"
                 )
-                tally.bad(source.path, numbers[0], reason)
+                stats.bad(source.path, numbers[0], reason)
             else:
                 yield numbers[0], row
 

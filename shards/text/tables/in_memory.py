@@ -16,8 +16,8 @@ from uuid import UUID
 import numpy as np
 
 from polyenc_core.errors import UserError, writing
-from shards.text.lists import spelled_list
-from shards.text.tally import BadRecord
+from shards.text.read_stats import BadRecord
+from shards.text.tables.lists import spelled_list
 
 _KINDS = "a path, a list of dicts, a pandas frame or a `datasets` object"
 

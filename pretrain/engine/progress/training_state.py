@@ -5,7 +5,7 @@ from typing import Self
 
 from polyenc_core.storage import Json
 from pretrain.engine.config import TrainingConfig
-from pretrain.engine.divergence import LossWatch
+from pretrain.engine.progress.divergence import LossWatch
 from pretrain.engine.schedules import SCHEDULES
 
 

@@ -41,7 +41,7 @@ class Limit:
 
 
 @dataclass
-class Account:
+class ColumnMapping:
     """What became of a table's columns."""
 
     header: list[str]
@@ -68,18 +68,18 @@ class Account:
         return "; ".join(filter(None, [self.note, f"columns {used}", unused and f"not used: {unused}{more}"]))
 
 
-def report_columns(accounts: Mapping[Path, Account]) -> None:
+def report_columns(mappings: Mapping[Path, ColumnMapping]) -> None:
     """Once for all the files that were read alike. Of a single column there is nothing to say."""
     alike: dict[str, list[Path]] = {}
-    for path, account in accounts.items():
-        if len(account.header) > 1 or account.note:
-            alike.setdefault(str(account), []).append(path)
+    for path, mapping in mappings.items():
+        if len(mapping.header) > 1 or mapping.note:
+            alike.setdefault(str(mapping), []).append(path)
     for summary, paths in alike.items():
         log(f"{paths[0]} and {len(paths) - 1:,} more: {summary}" if len(paths) > 1 else f"{paths[0]}: {summary}")
 
 
 @dataclass
-class Tally:
+class ReadStats:
     """With `strict`, the first bad line is an error. Otherwise bad lines are counted, and the first few kept."""
 
     strict: bool = False
@@ -89,7 +89,7 @@ class Tally:
     bad_lines: list[str] = field(default_factory=list)
     # Counted where a record spans many lines, so that one bad line does not weigh as much as a whole book.
     good_lines: int = 0
-    accounts: dict[Path, Account] = field(default_factory=dict)
+    mappings: dict[Path, ColumnMapping] = field(default_factory=dict)
     # The tab or key that is being read, and a comma, where a file has several.
     part: str = ""
 
@@ -129,7 +129,7 @@ class Tally:
 
     def take(self) -> "Tally":
         """The counts so far. These start again from zero."""
-        taken = Tally(self.strict, self.read, self.kept, self.skipped, self.bad_lines)
+        taken = ReadStats(self.strict, self.read, self.kept, self.skipped, self.bad_lines)
         self.read, self.kept, self.skipped, self.bad_lines = 0, 0, Counter(), []
         return taken
 

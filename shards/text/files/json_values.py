@@ -10,8 +10,8 @@ import numpy as np
 import orjson
 
 from polyenc_core.errors import UserError, first_line
-from shards.text.opening import Bounded
-from shards.text.tally import BadRecord
+from shards.text.files.opening import Bounded
+from shards.text.read_stats import BadRecord
 
 _OUTLINED_KEYS = 1000
 # Each list of rows costs a pass over the file.

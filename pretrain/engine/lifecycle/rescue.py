@@ -8,8 +8,8 @@ from typing import NoReturn
 from polyenc_core.console import warn
 from polyenc_core.errors import RunFailed, UserError
 from pretrain.engine.config import TrainingConfig
+from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.saving.run_folder import JobPlan, RunFolder
-from pretrain.engine.training_state import TrainingState
 
 
 def _lower_lr(job: JobPlan, progress: TrainingState, from_step: int) -> float:

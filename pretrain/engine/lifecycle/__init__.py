@@ -1,0 +1,1 @@
+"""A run from outside its loop: planning it, opening it, branching from it, and ending one that diverged."""

@@ -1,0 +1,1 @@
+"""Rows with named columns, from each format that holds them."""
