@@ -100,20 +100,20 @@ def merge(workspace: Workspace, folder: Path) -> None:
         if path.suffix != ".tar":
             remove(path)
     plan = workspace.plan
-    tallies: dict[str, ReadStats] = defaultdict(ReadStats)
+    source_stats: dict[str, ReadStats] = defaultdict(ReadStats)
     for part, inputs in plan.parts.items():
-        tallies[inputs[0].source].add(ReadStats.from_json(workspace.part_report(part)))
+        source_stats[inputs[0].source].add(ReadStats.from_json(workspace.part_report(part)))
     blocks: dict[str, list[Located]] = {"train": [], "valid": []}
     counts, lengths = Counter[str](), np.zeros(workspace.config.max_tokens + 1, np.int64)
     for bucket in plan.buckets:
         report = workspace.bucket_report(bucket)
-        tallies[bucket.source].add(ReadStats.from_json(report["tally"]))
+        source_stats[bucket.source].add(ReadStats.from_json(report["tally"]))
         counts.update(report["counts"])
         lengths += report["lengths"]
         for block in report["blocks"]:
             blocks[block["split"]].append((bucket, block))
     if not blocks["train"]:
-        raise _no_pairs(workspace, tallies)
+        raise _no_pairs(workspace, source_stats)
 
     tokenizer = TextTokenizer.read(workspace.tokenizer)
     tokenizer.save(folder / "tokenizer")
@@ -122,7 +122,7 @@ def merge(workspace: Workspace, folder: Path) -> None:
         "kind": "conversation" if counts["conversation_pairs"] >= counts["prose_pairs"] else "prose",
         "max_tokens": workspace.config.max_tokens,
         "tokenizer": {name: sha256_of(folder / "tokenizer" / name) for name in FILES},
-        "sources": {name: {"unit": units[name], **stats.to_json()} for name, stats in tallies.items()},
+        "sources": {name: {"unit": units[name], **stats.to_json()} for name, stats in source_stats.items()},
         "counts": dict(sorted(counts.items())),
         "pairs_by_length": lengths.tolist(),
         **plan.description,
@@ -131,9 +131,9 @@ def merge(workspace: Workspace, folder: Path) -> None:
     SHARDS.seal(folder, manifest, indent=None)
 
 
-def _no_pairs(workspace: Workspace, tallies: dict[str, ReadStats]) -> UserError:
+def _no_pairs(workspace: Workspace, source_stats: dict[str, ReadStats]) -> UserError:
     inputs = workspace.plan.inputs
-    skipped = sum((stats.skipped for stats in tallies.values()), Counter[str]())
+    skipped = sum((stats.skipped for stats in source_stats.values()), Counter[str]())
     reasons = ", ".join(f"{reason}: {count:,}" for reason, count in skipped.most_common()) or "no records"
     others = f" and {len(inputs) - 1} more files" if len(inputs) > 1 else ""
     return UserError(

@@ -80,7 +80,7 @@ def check_filters(names: Sequence[str], options: CorpusOptions) -> None:
 
 
 class FileTally(ReadStats):
-    """The tally of one file, which fails when too much of the file is bad."""
+    """The counts of one file, which fails when too much of the file is bad."""
 
     def __init__(self, path: Path, name: str, allowed: float, strict: bool) -> None:
         super().__init__(strict)

@@ -36,7 +36,7 @@ class Reader:
     recognises: Callable[[InputFile], bool]
     read: Callable[[InputFile, CorpusOptions, ReadStats], Iterator[Record]]
     assemble: Callable[[list[Any], CorpusOptions, ReadStats], Document | None]
-    # What the tally counts.
+    # What `ReadStats` counts.
     unit: str
     # Whether files of this format with different names hold different kinds of text.
     general: bool = False

@@ -121,13 +121,13 @@ class ReadStats:
         except BadRecord as error:
             self.bad(path, line, str(error))
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ReadStats") -> None:
         self.read += other.read
         self.kept += other.kept
         self.skipped.update(other.skipped)
         self.bad_lines = (self.bad_lines + other.bad_lines)[:SHOWN_BAD_LINES]
 
-    def take(self) -> "Tally":
+    def take(self) -> "ReadStats":
         """The counts so far. These start again from zero."""
         taken = ReadStats(self.strict, self.read, self.kept, self.skipped, self.bad_lines)
         self.read, self.kept, self.skipped, self.bad_lines = 0, 0, Counter(), []

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from transformers import BertConfig, BertModel
+from transformers import AutoConfig, AutoModel
 
 from finetune.config import FinetuneConfig
 from finetune.data.example_set import ExampleSet
@@ -51,6 +51,8 @@ HEADS = {
     "bi, modules": {"arch": "bi", "reduction": "first+mean", "normalize": True, "keep_modules": True},
     "poly, modules": {"arch": "poly", "keep_modules": True},
     "late, projected": {"arch": "late", "token_width": 6, "shared_tower": True},
+    "poly, padded": {"arch": "poly", "model_type": "electra"},
+    "cross, padded": {"arch": "cross", "model_type": "electra"},
     "cross, first": {"arch": "cross", "reduction": "first"},
 }
 WHOLE, CACHED = 10_000, 40
@@ -92,6 +94,8 @@ def batches_of(data, config):
 
 
 def set_up(keys, count, dropout=0.0):
+    keys = dict(keys)
+    model_type = keys.pop("model_type", "bert")
     config = config_of({"global_batch_size": count, "codes": 3, "reduction_tokens": 4, "clip_norm": 0, **keys})
     head_config = HeadConfig(
         config.arch,
@@ -108,8 +112,9 @@ def set_up(keys, count, dropout=0.0):
         head_config = replace(head_config, modules=(VectorModule("dense", 6, "tanh"),), normalize=config.normalize)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 20}
-    original = BertModel(
-        BertConfig(
+    original = AutoModel.from_config(
+        AutoConfig.for_model(
+            model_type,
             vocab_size=41,
             **sizes,
             initializer_range=0.2,

@@ -156,7 +156,8 @@ def test_a_dry_run_names_the_source_of_each_value():
 
 
 @pytest.mark.parametrize(
-    ("command", "newer_key", "declared"), [(PRETRAIN, "warmup_steps", 4000), (FINETUNE, "freeze_embeddings", False)]
+    ("command", "newer_key", "declared"),
+    [(PRETRAIN, "warmup_steps", 4000), (PRETRAIN, "reduce_in_fp32", False), (FINETUNE, "freeze_embeddings", False)],
 )
 def test_a_stored_run_keeps_the_defaults_that_it_began_with(command, newer_key, declared):
     assert getattr(planned(command).config, newer_key) != declared

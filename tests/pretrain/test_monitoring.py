@@ -2,11 +2,14 @@
 
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
+from pretrain import timing
 from tests.pretrain.runs import logged
 from tests.processes import polyenc
 
@@ -69,3 +72,16 @@ def test_validation_is_the_same_on_any_layout(tmp_path, command):
     for name in MEASURES:
         one, three = (logged(tmp_path / run, name, "validation.jsonl") for run in ("one", "three"))
         assert one == pytest.approx(three, rel=1e-5)
+
+
+def test_the_peak_is_that_of_a_product_large_enough_to_reach_it(monkeypatch):
+    """As with AMX: 540 GFLOP/s, after a fixed cost that is most of a small product's time."""
+    clock = SimpleNamespace(now=0.0)
+    clock.perf_counter = lambda: clock.now
+
+    def product(matrix, *_):
+        clock.now += 5e-5 + 2 * len(matrix) ** 3 / 540e9
+
+    monkeypatch.setattr(timing, "time", clock)
+    monkeypatch.setattr(timing, "linear", product)
+    assert timing.peak_flops.__wrapped__(torch.device("cpu"), torch.bfloat16) == pytest.approx(540e9, rel=0.02)

@@ -179,10 +179,8 @@ def _find_label(source: InputFile, table: Table, columns: Columns, context_of: C
         and holds_lists(table, labels[0])
         and all(holds_lists(table, n) for n in columns.used.get("response", "?"))
     ):
-        columns.used["label"], columns.is_right = (
-            labels[:1],
-            label_parser(labels[0]),
-        )  # One for each of a row's responses.
+        # One for each of a row's responses.
+        columns.used["label"], columns.is_right = labels[:1], label_parser(labels[0])
         return
     # A file may be sorted by its label.
     watched = [name for name in labels if not any(truth(_brief(row.get(name))) for row in table.head)]
