@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 os.environ["POLYENC_TEST_GPU"] = "null"
 
-from polyenc_core.console import format_bytes, say, show_table
+from polyenc_core.console import say, show_table
 from tests.cuda.null_gpu import count
 from tests.cuda.runs import layer_launches, on_null_gpu, watched
 
@@ -37,8 +37,8 @@ def main():
             run = on_null_gpu(watched, [*command, "--out", Path(folder)], ranks=ranks, gib=gib)[0]
         step = max(run.steps, key=len)
         counts = (count(kind, step) for kind in ("launch", "sync", "nccl"))
-        rows.append((words, ranks, gib, run.micro_batch_tokens, *counts, format_bytes(run.peak_bytes)))
-    show_table(rows, ("base size", "ranks", "GiB", "micro-batch", "launches", "host syncs", "collectives", "memory"))
+        rows.append((words, ranks, gib, run.micro_batch_tokens, *counts))
+    show_table(rows, ("base size", "ranks", "GiB", "micro-batch", "launches", "host syncs", "collectives"))
     by_card = [on_null_gpu(layer_launches, precision, sm=sm)[0] for sm, precision in CARDS.values()]
     say()
     show_table([(name, *(each[name] for each in by_card)) for name in by_card[0]], ("a layer's launches", *CARDS))
