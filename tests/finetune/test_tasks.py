@@ -15,6 +15,7 @@ from finetune.data.example_set import ExampleSet
 from finetune.data.examples import Example, RowOptions, TaskOptions
 from finetune.data.readers import TASK_READERS, detect_task_format, read_examples
 from finetune.data.readers.pairs import write_native
+from finetune.ragged import save_arrays
 from polyenc_core.errors import UserError
 from shards.text.files.inputs import InputFile
 from shards.text.options import clean_text
@@ -256,8 +257,8 @@ def test_native_files_and_stored_examples_round_trip(tmp_path_factory, rows):
     folder = tmp_path_factory.mktemp("trip")
     expected = [(context, texts[:right], texts[right:]) for context, texts, right in rows]
     write_native([Example(*row) for row in expected], folder / "task.jsonl")
-    ExampleSet.of(read_examples(str(folder / "task.jsonl"), TaskOptions())).save(folder / "set")
-    stored = ExampleSet.open(folder / "set")
+    save_arrays(ExampleSet.of(read_examples(str(folder / "task.jsonl"), TaskOptions())), folder)
+    stored = ExampleSet.open(folder)
     assert [(e.context, e.responses, e.negatives) for e in map(stored.example, range(len(stored)))] == expected
 
 

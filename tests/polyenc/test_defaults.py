@@ -157,7 +157,7 @@ def test_a_dry_run_names_the_source_of_each_value():
 
 @pytest.mark.parametrize(
     ("command", "newer_key", "declared"),
-    [(PRETRAIN, "warmup_steps", 4000), (PRETRAIN, "reduce_in_fp32", False), (FINETUNE, "freeze_embeddings", False)],
+    [(PRETRAIN, "warmup_steps", 4000), (FINETUNE, "freeze_embeddings", False)],
 )
 def test_a_stored_run_keeps_the_defaults_that_it_began_with(command, newer_key, declared):
     assert getattr(planned(command).config, newer_key) != declared
@@ -170,6 +170,11 @@ def test_a_stored_run_keeps_the_defaults_that_it_began_with(command, newer_key, 
     config = planned(f"{command} --lr auto").config
     assert (config.lr, config.beta2, config.beta1, getattr(config, newer_key)) == (0.123, 0.5, 0.9, declared)
     assert planned(f"{command} --overwrite").config.lr == 5e-4
+
+
+@pytest.mark.parametrize("command", [PRETRAIN, FINETUNE])
+def test_only_a_new_run_sums_its_gradients_in_fp32(command):
+    assert [planned(command + flag).config.reduce_in_fp32 for flag in ("", " --overwrite")] == [False, True]
 
 
 def test_a_key_takes_the_rows_that_its_table_has_when_it_is_used():
