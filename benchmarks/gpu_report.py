@@ -28,7 +28,10 @@ KERNELS_SHOWN = 30
 
 
 def parts(folder, size, few_steps):
-    """The most valuable first: each one's title, its weight in the time that is left, and its command."""
+    """The most valuable first: each one's title, its weight in the time that is left, and its command.
+
+    One of weight 0 takes as long as it needs, since those after it depend on it.
+    """
     shards, traced = folder / "shards", folder / "traced"
     timed = ["--set", f"size={size}", *(["--set", "steps=4", "--set", "global_batch_tokens=2048"] * few_steps)]
     workers = ["-n", 4] if importlib.util.find_spec("xdist") else []
@@ -51,7 +54,7 @@ def parts(folder, size, few_steps):
             4,
             [sys.executable, "-m", "pytest", "tests/gpu", "-m", "gpu and not slow", "-v", "--tb=short", *workers],
         ),
-        ("Made-up shards", 1, polyenc_command(["shard", folder / "text.jsonl", "--out", shards])),
+        ("Made-up shards", 0, polyenc_command(["shard", folder / "text.jsonl", "--out", shards])),
         ("BERT against Trainer", 5, [*race, "--encoder", "bert"]),
         ("A profile of one step of the dialogue recipe", 3, polyenc_command([*profile, "--out", traced])),
         ("ModernBERT against Trainer", 5, [*race, "--encoder", "modernbert"]),
@@ -106,7 +109,7 @@ def main():
             weights, (title, weight, words), started = sum(part[1] for part in left), left.pop(0), time.monotonic()
             command = list(map(str, words))
             print(f"\n== {title}\n$ {shlex.join(command)}", file=report)
-            ending = run_part(command, (deadline - started) * weight / weights, report)
+            ending = run_part(command, (deadline - started) * (weight / weights or 1), report)
             for trace in folder.glob("*/traces/*.json"):
                 print(trace_summary(trace), file=report)
                 trace.unlink()
