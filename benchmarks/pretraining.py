@@ -140,6 +140,8 @@ def speed(args, device, folder):
         for name, own in batches.items():  # One peer at a time, since three BERT-bases would not fit in 24 GB.
             with contender(trainer_loop, folder / "blueprint", own, precision, name == COMPILED, **options) as peer:
                 raced = race({OURS: loop, name: peer}, args.rounds, steps, rates.sample)
+            if name == COMPILED:  # A new shape may make it compile again, so only its quickest turn counts.
+                raced[name] = [max(raced[name], key=lambda turn: per_second([turn]))]
             against[name] = per_second(raced[OURS]) / per_second(raced[name])
             log(f"{against[name]:.2f} times the speed of {name}.")
             for each, taken in raced.items():
