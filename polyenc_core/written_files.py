@@ -7,9 +7,9 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -104,7 +104,7 @@ def present(folder: Path, record: Record) -> list[str]:
 
 
 def unchanged(folder: Path, record: Record) -> set[str]:
-    with ThreadPool(HASHED_AT_ONCE) as pool:
+    with ThreadPoolExecutor(HASHED_AT_ONCE) as pool:
         return set(itertools.compress(record, pool.map(lambda name: record[name].matches(folder / name), record)))
 
 

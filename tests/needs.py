@@ -11,12 +11,12 @@ def skip_unless(present, reason):
         (pytest.fail if os.environ.get("POLYENC_REQUIRE_ALL") else pytest.skip)(reason)
 
 
-def hub_model(name):
+def hub_model(name, weights=True):
     """The folder of a model from the Hugging Face Hub."""
     from polyenc_core.errors import UserError
     from pretrain.model.locating import locate_model
 
     try:
-        return locate_model(name)
+        return locate_model(name, weights)
     except UserError as error:
         return skip_unless(False, f"The Hub is out of reach: {error}")

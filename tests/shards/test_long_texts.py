@@ -14,9 +14,9 @@ from shards.build.packing import split_into_pairs
 from shards.report import describe_shards, show_counts
 from shards.shard_set import ShardSet
 from tests.corpora import write_lines
+from tests.needs import hub_model
 from tests.shards.sets import build, manifest_of, seeded, small_blocks
 from tests.shards.test_stream import PLAIN, whole_epoch
-from tests.shards.test_tokenizer import hub_tokenizer
 
 
 @seeded
@@ -35,8 +35,7 @@ def test_an_epoch_reads_each_document_in_whole_runs_that_fill_the_limit(tokenize
     rng, names = random.Random(0), ("Tremendously", "Apples", "Kilimanjaro")
     books = [[f"{name} {'ho ' * rng.randrange(9)}{n} ends." for n in range(150)] for name in names]
     corpus = write_lines(tmp_path / "books.jsonl", ({"text": " ".join(book)} for book in books))
-    if tokenizer:
-        hub_tokenizer(tokenizer)
+    tokenizer = tokenizer and str(hub_model(tokenizer, weights=False))
     with small_blocks():
         out = build(corpus, tmp_path / "set", long_texts=True, max_tokens=200, valid_share=0, tokenizer=tokenizer)
     shards, seen = ShardSet(str(out)), set()
