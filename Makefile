@@ -36,7 +36,7 @@ $(CUDA)/installed: pyproject.toml constraints.txt
 	touch $@
 
 test-cuda: cuda-setup
-	OMP_NUM_THREADS=1 POLYENC_TEST_GPU=null $(CUDA)/bin/python -m pytest tests/cuda -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 POLYENC_TEST_GPU=null $(CUDA)/bin/python -m pytest tests/cuda -n 2 --dist worksteal
 
 # It installs nothing, since a GPU's host is often offline: run `make benchmark-setup` first, or give GPU_PYTHON.
 GPU_PYTHON ?= $(BIN)/python
