@@ -9,15 +9,13 @@ from finetune.search.index import Index
 from polyenc_core.console import log, warn
 from polyenc_core.errors import first_line
 
-_Version = list[tuple[str, int, int, int]]
 
-
-def _version(folder: Path) -> _Version:
+def _version(folder: Path) -> object:
     """Differs once any file has been replaced or written into. Hidden files are a writer's work in progress."""
     try:
         files = {path.name: path.stat() for path in folder.iterdir() if not path.name.startswith(".")}
-    except OSError:
-        return []
+    except OSError as error:  # A folder that is being deleted differs from an empty one, and that from none.
+        return str(error)
     return sorted((name, file.st_ino, file.st_size, file.st_ctime_ns) for name, file in files.items())
 
 

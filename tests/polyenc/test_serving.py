@@ -20,6 +20,7 @@ import pytest
 
 from polyenc import Ranker
 from polyenc.cli import main
+from polyenc.serving.live_index import LiveIndex
 from tests.corpora import TOPICS, topic_pairs
 from tests.processes import polyenc, refusal, started
 
@@ -345,3 +346,15 @@ def test_mistakes_at_the_start(server, trained, index):
     with started(without_the_extra, *command, 0) as (child,):
         ended = child.wait()
     assert ended.code == 2 and "pip install 'polyenc[serve]'" in ended.err
+
+
+def test_each_stage_of_deleting_an_index_is_noticed(ranker, tmp_path, capfd):
+    ranker.index(REPLIES).save(folder := tmp_path / "index")
+    live = LiveIndex(folder, lambda _: None)
+    for path in folder.iterdir():
+        path.unlink()
+    live.refresh()
+    assert not live.is_current and "does not exist" not in capfd.readouterr().err
+    folder.rmdir()
+    live.refresh()
+    assert "does not exist" in " ".join(capfd.readouterr().err.split())
