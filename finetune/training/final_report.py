@@ -1,15 +1,13 @@
 """The end of a run: was the training worth it, and how far can its answers be trusted?"""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from finetune.config import FinetuneConfig
 from finetune.data.evaluation_set import EvaluationSet
-from finetune.data.example_set import FEW_ANSWERS
 from finetune.data.splitting import MOST_HELD_OUT, open_cached
 from finetune.evaluation.baselines import baseline_metrics
 from finetune.evaluation.report import BASELINE_NAMES, model_metrics, show_comparison
@@ -23,47 +21,18 @@ from finetune.evaluation.scoring import (
     saved_scores,
 )
 from finetune.formats import HELD_OUT_SCORES, RANKER
-from finetune.model.head_config import PLAIN_ENCODER, Calibration, InferencePrecision
+from finetune.model.head_config import PLAIN_ENCODER, InferencePrecision
 from finetune.model.prompts import GivenPrompts
 from finetune.model.texts import Tokens
 from finetune.model.towers import cosine_encoder
-from finetune.search.confidence import TopScores, Trial, fit_calibration
 from finetune.sources import load_model, open_source
-from finetune.sources.source import StoredModel
+from finetune.training.calibration import FEWEST_ROWS, calibrate
 from finetune.training.starting_model import read_configs
 from polyenc_core.console import log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, write_json
 from pretrain.devices import choose_device
 from pretrain.engine.saving.run_folder import RunFolder
-
-# With fewer, two fitted numbers would be mostly noise.
-FEWEST_ROWS = 20
-# Users also ask what no candidate answers, which task files seldom show. One context in twenty is taken to be such.
-_UNANSWERABLE = 0.05
-_MOST_ROWS = 1000
-
-
-def _trials(scored: Iterable[Scores], task: EvaluationSet) -> Iterator[Trial]:
-    """Each example as it is, and again with its right answers taken away."""
-    answers = task.examples.responses.lengths
-    for row, _, scores, out_of_scope in scored:
-        is_best = scores == scores.max()
-        yield Trial(TopScores.of(scores, out_of_scope), float(is_best[: answers[row]].sum() / is_best.sum()))
-        if 0 < answers[row] < len(scores):
-            yield Trial(TopScores.of(scores[answers[row] :], out_of_scope), 0, _UNANSWERABLE)
-
-
-def calibrate(stored: StoredModel, scored: list[Scores], tokens: Tokens, task: EvaluationSet) -> Calibration:
-    """Where it is cheap, the same examples also meet many more candidates, as in an index."""
-    if len(scored) < FEWEST_ROWS:
-        return Calibration()
-    trials = list(_trials(scored, task))
-    if not stored.model.config.head.reads_pairs and not len(task.examples.pool):
-        pool = np.unique(task.examples.responses.take(task.rows).values)[:FEW_ANSWERS]
-        served = EvaluationSet(replace(task.examples, pool=pool), None, min(len(task.rows), _MOST_ROWS))
-        trials += _trials(answer_scores(stored.model, stored.answers, tokens, served), served)
-    return fit_calibration(trials, len(scored))
 
 
 def _starting_metrics(
@@ -125,7 +94,11 @@ def report_and_calibrate(config: FinetuneConfig, run: RunFolder) -> None:
     else:
         scored = list(answer_scores(stored.model, stored.answers, tokens, valid))
     trained = model_metrics(str(run.path), scored, valid)
-    calibration = calibrate(stored, scored, tokens, valid)
+
+    def scorer(task: EvaluationSet) -> Iterator[Scores]:
+        return answer_scores(stored.model, stored.answers, stored.tokenize(task.examples.all_texts()), task)
+
+    calibration = calibrate(scored, valid, None if stored.model.config.head.reads_pairs else scorer)
     starts, baselines = _starting_metrics(config, run, precision, valid, tokens), baseline_metrics(valid)
 
     untrained = {start["model"]: start["recall@1"] for start in starts}
