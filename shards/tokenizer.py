@@ -246,5 +246,9 @@ class TextTokenizer:
         ends = lengths.cumsum().tolist()
         return [tokens[start:end] for start, end in itertools.pairwise([0, *ends])]
 
+    def offsets(self, texts: Sequence[str]) -> list[list[tuple[int, int]]]:
+        """For each text, the span of each token in its characters."""
+        return [encoding.offsets for encoding in self._backend.encode_batch(texts, add_special_tokens=False)]
+
     def decode(self, tokens: Iterable[int]) -> str:
         return str(self._backend.decode([int(token) for token in tokens], skip_special_tokens=False)).strip()
