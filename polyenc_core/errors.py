@@ -20,7 +20,6 @@ _TRANSIENT_ERRNOS = {
     errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.ECONNRESET, errno.ECONNABORTED,
     errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH,
 }  # fmt: skip
-_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(ValueError):
@@ -60,13 +59,9 @@ def is_transient_status(http_status: int) -> bool:
 def _errno_of(error: BaseException) -> int | None:
     if isinstance(error, OSError) and error.errno:
         return error.errno
-    # Libraries written in Rust, such as safetensors, give the number only in their text. Our own text may quote a user.
+    # Libraries written in Rust, such as safetensors, give the number only in their text. Our text may quote a user.
     in_text = None if isinstance(error, UserError) else re.search(r"\(os error (\d+)\)", str(error))
     return int(in_text[1]) if in_text else None
-
-
-def is_disk_full(error: BaseException) -> bool:
-    return _errno_of(error) in _FULL_ERRNOS
 
 
 def as_transient(error: BaseException | None) -> TransientError | None:
@@ -116,7 +111,8 @@ def writing(path: Path) -> Iterator[None]:
         problem = f"Cannot write {error.filename or path}: {error.strerror or error}"
         if _errno_of(error) in _TRANSIENT_ERRNOS:
             raise TransientError(problem) from error
-        cure = "Free some space there" if is_disk_full(error) else "Check that the folder can be written to"
+        is_full = _errno_of(error) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "Free some space there" if is_full else "Check that the folder can be written to"
         raise WriteError(f"{problem}. {cure}, and run the command again.") from error
 
 

@@ -175,7 +175,7 @@ class Lease:
         # An empty file is from a process killed while creating it, or from one that is about to fill it.
         while (waited := time.monotonic() - started) < (EXPIRY_SECONDS if "pid" in holder else HEARTBEAT_SECONDS):
             alive = _known_alive(holder, self._folder)
-            if alive is False or holder.get("token") == self._token:  # Its own is from an attempt that failed midway.
+            if alive is False or holder.get("token") == self._token:  # Ours is from an attempt that failed midway.
                 return
             if alive or holder["heartbeat"] != first["heartbeat"]:
                 raise UserError(

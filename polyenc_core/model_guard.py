@@ -51,7 +51,7 @@ def _check_keys(folder: Path, refused: dict[str, dict[str, str]]) -> None:
 
 
 def check_self_contained(folder: Path, weights: bool) -> None:
-    """Refuse a folder that would have anything loaded but its own vocabulary and, with `weights`, its safetensors."""
+    """Refuse a folder that would have anything loaded but its vocabulary and, with `weights`, its safetensors."""
     _check_keys(folder, _ABOUT_TOKENS)
     if not weights:
         return

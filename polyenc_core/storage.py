@@ -191,7 +191,7 @@ class FolderKind:
 
 
 def work_folder(target: Path, suffix: str = "partial") -> Path:
-    """Where `target` is prepared: on its own file system, so that a rename can finish it."""
+    """Where `target` is prepared: on the same file system, so that a rename can finish it."""
     target = target.resolve()
     beside = target.with_name(f".{target.name}.{suffix}") if target.name else target
     return target / f".polyenc-{suffix}" if target.is_dir() and (beside == target or not beside.exists()) else beside

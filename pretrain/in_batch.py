@@ -13,8 +13,8 @@ from pretrain.engine.gradient_cache import Differentiate, Encoded, Sums, in_batc
 from pretrain.model.packing import to_device
 from pretrain.objectives.objective import InBatch
 from shards.blocks import concatenated_ranges
-from shards.special_tokens import SpecialTokens
 from shards.stream.batches import NOT_MASKED, PairBatch
+from shards.tokenizer import SpecialTokens
 
 
 def split_pairs(batch: PairBatch, special: SpecialTokens) -> PairBatch:

@@ -1,4 +1,4 @@
-"""S3 and its kin, through fsspec. Each store's own client finds its keys and its endpoint."""
+"""S3 and its kin, through fsspec. Each store's client finds its keys and its endpoint."""
 
 import hashlib
 from collections.abc import Callable
@@ -60,13 +60,10 @@ class ObjectStore:
             system, path = file_system(url)
             try:
                 return action(system, path)
-            except Exception as error:  # Each store has its own kinds.
+            except Exception as error:  # Each store raises other kinds.
                 if isinstance(error, FileNotFoundError) and if_absent is not ...:
                     return if_absent  # type: ignore[no-any-return]
-                problem, retry = (
-                    f"Cannot {verb} {redact(url)}: {first_line(error).rstrip('.')}",
-                    is_transient(error),
-                )
+                problem, retry = f"Cannot {verb} {redact(url)}: {first_line(error).rstrip('.')}", is_transient(error)
             # Outside the handler, or the client's EIO would make every refusal look like a transient error.
             raise TransientError(problem) if retry else UserError(f"{problem}. {_CURE}")
 

@@ -76,7 +76,7 @@ def _chunks(stream: Any) -> Iterator[bytes]:
 
 
 def _open(url: str, errors: IO[bytes]) -> Any:
-    """webdataset's own calls of these programs hide what they say, and so cannot tell an outage from a typo."""
+    """webdataset's calls of these programs hide what they say, and so cannot tell an outage from a typo."""
     from webdataset.gopen import Pipe, gopen, rewrite_url
 
     scheme, _, rest = (url := rewrite_url(url)).partition(":")
@@ -116,7 +116,7 @@ def _attempt(url: str, file: IO[bytes], limit: int) -> tuple[str, bool] | None:
                         break
         except UserError:
             raise
-        except Exception as error:  # Each scheme has its own kinds.
+        except Exception as error:  # Each scheme raises other kinds.
             if process is None:
                 is_absent = isinstance(error, FileNotFoundError) and not error.errno  # A store gives only the path.
                 cause = "there is no such file" if is_absent else first_line(error).replace(url, redact(url))

@@ -52,6 +52,7 @@ class ShardSet:
             self.splits = checked_splits(self.manifest)
         except ValueError as error:
             raise self._damaged(SHARDS.marker, f"is damaged ({first_line(error)})") from None
+        self.shards = [shard for split in self.splits.values() for shard in split.shards]
         self.kind: str = self.manifest["kind"]
         self.max_tokens: int = self.manifest["max_tokens"]
         self._tokenizer_checksums: dict[str, str] = self.manifest["tokenizer"]
@@ -63,7 +64,7 @@ class ShardSet:
 
     @cached_property
     def fingerprint(self) -> str:
-        checksums = [shard.sha256 for split in self.splits.values() for shard in split.shards]
+        checksums = [shard.sha256 for shard in self.shards]
         return fingerprint([checksums, self.max_tokens, self._tokenizer_checksums[FILES[0]]])
 
     @cached_property
@@ -122,21 +123,17 @@ class ShardSet:
 
     def check_present(self) -> None:
         """Refuse a local set with a shard missing or of the wrong size. Remote shards are checked as they arrive."""
-        if self._cache is not None:
-            return
-        for split in self.splits.values():
-            for shard in split.shards:
-                retrying(partial(self._open, shard)).close()
+        for shard in self.shards if self._cache is None else ():
+            retrying(partial(self._open, shard)).close()
 
     def verify(self) -> None:
         """Read every byte, and compare the checksums."""
         _ = self.tokenizer
-        for split in self.splits.values():
-            for shard in split.shards:
-                if self._cache is not None:
-                    self._cache.forget(shard.sha256)  # The server's copy is the one in question.
-                if retrying(partial(self._checksum, shard)) != shard.sha256:
-                    raise self._damaged(shard.name, "is damaged: its checksum differs from the manifest's")
+        for shard in self.shards:
+            if self._cache is not None:
+                self._cache.forget(shard.sha256)  # The server's copy is the one in question.
+            if retrying(partial(self._checksum, shard)) != shard.sha256:
+                raise self._damaged(shard.name, "is damaged: its checksum differs from the manifest's")
 
     def _checksum(self, shard: Shard) -> str:
         with self._open(shard) as file:

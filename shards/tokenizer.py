@@ -4,6 +4,7 @@ import itertools
 import json
 import tempfile
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -16,12 +17,35 @@ from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.fingerprints import fingerprint
 from polyenc_core.model_guard import check_self_contained
-from shards.special_tokens import SpecialTokens
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
 MAX_VOCAB_SIZE = 2**22
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
 _ENCODE_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    """A pair is `prefix input middle label suffix`, and a single text is `prefix text single_suffix`."""
+
+    prefix: list[int]
+    middle: list[int]
+    suffix: list[int]
+    single_suffix: list[int]
+    # Segment 0 runs through this many tokens of `middle`.
+    middle_in_first_segment: int
+    # 0 for tokenizers such as RoBERTa's, whose models know one segment.
+    label_segment: int
+    # Stands between the turns of a context.
+    separator: int
+
+    @property
+    def pair_specials(self) -> int:
+        return len(self.prefix) + len(self.middle) + len(self.suffix)
+
+    @property
+    def single_specials(self) -> int:
+        return len(self.prefix) + len(self.single_suffix)
 
 
 class TextTokenizer:
@@ -154,7 +178,7 @@ class TextTokenizer:
     def fingerprint(self) -> str:
         """Equal for two tokenizers that turn text into the same ids."""
         state = json.loads(self._backend.to_str())
-        # The special tokens of the model's own vocabulary are left out, so that stored fingerprints stay valid.
+        # The special tokens of the model's vocabulary are left out, so that stored fingerprints stay valid.
         added = [
             token
             for token in state["added_tokens"]
@@ -181,7 +205,7 @@ class TextTokenizer:
 
     @cached_property
     def special_tokens(self) -> SpecialTokens:
-        """Detected from the tokenizer's own output, so that a borrowed one keeps its conventions."""
+        """Detected from the tokenizer's output, so that a borrowed one keeps its conventions."""
         single, pair = self._backend.encode("a"), self._backend.encode("a", "a")
 
         def specials(encoding: Any) -> list[list[int]]:
@@ -201,7 +225,7 @@ class TextTokenizer:
             )
         prefix, middle, suffix = specials(pair)
         start = len(single.ids) - len(specials(single)[1])
-        # A line break serves if it has a token of its own.
+        # A line break serves if it is a single token.
         line_break = [
             token
             for token in self._backend.encode("\n", add_special_tokens=False).ids

@@ -13,8 +13,7 @@ from finetune.ragged import Ragged, side_by_side
 from polyenc_core.arrays import Ints
 from polyenc_core.console import warn
 from polyenc_core.draws import Keys
-from shards.special_tokens import SpecialTokens
-from shards.tokenizer import TextTokenizer
+from shards.tokenizer import SpecialTokens, TextTokenizer
 
 # No vocabulary averages this many characters a token, so a text can be cut here before it is tokenized.
 _CHARACTERS_PER_TOKEN = 32

@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from polyenc_core.storage import replacing, write_json
-from shards.build.packing import TokenizedDocuments, join_sentences
+from shards.build.packing import TokenizedDocuments, WordCache, join_sentences
 from shards.build.plan import Bucket
 from shards.build.pool import Worker
 from shards.build.scatter import gather_documents
-from shards.build.words import WordCache
 from shards.readers.records import Document
 from shards.text.read_stats import ReadStats
 from shards.tokenizer import TextTokenizer

@@ -4,7 +4,6 @@ import io
 import json
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from polyenc_core.errors import UserError
 from polyenc_core.fingerprints import sha256_of
 from polyenc_core.retries import retrying
 from polyenc_core.storage import Json, remove, replacing, write_json
-from shards.build.plan import Bucket
+from shards.build.plan import Bucket, groups_within
 from shards.build.workspace import Workspace
 from shards.formats import SHARDS
 from shards.readers import READERS
@@ -49,18 +48,8 @@ def _sample_bytes(workspace: Workspace, bucket: Bucket, block: Json, key: str) -
     return buffer.getvalue()[:size]
 
 
-def _by_shard(blocks: list[Located], limit: float) -> Iterator[list[Located]]:
-    shard: list[Located] = []
-    size = _END_MARKER
-    for located in blocks:
-        block_size = sum(member[1] + _MEMBER_OVERHEAD for member in located[1]["members"].values()) + _MEMBER_OVERHEAD
-        if shard and size + block_size > limit:
-            yield shard
-            shard, size = [], _END_MARKER
-        shard.append(located)
-        size += block_size
-    if shard:
-        yield shard
+def _tar_bytes(located: Located) -> int:
+    return int(sum(member[1] + _MEMBER_OVERHEAD for member in located[1]["members"].values())) + _MEMBER_OVERHEAD
 
 
 def _write_shard(workspace: Workspace, members: list[Located], path: Path) -> Json:
@@ -83,11 +72,10 @@ def _write_shard(workspace: Workspace, members: list[Located], path: Path) -> Js
 
 def _write_split(workspace: Workspace, split: str, blocks: list[Located], folder: Path) -> Json:
     order = np.random.default_rng(workspace.config.seed).permutation(len(blocks))
+    groups = groups_within((blocks[i] for i in order), _tar_bytes, workspace.config.shard_size * 1e6 - _END_MARKER)
     shards = []
     with ProgressBar(f"Writing {split} blocks", len(blocks)) as bar:
-        for number, members in enumerate(
-            _by_shard([blocks[index] for index in order], workspace.config.shard_size * 1e6)
-        ):
+        for number, members in enumerate(groups):
             shards.append(retrying(partial(_write_shard, workspace, members, folder / f"{split}-{number:06d}.tar")))
             bar.advance(len(members))
     return {**{key: sum(block[key] for _, block in blocks) for key in ("pairs", "tokens")}, "shards": shards}

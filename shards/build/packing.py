@@ -1,20 +1,60 @@
-"""Documents into blocks of pairs."""
+"""Tokenizing documents, and packing them into blocks of pairs."""
 
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from polyenc_core.arrays import Ints
 from shards.blocks import Block, concatenated_ranges
-from shards.build.words import WordCache
-from shards.readers.records import Document
+from shards.readers.records import Document, chained
+from shards.tokenizer import TextTokenizer
 
 BLOCK_TOKENS = 65_536
 # A long document is cut into pieces that go to different blocks, so that each block holds many documents.
 PIECE_TOKENS = 2048
 _MOST_CHARACTERS_A_TOKEN = 100
+MAX_CACHED_TOKENS = 1_000_000
+_BATCH_CHARACTERS = 1_000_000
+
+
+class WordCache:
+    """Tokenizes a word at a time, each distinct word once. That is several times faster than `encode_batch`."""
+
+    def __init__(self, tokenizer: TextTokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._forget()
+
+    def _forget(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._tokens, self._lengths = np.zeros(0, np.int32), np.zeros(0, np.int64)
+
+    def _encode(self, texts: Sequence[str]) -> tuple[NDArray[np.int32], Ints]:
+        if max(len(self._tokens), len(self._numbers)) > MAX_CACHED_TOKENS:
+            self._forget()
+        words = " ".join(texts).split(" ")
+        new = list(set(words).difference(self._numbers))
+        self._numbers.update(zip(new, itertools.count(len(self._numbers))))
+        tokens, lengths = self.tokenizer.encode_flat(new)
+        self._tokens, self._lengths = np.concatenate([self._tokens, tokens]), np.concatenate([self._lengths, lengths])
+
+        numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
+        starts, lengths = (self._lengths.cumsum() - self._lengths)[numbers], self._lengths[numbers]
+        counts = np.array([text.count(" ") + 1 for text in texts])
+        return self._tokens[concatenated_ranges(starts, lengths)], np.add.reduceat(lengths, counts.cumsum() - counts)
+
+    def encode_flat(self, texts: Sequence[str]) -> tuple[NDArray[np.int32], Ints]:
+        """What the tokenizer's `encode_flat` gives, for texts that `clean_text` has left single-spaced."""
+        if not texts or not self.tokenizer.splits_at_spaces:
+            return self.tokenizer.encode_flat(texts)
+        batches = np.cumsum([len(text) for text in texts]) // _BATCH_CHARACTERS
+        cuts = [0, *np.flatnonzero(np.diff(batches)) + 1, len(texts)]
+        tokens, lengths = zip(
+            *(self._encode(texts[start:stop]) for start, stop in itertools.pairwise(cuts)), strict=True
+        )
+        return np.concatenate(tokens), np.concatenate(lengths)
 
 
 def both_ends(text: str, budget: int) -> str:
@@ -56,16 +96,14 @@ def join_sentences(documents: list[Document], words: WordCache, budget: int) -> 
     lengths = iter(_most_tokens([text for document in documents for text in document.texts], words, budget))
     joined = []
     for document in documents:
-        texts: list[str] = []
+        pairs: list[list[str]] = []
         # A run never crosses the place where a sentence was dropped.
         starts = [number for number, parent in enumerate(document.parents) if parent < 0]
         for first, end in itertools.pairwise([*starts, len(document.texts)]):
             chain = document.texts[first:end]
-            pairs = split_into_pairs(list(itertools.islice(lengths, len(chain))), budget)
-            texts += [" ".join(chain[start:stop]) for cuts in pairs for start, stop in itertools.pairwise(cuts)]
-        is_label = [number % 2 == 1 for number in range(len(texts))]
-        parents = [number - 1 if is_label[number] else -1 for number in range(len(texts))]
-        joined.append(Document("prose", texts, parents, is_label, document.title))
+            for start, middle, stop in split_into_pairs(list(itertools.islice(lengths, len(chain))), budget):
+                pairs.append([" ".join(chain[start:middle]), " ".join(chain[middle:stop])])
+        joined.append(chained(pairs, document.title))
     return joined
 
 

@@ -1,15 +1,15 @@
 """The plan of a build. It follows from the inputs and settings alone, never from the cores or tasks at work."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, Self
 
 from polyenc_core.console import ProgressBar, log, warn
 from polyenc_core.errors import UserError
@@ -27,7 +27,7 @@ from shards.readers import READERS, detect_format
 from shards.text.files.inputs import InputFile, expand_inputs
 from shards.text.files.opening import is_compressed
 from shards.text.files.splits import DOCUMENTS, TRAIN
-from shards.text.read_stats import ColumnMapping, report_columns
+from shards.text.read_stats import ColumnMapping, Item, report_columns
 
 # A bucket is built in memory. Its input is about this large, until there would be more than MAX_BUCKETS.
 BUCKET_BYTES = 8 * 2**20
@@ -169,6 +169,20 @@ def changes_between(before: Json, now: Json) -> list[str]:
     return [f"{name} {verb}" for name, verb in sorted(verbs.items())] + differences(before["settings"], now["settings"])
 
 
+def groups_within(items: Iterable[Item], size: Callable[[Item], int], limit: float) -> Iterator[list[Item]]:
+    """Consecutive groups, each as large as fits the limit. A larger item is a group alone."""
+    group: list[Item] = []
+    total = 0
+    for item in items:
+        if group and total + size(item) > limit:
+            yield group
+            group, total = [], 0
+        group.append(item)
+        total += size(item)
+    if group:
+        yield group
+
+
 @dataclass(frozen=True)
 class Bucket:
     source: str
@@ -180,10 +194,6 @@ class Bucket:
 class Plan:
     inputs: list[Input]
     settings: Json
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls([Input(**item) for item in stored["inputs"]], stored["settings"])
 
     @property
     def description(self) -> Json:
@@ -210,19 +220,11 @@ class Plan:
     @cached_property
     def parts(self) -> dict[str, list[Input]]:
         """The units of scattering, each of one source. A part's name covers all that decides its content."""
-        groups: list[list[Input]] = []
-        size = 0
-        for item in sorted(self.inputs, key=lambda item: item.source):
-            if not groups or groups[-1][0].source != item.source or size + item.unpacked_bytes > PART_BYTES:
-                groups.append([])
-                size = 0
-            groups[-1].append(item)
-            size += item.unpacked_bytes
+        by_source = itertools.groupby(sorted(self.inputs, key=lambda item: item.source), lambda item: item.source)
         return {
-            fingerprint(
-                [describe_inputs(group), group[0].source, self.bucket_counts[group[0].source], self.settings]
-            ): group
-            for group in groups
+            fingerprint([describe_inputs(group), source, self.bucket_counts[source], self.settings]): group
+            for source, inputs in by_source
+            for group in groups_within(inputs, lambda item: item.unpacked_bytes, PART_BYTES)
         }
 
     @cached_property

@@ -3,7 +3,6 @@
 `--redact` is applied before they are spilled, so that no intermediate file holds what it removes.
 """
 
-import dataclasses
 import hashlib
 import html
 import itertools
@@ -28,7 +27,7 @@ from shards.build.segments import Parsed, Parser, Position, has_segments, read_s
 from shards.build.spill import Spill
 from shards.build.workspace import Workspace
 from shards.config import CorpusOptions, ShardConfig
-from shards.readers import READERS, FileTally, read_records
+from shards.readers import READERS, FileStats, read_records
 from shards.readers.records import Document, Reader, Record
 from shards.text.files.inputs import InputFile
 from shards.text.files.opening import zstd
@@ -44,8 +43,7 @@ def _assemble_early(record: Any, reader: Reader, options: CorpusOptions) -> list
     """A record that is a whole document becomes that document, which is redacted, with what it adds to the counts."""
     stats = ReadStats()
     document = reader.assemble([record], options, stats)
-    fields = document and {**dataclasses.asdict(document), "parents": list(document.parents)}
-    return [fields, stats.to_json()]
+    return [document, stats.to_json()]
 
 
 def _early_document(assembled: list[Any], stats: ReadStats) -> Document | None:
@@ -111,7 +109,7 @@ class _Reading:
         return stats
 
     def _by_segments(self, resumed: Json) -> ReadStats:
-        stats = FileTally(self._path, self._item.format, self._config.max_bad_share, strict=False)
+        stats = FileStats(self._path, self._item.format, self._config.max_bad_share, strict=False)
         start = Position(*resumed.get("position", ()))
         if resumed:
             stats.add(ReadStats.from_json(resumed["tally"]))

@@ -13,14 +13,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-from polyenc_core.errors import explained
-from shards.build.pool import helper_processes
+from shards.build.pool import helper_processes, received
 from shards.config import CorpusOptions
 from shards.readers import READERS
 from shards.readers.records import Record
-from shards.text.files.encodings import UTF8
 from shards.text.files.inputs import InputFile
-from shards.text.files.opening import MAX_RECORD_SIZE, is_compressed, lines_in, open_bytes
+from shards.text.files.opening import MAX_RECORD_SIZE, UTF8, is_compressed, lines_in, open_bytes
 from shards.text.read_stats import ReadStats
 
 SEGMENT_BYTES = 4 * 2**20
@@ -69,10 +67,10 @@ class _FedFile(InputFile):
 
     def __init__(self, path: Path, options: CorpusOptions, stats: ReadStats, feed: Iterator[tuple[int, str]]) -> None:
         super().__init__(path, options)
-        self._tally, self._feed = stats, feed
+        self._stats, self._feed = stats, feed
 
     def lines(self, stats: ReadStats) -> Iterator[tuple[int, str]]:
-        return self._feed if stats is self._tally else super().lines(stats)
+        return self._feed if stats is self._stats else super().lines(stats)
 
 
 @dataclass(frozen=True)
@@ -95,23 +93,12 @@ class Parser:
                 placed.clear()
 
         source = _FedFile(self.path, self.options, stats, feed())
-        for bucket, line in map(self.place, READERS[self.format].read(source, self.options, stats)):
+        for bucket, line in map(self.place, READERS[self.format].records(source, self.options, stats)):
             placed[bucket].append(line)
         assert not placed, f"The {self.format} reader does not read line by line."
 
     def serve(self, pipe: Connection) -> None:
-        try:
-            self.run(iter(pipe.recv, None), pipe.send)
-        except Exception as error:
-            pipe.send(explained(error) or error)
-            pipe.recv()  # It may have failed before its first segment, which is on its way.
-
-
-def _received(pipe: Connection) -> Parsed:
-    answer: Parsed | Exception = pipe.recv()
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
+        self.run(iter(pipe.recv, None), pipe.send)
 
 
 def read_segments(
@@ -126,11 +113,11 @@ def read_segments(
     with helper_processes(min(cores, MOST_PARSERS), parser.serve) as pipes:
         idle, busy = deque(pipes), deque[Connection]()
         for segment in itertools.chain(first, segments):
-            parsed = None if idle else _received(busy[0])
+            parsed = None if idle else received(busy[0])
             pipe = (idle or busy).popleft()
             pipe.send(segment)  # Before the result is stored, so that the process does not wait.
             busy.append(pipe)
             if parsed:
                 deliver(parsed)
         for pipe in busy:
-            deliver(_received(pipe))
+            deliver(received(pipe))

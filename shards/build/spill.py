@@ -80,7 +80,7 @@ class Spill:
         self._size = 0
 
     def checkpoint(self, reading: Json) -> None:
-        """Each has a name of its own, from which a Slurm job sees that it has made progress."""
+        """Each has a new name, from which a Slurm job sees that it has made progress."""
         self._write()
         flush_to_disk(self._frames)
         earlier = list(self._folder.glob("checkpoint-*.json"))

@@ -5,7 +5,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from polyenc_core.console import log
@@ -15,7 +15,7 @@ from polyenc_core.lease import Lease
 from polyenc_core.processes import usable_cores
 from polyenc_core.retries import retrying
 from polyenc_core.settings import differences, refuse_changes
-from polyenc_core.storage import Json, new_folder, remove, work_folder, write_json
+from polyenc_core.storage import Json, remove, work_folder, write_json
 from polyenc_core.urls import local_path, redact
 from shards.build.bucket import build_bucket
 from shards.build.destinations import destination
@@ -46,11 +46,10 @@ class Build:
         self._home = work_folder(path)
         self._plan_file = self._home / "plan.json"
         self._lease = partial(Lease, self._home, guards=path)
-        # A folder of its own, so that nothing else in --tmp-dir is ever removed.
+        # A separate folder, so that nothing else in --tmp-dir is ever removed.
         self._scratch_name = f"polyenc-shard-{fingerprint(str(path.resolve()))[:12]}"
         # Where the intermediate files go.
         self.scratch = local_path(config.tmp_dir).absolute() / self._scratch_name if config.tmp_dir else self._home
-        self._tokenizer: TextTokenizer | None = None
 
     def check(self) -> None:
         """Find the mistakes that show before any work is done. Nothing is written."""
@@ -97,8 +96,7 @@ class Build:
         if "tokenizer" in stages and not workspace.tokenizer.exists():
             log("Training a tokenizer.")
             size, cased = self._config.vocab_size, self._config.cased
-            trained = retrying(lambda: TextTokenizer.train(sample_from_buckets(workspace), size, cased))
-            self._save_tokenizer(trained, workspace)
+            workspace.save_tokenizer(retrying(lambda: TextTokenizer.train(sample_from_buckets(workspace), size, cased)))
         if "build" in stages:
             if not workspace.tokenizer.exists():
                 raise missing_part("there is no tokenizer yet", "tokenizer")
@@ -111,6 +109,7 @@ class Build:
             self._destination.publish(folder, workspace.built)
             self._clean_up()
 
+    @cached_property
     def _borrowed(self) -> TextTokenizer | None:
         if self._config.tokenizer is None:
             return None
@@ -120,8 +119,7 @@ class Build:
         return tokenizer
 
     def _settings(self) -> Json:
-        self._tokenizer = self._borrowed()
-        return {**self._config.defining(), "tokenizer": self._tokenizer and self._tokenizer.fingerprint}
+        return {**self._config.defining(), "tokenizer": self._borrowed and self._borrowed.fingerprint}
 
     def _is_finished(self, surveyed: list[Input], settings: Json) -> bool:
         """A finished set of other inputs or settings is refused."""
@@ -150,7 +148,8 @@ class Build:
             if self._destination.is_finished():
                 return None
             raise missing_part(f"{self._out} has no plan yet", "plan")
-        plan = Plan.from_json(json.loads(self._plan_file.read_bytes()))
+        stored = json.loads(self._plan_file.read_bytes())
+        plan = Plan([Input(**item) for item in stored["inputs"]], stored["settings"])
         self.scratch = self._planned_scratch() or self._home
         if not self.scratch.is_dir():
             raise UserError(
@@ -180,14 +179,9 @@ class Build:
             stale.append(earlier)
         for path in stale:
             remove(path)
-        if self._tokenizer is not None and not workspace.tokenizer.exists():
-            self._save_tokenizer(self._tokenizer, workspace)
+        if self._borrowed is not None and not workspace.tokenizer.exists():
+            workspace.save_tokenizer(self._borrowed)
         write_json(self._plan_file, {**dataclasses.asdict(workspace.plan), "scratch": str(self.scratch)})
-
-    @staticmethod
-    def _save_tokenizer(tokenizer: TextTokenizer, workspace: Workspace) -> None:
-        with new_folder(workspace.tokenizer) as tmp_folder:
-            tokenizer.save(tmp_folder)
 
     def _clean_up(self) -> None:
         for folder in filter(None, (self._planned_scratch(), self.scratch, self._home)):

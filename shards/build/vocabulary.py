@@ -1,6 +1,7 @@
 """Training a tokenizer on a bounded sample of a corpus."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,20 +18,21 @@ from shards.build.workspace import Workspace
 from shards.config import TokenizerConfig
 from shards.formats import TOKENIZER
 from shards.readers import assemble_in_memory, read_records
-from shards.readers.records import Document, Record
+from shards.readers.records import Document
 from shards.text.files.inputs import InputFile
-from shards.text.read_stats import ReadStats
+from shards.text.read_stats import Limit, ReadStats
 from shards.tokenizer import TextTokenizer
 
 MAX_SAMPLED_FILES = 2000
 
 
+def _limit(characters: float) -> Limit:
+    """It ends with the item that reaches this many."""
+    return Limit(math.ceil(characters) - 1)
+
+
 def _texts(documents: Iterable[Document], budget: float) -> Iterator[str]:
-    for text in itertools.chain.from_iterable(document.texts for document in documents):
-        yield text
-        budget -= len(text)
-        if budget <= 0:
-            return
+    return _limit(budget).take((text for document in documents for text in document.texts), len)
 
 
 def _sample_budgets(inputs: Sequence[Input], config: TokenizerConfig) -> Iterator[tuple[list[Input], float]]:
@@ -39,10 +41,8 @@ def _sample_budgets(inputs: Sequence[Input], config: TokenizerConfig) -> Iterato
     for item in inputs:
         sources[item.source].append(item)
     weights = [sum(item.unpacked_bytes for item in files) ** 0.5 for files in sources.values()]
-    return (
-        (files, config.sample_mb * 1e6 * weight / sum(weights))
-        for files, weight in zip(sources.values(), weights, strict=True)
-    )
+    for files, weight in zip(sources.values(), weights, strict=True):
+        yield files, config.sample_mb * 1e6 * weight / sum(weights)
 
 
 def sample_from_buckets(workspace: Workspace) -> Iterator[str]:
@@ -52,20 +52,13 @@ def sample_from_buckets(workspace: Workspace) -> Iterator[str]:
         yield from _texts((d for bucket in buckets for d in gather_documents(workspace, bucket, ReadStats())), budget)
 
 
-def _first_records(item: Input, config: TokenizerConfig, budget: float) -> Iterator[Record]:
-    for record in read_records(InputFile(Path(item.path), config), item.format, config, ReadStats()):
-        yield record
-        budget -= len(orjson.dumps(record[1]))
-        if budget <= 0:
-            return
-
-
 def sample_from_files(inputs: Sequence[Input], config: TokenizerConfig) -> Iterator[str]:
     """The beginning of each file, so that terabytes need not be parsed."""
     for files, budget in _sample_budgets(inputs, config):
         files = files[:: 1 + len(files) // MAX_SAMPLED_FILES]
         for item in files:
-            records = _first_records(item, config, budget / len(files))
+            records = read_records(InputFile(Path(item.path), config), item.format, config, ReadStats())
+            records = _limit(budget / len(files)).take(records, lambda record: len(orjson.dumps(record[1])))
             yield from _texts(assemble_in_memory(records, item.format, config, ReadStats()), budget / len(files))
 
 

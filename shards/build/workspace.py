@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json
+from polyenc_core.storage import Json, new_folder
 from shards.build.plan import Bucket, Plan
 from shards.config import ShardConfig
+from shards.tokenizer import TextTokenizer
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Workspace:
     @property
     def tokenizer(self) -> Path:
         return self.built / "tokenizer"
+
+    def save_tokenizer(self, tokenizer: TextTokenizer) -> None:
+        with new_folder(self.tokenizer) as tmp_folder:
+            tokenizer.save(tmp_folder)
 
     def part_file(self, part: str, suffix: str) -> Path:
         return self.scattered / f"{part}.{suffix}"

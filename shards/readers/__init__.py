@@ -52,12 +52,7 @@ READERS: dict[str, Reader] = {
 
 def detect_format(source: InputFile) -> str:
     named = source.named_format(READERS, "corpus")
-    if (
-        named is None
-        and {".json", ".jsonl"} & {suffix.lower() for suffix in source.path.suffixes}
-        and source.container == "text"
-        and not (source.is_json_lines or source.is_json_array)
-    ):
+    if named is None and source.has_suffix(".json", ".jsonl") and source.container == "text" and not source.is_json:
         return "jsonl"  # Its lines are then reported as bad, instead of being trained on as prose.
     return named or next(name for name, reader in READERS.items() if reader.recognises(source))
 
@@ -79,7 +74,7 @@ def check_filters(names: Sequence[str], options: CorpusOptions) -> None:
         )
 
 
-class FileTally(ReadStats):
+class FileStats(ReadStats):
     """The counts of one file, which fails when too much of the file is bad."""
 
     def __init__(self, path: Path, name: str, allowed: float, strict: bool) -> None:
@@ -107,9 +102,9 @@ class FileTally(ReadStats):
 
 def read_records(source: InputFile, name: str, options: CorpusOptions, total: ReadStats) -> Iterator[Record]:
     """A file's records, unless too many of its lines are bad."""
-    stats = FileTally(source.path, name, options.max_bad_share, total.strict)
+    stats = FileStats(source.path, name, options.max_bad_share, total.strict)
     stats.mappings = total.mappings
-    yield from source.limit.take(READERS[name].read(source, options, stats), lambda record: len(str(record[1])))
+    yield from source.limit.take(READERS[name].records(source, options, stats), lambda record: len(str(record[1])))
     stats.check(options.max_bad_share)
     total.add(stats)
 

@@ -46,7 +46,7 @@ def _columns(source: InputFile, table: Table) -> Columns:
 
 
 def is_right_turn(row: Row, columns: Columns) -> bool:
-    """Only replies may have been judged, so a turn without a label is not wrong."""
+    """Only replies may have been labelled, so a turn without a label is not wrong."""
     return columns.cell(row, "label") in (None, "") or not columns.is_wrong(row)
 
 
@@ -69,7 +69,6 @@ def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterat
             if not name.strip() and "conversation" in columns.used:
                 raise BadRecord("it has no conversation id")
             is_right = is_right_turn(row, columns)
-            stats.read += 1
             readings = read_time(time) if time else (None, None)
             if "time" in columns.used and set(readings) == {None} and not warned:
                 warned = True

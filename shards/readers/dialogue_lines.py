@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shards.config import CorpusOptions
-from shards.readers.records import Reader, Record
-from shards.readers.rows import assemble_row, counted, has_header
+from shards.readers.records import LABELLED_WRONG, Reader, Record
+from shards.readers.rows import assemble_row, has_header
 from shards.readers.turns import marked_turns, with_response_flags
 from shards.text.columns.labels import truth
 from shards.text.files.inputs import InputFile
@@ -21,7 +21,7 @@ class Labelled(NamedTuple):
 
 
 def _first_lines(source: InputFile) -> list[str]:
-    return [] if source.options.columns else [line for line in source.head_lines if line.strip()][:50]
+    return [] if source.options.columns else source.filled_lines[:50]
 
 
 def is_labelled_tsv(source: InputFile) -> bool:
@@ -44,8 +44,10 @@ def labelled_lines(source: InputFile, stats: ReadStats) -> Iterator[Labelled]:
 
 def _read_labelled(source: InputFile, _: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     for row in labelled_lines(source, stats):
-        turns = [*((turn, False) for turn in row.context), (row.response, True)]
-        yield from counted([{"turns": turns}] if row.is_right else [], stats)
+        if row.is_right:
+            yield None, {"turns": [*((turn, False) for turn in row.context), (row.response, True)]}
+        else:
+            stats.drop(LABELLED_WRONG)
 
 
 def _is_marked(source: InputFile) -> bool:
@@ -58,7 +60,7 @@ def _is_marked(source: InputFile) -> bool:
 def _read_marked(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     for line, content in source.lines(stats):
         if turns := marked_turns(content):
-            yield from counted([{"turns": with_response_flags(turns, options)}], stats)
+            yield None, {"turns": with_response_flags(turns, options)}
         elif content.strip():
             stats.bad(source.path, line, "it has no marks between its turns, such as __eou__")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
-from shards.readers.rows import assemble_row, counted
+from shards.readers.rows import assemble_row
 from shards.text.files.inputs import InputFile
 from shards.text.read_stats import ReadStats
 
@@ -34,7 +34,7 @@ Entries = Callable[[InputFile, ReadStats], Iterator[Entry]]
 
 
 def is_convai2(source: InputFile) -> bool:
-    lines = [line for line in source.head_lines if line.strip()][:50]
+    lines = source.filled_lines[:50]
     numbered = sum(bool(_NUMBERED.match(line)) for line in lines)
     return source.first_line.startswith("1 ") and numbered >= 0.8 * len(lines) and any("\t" in line for line in lines)
 
@@ -106,7 +106,7 @@ def _read(entries: Entries, source: InputFile, _: CorpusOptions, stats: ReadStat
             turns += [(text, has_begun and len(entry.texts) == 1) for text in entry.texts]
             turns += [(label, has_begun or bool(entry.texts)) for label in entry.labels[:1]]
             has_begun = has_begun or bool(entry.labels)
-        yield from counted([{"turns": turns}], stats)
+        yield None, {"turns": turns}
 
 
 CONVAI2_READER = Reader(is_convai2, partial(_read, convai2_entries), assemble_row, "dialogues", general=True)

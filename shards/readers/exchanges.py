@@ -6,9 +6,8 @@ from shards.readers.turns import Turn, as_objects, marked_turns, turn_of, turns_
 from shards.text.columns.labels import label_parser
 from shards.text.columns.mapping import Columns
 from shards.text.read_stats import BadRecord
-from shards.text.roles import COLUMN_NAMES
+from shards.text.roles import ASSISTANTS, COLUMN_NAMES
 from shards.text.tables.lists import as_list
-from shards.text.tables.speakers import ASSISTANTS
 from shards.text.tables.table import Row, cell_text
 
 _ANSWER_KEYS = ("passage_text", *COLUMN_NAMES["text"], "answer", "response", "passage")
@@ -47,8 +46,8 @@ def _whole_conversation(cell: object, is_preference: bool) -> list[Turn] | None:
     return None
 
 
-def _judged_passages(cell: object) -> list[tuple[str, bool]] | None:
-    """Answers that each have a label of their own, as MS MARCO's passages do, and whether each is right."""
+def _labelled_passages(cell: object) -> list[tuple[str, bool]] | None:
+    """Answers that each have a label, as MS MARCO's passages do, and whether each is right."""
     items = as_objects(cell) if isinstance(cell, dict) else cell
     if not items or not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         return None
@@ -57,10 +56,10 @@ def _judged_passages(cell: object) -> list[tuple[str, bool]] | None:
         return None
     is_right = label_parser(label)
     try:
-        judged = [is_right(item.get(label)) for item in items]
+        labels = [is_right(item.get(label)) for item in items]
     except BadRecord:
         raise BadRecord(f"the {label} of each answer in a list must be 0 or 1") from None
-    return [(cell_text(item.get(text), "a passage"), right) for item, right in zip(items, judged, strict=True)]
+    return [(cell_text(item.get(text), "a passage"), right) for item, right in zip(items, labels, strict=True)]
 
 
 def _context(cell: object, is_preference: bool) -> list[str]:
@@ -78,7 +77,7 @@ def exchange_of(row: Row, columns: Columns) -> Exchange:
     responses, negatives = list[str](), list[str]()
     for role, texts in (("response", responses), ("negatives", negatives)):
         for cell in columns.cells(row, role):
-            if passages := _judged_passages(cell):
+            if passages := _labelled_passages(cell):
                 for text, is_selected in passages:
                     (texts if is_selected else negatives).append(text)
                 continue
@@ -96,6 +95,6 @@ def exchange_of(row: Row, columns: Columns) -> Exchange:
     labels = label if isinstance(label, list) else [label] * len(responses)
     if len(labels) != len(responses):
         raise BadRecord(f"it has {len(labels)} labels for {len(responses)} responses")
-    judged = list(zip(responses, map(columns.is_right, labels), strict=True))
-    right, wrong = ([text for text, is_right in judged if is_right == wanted] for wanted in (True, False))
+    labelled = list(zip(responses, map(columns.is_right, labels), strict=True))
+    right, wrong = ([text for text, is_right in labelled if is_right == wanted] for wanted in (True, False))
     return Exchange(context, right, wrong + negatives)

@@ -104,9 +104,7 @@ def _recognises(source: InputFile) -> bool:
 
 
 def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
-    page = read_page(source, stats)
-    stats.read += 1
-    yield None, page
+    yield None, read_page(source, stats)
 
 
 def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:

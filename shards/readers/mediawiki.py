@@ -11,8 +11,7 @@ from mwparserfromhell.parser.errors import ParserError
 
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
-from shards.readers.articles import article
-from shards.readers.records import Document, Reader, Record
+from shards.readers.records import Document, Reader, Record, prose
 from shards.readers.wikitext import is_too_broken, paragraphs_of
 from shards.text.files.inputs import InputFile
 from shards.text.files.opening import HEAD_BYTES, Bounded
@@ -83,7 +82,6 @@ def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterat
         elif "redirect" in page or page.get("text", "")[:20].lstrip().upper().startswith("#REDIRECT"):
             stats.drop("redirect")
         else:
-            stats.read += 1
             yield None, [page.get("title", ""), page.get("text", ""), hidden]
 
 
@@ -91,7 +89,7 @@ def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> D
     title, markup, hidden = records[0]
     with suppress(ParserError, RecursionError):
         if not is_too_broken(markup):
-            return article(paragraphs_of(markup, {*_HIDDEN_PREFIXES, *hidden}), options, stats, title)
+            return prose(paragraphs_of(markup, {*_HIDDEN_PREFIXES, *hidden}), options, stats, title, has_holes=True)
     stats.skip("markup that cannot be parsed")
     return None
 

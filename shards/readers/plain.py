@@ -46,7 +46,7 @@ def _has_a_document_on_each_line(source: InputFile, options: CorpusOptions) -> b
 
 
 def _books(source: InputFile, stats: ReadStats) -> Iterator[Iterator[str]]:
-    """The lines of each book without Project Gutenberg's own. A file may be several books joined."""
+    """The lines of each book without Project Gutenberg's header and licence. A file may be several books joined."""
     _check(source)
 
     def numbered() -> Iterator[tuple[int, str]]:
@@ -81,26 +81,17 @@ def _runs(lines: Iterator[str]) -> Iterator[Iterator[str]]:
     return (run for filled, run in itertools.groupby(lines, bool) if filled)
 
 
-def _unwrapped(lines: Iterator[str]) -> Iterator[str]:
-    return (" ".join(chunk) for chunk in _chunks(lines))
-
-
-def _counted(documents: Iterable[list[str]], stats: ReadStats) -> Iterator[Record]:
-    for document in documents:
-        stats.read += 1
-        yield None, document
-
-
 def _read_book(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     for book in _books(source, stats):
-        yield from _counted(_chunks(paragraph for run in _runs(book) for paragraph in _unwrapped(run)), stats)
+        paragraphs = (" ".join(lines) for run in _runs(book) for lines in _chunks(run))
+        yield from ((None, document) for document in _chunks(paragraphs))
 
 
 def _read_text(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
     runs = (run for book in _books(source, stats) for run in _runs(book))
     if _has_a_document_on_each_line(source, options):
-        return _counted(([line] for run in runs for line in run), stats)
-    return _counted((chunk for run in runs for chunk in _chunks(run)), stats)
+        return ((None, [line]) for run in runs for line in run)
+    return ((None, document) for run in runs for document in _chunks(run))
 
 
 def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:

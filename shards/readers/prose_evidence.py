@@ -73,11 +73,11 @@ def doubt_about(lines: Sequence[str]) -> str:
 
 
 def check_prose(source: InputFile) -> None:
-    lines = [line.strip()[:_LINE_CHARACTERS] for line in source.head_lines if line.strip()][:_LINES]
+    lines = [line.strip()[:_LINE_CHARACTERS] for line in source.filled_lines[:_LINES]]
     for name, pattern in _FORMATS.items():
         if sum(bool(re.match(pattern, line)) for line in lines) >= max(2, len(lines) / 2):
             raise UserError(f"{source.path} is no prose, but dialogue. Add --format {name}. {_OR_AS_IT_IS}")
-    tabs = {line.strip().count("\t") for line in source.head_lines if line.strip()}
+    tabs = {line.strip().count("\t") for line in source.filled_lines}
     if len(lines) > 1 and len(tabs) == 1 and (count := tabs.pop()):
         table = next((table for table in plain_readings(source) if len(table.header) == count + 1), None)
         pairs = likely_columns(table, ("context", "response")) if table else "--columns context=1,response=2"

@@ -4,6 +4,8 @@ Reading has two halves. `read` runs once over a file and does as little as it ca
 that share a key, from any file, and does the costly work; a build spreads that over all cores.
 """
 
+import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +20,9 @@ Kind = Literal["prose", "conversation"]
 Record = tuple[str | None, Any]
 LABELLED_WRONG = "labelled as wrong"
 NO_PAIR = "no parent or reply"
+# Where a template or a formula stood. It is Unicode's mark for an object that cannot be shown.
+HOLE = "\ufffc"
+_PARENTHESIS = re.compile(r"( ?)\(([^()]*)\)")
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,8 @@ class Document:
 
     kind: Kind
     texts: list[str]
-    parents: Sequence[int]
-    is_response: Sequence[bool]
+    parents: list[int]
+    is_response: list[bool]
     title: str = ""
 
 
@@ -49,16 +54,46 @@ class Reader:
     # Refuses a file that would be misread, before any work is done, and says what becomes of a table's columns.
     check: Callable[[InputFile], ColumnMapping | None] = lambda _: None
 
+    def records(self, source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
+        """Each is counted as read. `read` itself counts only what it leaves out."""
+        for record in self.read(source, options, stats):
+            stats.read += 1
+            yield record
 
-def prose(paragraphs: Iterable[str], options: CorpusOptions, stats: ReadStats, title: str = "") -> Document | None:
-    """One record of prose as a chain of sentences."""
+
+def chained(chains: Sequence[Sequence[str]], title: str) -> Document:
+    """Prose in which each text follows the one before it in its chain."""
+    is_response = [position > 0 for chain in chains for position in range(len(chain))]
+    parents = [index - 1 if responds else -1 for index, responds in enumerate(is_response)]
+    return Document("prose", [text for chain in chains for text in chain], parents, is_response, title)
+
+
+def _without_parts_with_holes(parenthesis: re.Match[str]) -> str:
+    space, parts = parenthesis[1], parenthesis[2].split(";")
+    kept = [part for part in parts if HOLE not in part and part.strip(" ,")]
+    if kept == parts:
+        return parenthesis[0]
+    return f"{space}({';'.join(kept).strip(' ,')})" if kept else ""
+
+
+def prose(
+    paragraphs: Iterable[str], options: CorpusOptions, stats: ReadStats, title: str = "", has_holes: bool = False
+) -> Document | None:
+    """One record of prose as a chain of sentences.
+
+    With `has_holes`, a sentence with a `HOLE` is dropped, and those on either side of it make no pair. A parenthesis
+    only loses the part with the hole: "Bonn (HOLE; 1949) is" gives "Bonn (1949) is".
+    """
+    if has_holes:
+        paragraphs = (_PARENTHESIS.sub(_without_parts_with_holes, text) for text in paragraphs)
     sentences = [part for text in paragraphs for part in split_sentences(options.clean(text), options.language)]
-    if len(sentences) < 2:
-        stats.skip("fewer than two sentences")
+    runs = itertools.groupby(sentences, lambda sentence: has_holes and HOLE in sentence)
+    chains = [chain for is_broken, run in runs if not is_broken and len(chain := list(run)) > 1]
+    if not chains:
+        stats.skip("fewer than two sentences" if len(sentences) < 2 else "no two whole sentences in a row")
         return None
     stats.kept += 1
-    count = len(sentences)
-    return Document("prose", sentences, range(-1, count - 1), [False] + [True] * (count - 1), options.clean(title))
+    return chained(chains, options.clean(title))
 
 
 def conversation(
@@ -72,4 +107,4 @@ def conversation(
         stats.skip("fewer than two turns" if len(kept) < 2 else reason, records)
         return None
     stats.kept += records
-    return Document("conversation", [text for text, _ in kept], range(-1, len(kept) - 1), is_response)
+    return Document("conversation", [text for text, _ in kept], list(range(-1, len(kept) - 1)), is_response)

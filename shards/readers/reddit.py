@@ -85,7 +85,6 @@ def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterat
         elif options.min_score is not None and isinstance(score, int | float) and score < options.min_score:
             stats.drop("low score")
         else:
-            stats.read += 1
             yield thread, [name, parent, text, True]
 
 

@@ -87,7 +87,7 @@ def _columns(source: InputFile, table: Table) -> Columns:
         if not ids or (linked and name not in ids):
             raise UserError(
                 f"{source.path}: the column {used['parent'][0]} looks like a reply link, and it is not clear which "
-                f"column holds the rows' own ids. Name it, as in {advice(source, id=name if linked else 'NAME')}, "
+                f"column holds the rows' ids. Name it, as in {advice(source, id=name if linked else 'NAME')}, "
                 f"or read each row alone with {advice(source, parent='none')}."
             )
         used["id"] = [name] if linked else ids[:1]
@@ -118,31 +118,22 @@ def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterat
             if options.drop_deleted and (is_deleted(text) or row.get("deleted") is True):
                 stats.drop("deleted")
                 continue
-            stats.read += 1
             name, parent, thread = (key and stats.part + key for key in (name, parent, thread))  # Tabs may reuse ids.
             record = [name, parent or None, text, responds]
             if thread:
                 yield thread, record
             else:
+                stats.good_lines += 1  # It counts as read only at the end.
                 waiting.append((name, record))
                 parents.update({name: parent} if parent else {})
     for name, record in waiting:
         yield _root_of(name, parents), record
 
 
-def _check(source: InputFile) -> Columns:
-    return _columns(source, _table(source))
-
-
-CONVOKIT_READER = Reader(
-    _is_convokit, _read, assemble_thread, "utterances", filters=(*_FILTERS, "drop_link_only"), check=_check
+_reader = partial(Reader, read=_read, check=lambda source: _columns(source, _table(source)))
+CONVOKIT_READER = _reader(
+    _is_convokit, assemble=assemble_thread, unit="utterances", filters=(*_FILTERS, "drop_link_only")
 )
-READER = Reader(
-    _recognises,
-    _read,
-    partial(assemble_thread, is_markdown=False),
-    "rows",
-    general=True,
-    filters=_FILTERS,
-    check=_check,
+READER = _reader(
+    _recognises, assemble=partial(assemble_thread, is_markdown=False), unit="rows", general=True, filters=_FILTERS
 )

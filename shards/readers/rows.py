@@ -1,6 +1,6 @@
 """A document, conversation or pair in each row: the native JSON Lines, and Hub data sets in Parquet or tables."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from shards.text.sentences import split_paragraphs
 from shards.text.tables.table import Row, Table, cell_text, is_regular, open_table
 
 _SHAPE_ROLES = ("turns", "context", "response", "text")
+_TEXT = Columns(["text"], {"text": ["text"]})
 
 
 def corpus_columns(source: InputFile, table: Table) -> Columns:
@@ -42,7 +43,7 @@ def _fitted(row: Row, columns: Columns, options: CorpusOptions) -> Columns:
     return columns
 
 
-def records_of(row: Row, columns: Columns, options: CorpusOptions) -> list[dict[str, Any]]:
+def _records_of(row: Row, columns: Columns, options: CorpusOptions) -> list[dict[str, Any]]:
     """Only the text of a row is kept: no speaker or other field. A row that is labelled as wrong gives nothing."""
     columns = _fitted(row, columns, options)
     role = next((role for role in ("turns", "response", "text") if role in columns.used), "")
@@ -71,14 +72,6 @@ def turns_of_row(row: Row, columns: Columns, options: CorpusOptions) -> list[tup
     return with_response_flags(turns if options.reply_role else with_system_as_assistant(turns), options)
 
 
-def counted(records: list[dict[str, Any]], stats: ReadStats) -> Iterator[Record]:
-    if not records:
-        stats.drop(LABELLED_WRONG)
-    for record in records:
-        stats.read += 1
-        yield None, record
-
-
 def _table(source: InputFile) -> Table:
     if source.has_keys("messages-so-far") or source.has_keys("query-id", "corpus-id"):
         raise UserError(
@@ -94,20 +87,22 @@ def _table(source: InputFile) -> Table:
     return table
 
 
-def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
-    for number, row, columns in rows_with_columns(source, _table(source), partial(corpus_columns, source), stats):
+def read_rows(
+    source: InputFile, table: Table, options: CorpusOptions, stats: ReadStats, has_bare_texts: bool = False
+) -> Iterator[Record]:
+    """With `has_bare_texts`, a row of only a text is prose, whatever the table's columns."""
+    for number, row, columns in rows_with_columns(source, table, partial(corpus_columns, source), stats):
         with stats.record_at(source.path, number):
-            yield from counted(records_of(row, columns, options), stats)
+            records = _records_of(row, _TEXT if has_bare_texts and row.keys() == {"text"} else columns, options)
+            if not records:
+                stats.drop(LABELLED_WRONG)
+            yield from ((None, record) for record in records)
 
 
-def _json_only(source: InputFile) -> InputFile:
-    if not (source.is_json_lines or source.is_json_array):
+def _json_table(source: InputFile) -> Table:
+    if not source.is_json:
         next(source.objects(ReadStats(strict=True)), None)  # Says what is wrong with the first line.
-    return source
-
-
-def _check(source: InputFile) -> Columns:
-    return corpus_columns(source, _table(source))
+    return _table(source)
 
 
 def assemble_row(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
@@ -127,18 +122,23 @@ def has_header(source: InputFile) -> bool:
 def _is_table(source: InputFile) -> bool:
     if source.container == "sheet" or source.is_json_array or source.options.columns:
         return True
-    return bool({".csv", ".tsv"} & {suffix.lower() for suffix in source.path.suffixes}) or has_header(source)
+    return source.has_suffix(".csv", ".tsv") or has_header(source)
 
 
-_reader = partial(
-    Reader, read=_read, assemble=assemble_row, unit="rows", general=True, filters=("reply_role",), check=_check
-)
-JSONL_READER = _reader(
-    lambda source: source.is_json_lines and not source.is_json_array,
-    read=lambda source, options, stats: _read(_json_only(source), options, stats),
-    check=lambda source: _check(_json_only(source)),
-    by_lines=True,
-)
+def _reader(recognises: Callable[[InputFile], bool], table_of: Callable[[InputFile], Table] = _table) -> Reader:
+    return Reader(
+        recognises,
+        lambda source, options, stats: read_rows(source, table_of(source), options, stats),
+        assemble_row,
+        "rows",
+        general=True,
+        by_lines=table_of is _json_table,
+        filters=("reply_role",),
+        check=lambda source: corpus_columns(source, table_of(source)),
+    )
+
+
+JSONL_READER = _reader(lambda source: source.is_json_lines and not source.is_json_array, _json_table)
 PARQUET_READER = _reader(lambda source: source.container == "parquet")
 ARROW_READER = _reader(lambda source: source.container == "arrow")
 TABLE_READER = _reader(_is_table)

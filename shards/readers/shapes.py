@@ -13,6 +13,7 @@ from shards.text.columns.missing import conversation_advice
 from shards.text.files.inputs import InputFile
 from shards.text.read_stats import BadRecord
 from shards.text.roles import (
+    ASSISTANTS,
     COLUMN_NAMES,
     NONE,
     NOT_ONLY_TURNS,
@@ -24,7 +25,6 @@ from shards.text.roles import (
     has_named_columns,
 )
 from shards.text.tables.lists import as_list, spelled_list
-from shards.text.tables.speakers import ASSISTANTS
 from shards.text.tables.table import Row, Table
 
 Shape = Literal["pair", "turns", "text"]

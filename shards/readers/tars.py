@@ -10,13 +10,20 @@ from typing import IO, Any, Self
 from polyenc_core.errors import UserError, first_line
 from shards.config import CorpusOptions
 from shards.readers.records import Reader, Record
-from shards.readers.rows import assemble_row, corpus_columns, counted, records_of
+from shards.readers.rows import assemble_row, corpus_columns, read_rows
 from shards.readers.shapes import shape_of
-from shards.text.columns.mapping import Columns, rows_with_columns
-from shards.text.files.encodings import UTF8, announce_guess, guess_encoding
+from shards.text.columns.mapping import Columns
 from shards.text.files.inputs import InputFile
 from shards.text.files.json_values import parse_json
-from shards.text.files.opening import MAX_RECORD_SIZE, Bounded, open_bytes, too_large, undecodable
+from shards.text.files.opening import (
+    MAX_RECORD_SIZE,
+    Bounded,
+    announce_guess,
+    guess_encoding,
+    open_bytes,
+    too_large,
+    undecodable,
+)
 from shards.text.options import column_key
 from shards.text.read_stats import BadRecord, ReadStats
 from shards.text.tables.table import Row, Rows, Table
@@ -25,7 +32,6 @@ from shards.text.tables.table import Row, Rows, Table
 Member = tuple[str, str, bytes]
 _EXTENSIONS = ("txt", "json")
 _LONGEST_KEY = 1024
-_TEXT = Columns(["text"], {"text": ["text"]})
 
 
 class _Header(tarfile.TarInfo):
@@ -41,7 +47,7 @@ class _Header(tarfile.TarInfo):
 
 
 def _members(source: InputFile, file: IO[bytes]) -> Iterator[Member]:
-    """webdataset's own reader would load a member before its size can be checked."""
+    """webdataset's reader would load a member before its size can be checked."""
     stream: Any = Bounded(file, f"A header of {source.path}")
     tar: Any
     key, sample_size = "", 0
@@ -94,7 +100,7 @@ def _documents(source: InputFile, stats: ReadStats) -> Iterator[tuple[int, Membe
 
 def _row(source: InputFile, extension: str, content: bytes) -> Row:
     options = source.options
-    encoding = options.encoding or guess_encoding(content) or UTF8
+    encoding = options.encoding or guess_encoding(content)
     if not options.encoding:
         announce_guess(source.path, encoding)
     try:
@@ -141,10 +147,7 @@ def _table(source: InputFile) -> Table:
 
 
 def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
-    for number, row, columns in rows_with_columns(source, _table(source), partial(corpus_columns, source), stats):
-        with stats.record_at(source.path, number):
-            is_text = row.keys() == {"text"}
-            yield from counted(records_of(row, _TEXT if is_text else columns, options), stats)
+    return read_rows(source, _table(source), options, stats, has_bare_texts=True)
 
 
 def _check(source: InputFile) -> Columns | None:

@@ -43,7 +43,7 @@ def _without_markup(body: str) -> tuple[str, bool]:
 def assemble_thread(
     items: list[Any], options: CorpusOptions, stats: ReadStats, is_markdown: bool = True
 ) -> Document | None:
-    """`items` are [id, parent id, text, may respond]. A reply to a dropped item starts a chain of its own."""
+    """`items` are [id, parent id, text, may respond]. A reply to a dropped item starts a new chain."""
     texts: dict[str, tuple[str | None, str, bool]] = {}
     ids: set[str] = set()
     replies: set[tuple[str | None, str]] = set()

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from shards.text.options import ReadOptions
 from shards.text.read_stats import BadRecord
-from shards.text.roles import COLUMN_NAMES
-from shards.text.tables.speakers import ASSISTANTS, is_role
+from shards.text.roles import ASSISTANTS, COLUMN_NAMES, is_role
 from shards.text.tables.table import cell_text, name_text
 
 # Prompts and the traffic with tools are context, and no part of the talk.

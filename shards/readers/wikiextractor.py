@@ -7,8 +7,7 @@ from typing import Any
 
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
-from shards.readers.articles import HOLE, article
-from shards.readers.records import Document, Reader, Record
+from shards.readers.records import HOLE, Document, Reader, Record, prose
 from shards.text.files.inputs import InputFile
 from shards.text.files.opening import MAX_RECORD_SIZE, too_large
 from shards.text.read_stats import BadRecord, ReadStats
@@ -55,21 +54,18 @@ def _blocks(source: InputFile, stats: ReadStats) -> Iterator[tuple[int, dict[str
 
 
 def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterator[Record]:
-    is_json = source.is_json_lines or source.is_json_array
-    for number, row in source.objects(stats) if is_json else _blocks(source, stats):
+    for number, row in source.objects(stats) if source.is_json else _blocks(source, stats):
         with stats.record_at(source.path, number):
             if "text" not in row:
                 raise BadRecord("it has no text")
-            record = [cell_text(row.get("title"), "title"), cell_text(row["text"], "text")]
-            stats.read += 1
-            yield None, record
+            yield None, [cell_text(row.get("title"), "title"), cell_text(row["text"], "text")]
 
 
 def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
     title, text = map(html.unescape, records[0])
     lines = text.strip().splitlines()
     paragraphs = lines[1:] if lines and lines[0].strip() == title.strip() else lines
-    return article((_TRACE_OF_HOLE.sub(HOLE, text) for text in paragraphs), options, stats, title)
+    return prose((_TRACE_OF_HOLE.sub(HOLE, text) for text in paragraphs), options, stats, title, has_holes=True)
 
 
 READER = Reader(_recognises, _read, _assemble, "articles", by_lines=True)

@@ -7,14 +7,14 @@ are thrown away.
 import html
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from operator import itemgetter
 from typing import Any
 
 from mwparserfromhell import parser
 from mwparserfromhell.parser import tokens
 
-from shards.readers.articles import HOLE
-from shards.readers.wiki_templates import template_text
+from shards.readers.records import HOLE
 
 HIDDEN_TAGS = {
     "ref", "references", "table", "gallery", "timeline", "imagemap", "score", "source", "syntaxhighlight", "pre"
@@ -41,6 +41,50 @@ _LEFTOVERS = re.compile(r"'{2,}|__[A-Z]+__")
 _OUTSIDE_SENTENCES = re.compile(
     rf"""^[{HOLE}\s]+$|^{HOLE}+(?=\w)|(?:(?<=[.!?,;。])|(?<=[.!?]["”)])){HOLE}+(?!\S)|(?<=[.!?。]) [{HOLE} ]+$"""
 )
+_UNITS = {
+    **{unit: unit for unit in ("km", "m", "cm", "mm", "mi", "ft", "in", "yd", "nmi", "ha", "kg", "g", "lb", "oz", "t")},
+    **{unit: unit for unit in ("km/h", "mph", "m/s", "kn", "kW", "MW", "hp", "L", "K", "°C", "°F")},
+    "km2": "km²", "m2": "m²", "m3": "m³", "sqmi": "sq mi", "sqft": "sq ft", "acre": "acres", "C": "°C", "F": "°F",
+}  # fmt: skip
+_NUMBER = r"[-−]?\d[\d,.]*"
+# A number or a range, its unit, and perhaps a smaller unit: 12|km, 3|to|5|m or 6|ft|2|in.
+_QUANTITY = re.compile(
+    rf"({_NUMBER}(?:\|(?:to|and|or|by|x|-|–)\|{_NUMBER})*)\|([^|]+)(?:\|({_NUMBER}\|(?:in|oz))(?:\||$))?"
+)
+# Footnotes, and editors' remarks.
+_NOTE = re.compile(
+    r"sfn\w*|efn(-\w+)?|refn?|r|rp|#tag:ref|cn|fact|clarify|dubious|vague|sic|anchor|wh(o|en|ere|ich|y)|dead link"
+    r"|(by|according to) whom|.* needed|.*[- ]inline|(better|unreliable|verify) source.*|failed verification"
+)
+
+
+def _quantity(arguments: list[str]) -> str:
+    match = _QUANTITY.match("|".join(arguments))
+    if not match or match[2] not in _UNITS:
+        return HOLE
+    amount = re.sub(r"\|[-–]\|", "–", match[1])
+    return "|".join(filter(None, (amount, _UNITS[match[2]], match[3]))).replace("|", " ")
+
+
+# What the commonest templates inside a sentence show, from their unnamed arguments. Any other leaves a hole.
+_TEMPLATES: dict[str, Callable[[list[str]], str]] = {
+    **dict.fromkeys(("convert", "cvt"), _quantity),
+    **dict.fromkeys(
+        ("lang", "transl", "transliteration", "nowrap", "nobr", "small", "sc", "em", "var"), itemgetter(-1)
+    ),
+    **dict.fromkeys(("nihongo", "abbr", "ill"), itemgetter(0)),
+}
+_CHARACTERS = {"nbsp": " ", "ndash": "–", "mdash": "—", "snd": " – ", "spaced ndash": " – ", "'": "’", "'s": "’s"}
+
+
+def template_text(name: str, arguments: Callable[[], list[str]]) -> str:
+    """`arguments` is only called where they are shown, since an infobox's cost much."""
+    name = name.strip().lower().replace("_", " ")
+    if name.startswith("formatnum:"):
+        return name.partition(":")[2].strip() or HOLE
+    if name in _TEMPLATES and (given := arguments()):
+        return _TEMPLATES[name](given) or HOLE
+    return "" if _NOTE.fullmatch(name) else _CHARACTERS.get(name, HOLE)
 
 
 class _Page:
@@ -64,7 +108,7 @@ class _Page:
             start = self._ends[start] + 1
 
     def _find(self, kind: type, node: int) -> int:
-        """The place of one of the node's own separators, or else of its end."""
+        """The place of one of the node's top-level separators, or else of its end."""
         end = self._ends[node]
         return next((index for index in self._nodes(node + 1, end) if type(self.tokens[index]) is kind), end)
 

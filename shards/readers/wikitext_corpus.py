@@ -8,12 +8,11 @@ from typing import Any
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
-from shards.readers.articles import HOLE, article
-from shards.readers.records import Document, Reader, Record
+from shards.readers.records import HOLE, Document, Reader, Record, prose
 from shards.text.files.inputs import InputFile
 from shards.text.files.opening import MAX_RECORD_SIZE, too_large
 from shards.text.read_stats import ReadStats
-from shards.text.tables.parquet import parquet_columns, parquet_rows
+from shards.text.tables.columnar import column_names, columnar_rows
 
 _TITLE = re.compile(r" ?= ([^=].*) = ?\n?")
 _HEADING = re.compile(r" ?= = .* = = ?\n?")
@@ -28,13 +27,13 @@ _SPACING = [
 
 def _lines(source: InputFile, stats: ReadStats) -> Iterator[str]:
     if source.container == "parquet":
-        return (str(row.get("text") or "") for row in parquet_rows(source.path))
+        return (str(row.get("text") or "") for row in columnar_rows(source))
     return (line for _, line in source.lines(stats))
 
 
 def _recognises(source: InputFile) -> bool:
     lines = source.head_lines
-    if source.container == "parquet" and parquet_columns(source.path) == ["text"]:
+    if source.container == "parquet" and column_names(source) == ["text"]:
         lines = list(itertools.islice(_lines(source, ReadStats()), 50))
     first = next((line for line in lines if line.strip()), "")
     # Wiki markup and AsciiDoc have such titles too, but no space before a full stop.
@@ -49,7 +48,6 @@ def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterat
         # The legend of a table has the same form, but no blank lines around it.
         if (opening := _TITLE.fullmatch(line)) and not before.strip() and not after.strip():
             if title or paragraphs:
-                stats.read += 1
                 yield None, [title, paragraphs]
             title, paragraphs, size = opening[1], [], 0
         elif line.strip() and not opening and not _HEADING.fullmatch(line):
@@ -61,7 +59,6 @@ def _read(source: InputFile, options: CorpusOptions, stats: ReadStats) -> Iterat
         before = line
     if not title:
         raise UserError(f"{source.path} has no line such as ' = Title = ', which WikiText has. Check --format.")
-    stats.read += 1
     yield None, [title, paragraphs]
 
 
@@ -73,7 +70,7 @@ def _detokenized(text: str) -> str:
 
 def _assemble(records: list[Any], options: CorpusOptions, stats: ReadStats) -> Document | None:
     title, paragraphs = records[0]
-    return article(map(_detokenized, paragraphs), options, stats, _detokenized(title).replace(HOLE, ""))
+    return prose(map(_detokenized, paragraphs), options, stats, _detokenized(title).replace(HOLE, ""), has_holes=True)
 
 
 READER = Reader(_recognises, _read, _assemble, "articles")

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from polyenc_core.arrays import Ints
 from polyenc_core.draws import derive, key_of
+from polyenc_core.urls import is_url
 from shards.blocks import concatenated_ranges
 from shards.shard_set import ShardSet
 from shards.stream.masking import NOT_MASKED as NOT_MASKED
 from shards.stream.masking import Masker, Masking
 from shards.stream.order import EpochOrder, Stretch
 from shards.stream.pairs import MASKING, ShuffledBlock
-from shards.stream.prefetching import Prefetcher
 
 MAX_LANES = 32
 
@@ -55,6 +55,32 @@ def tokens_per_step(batch_tokens: int, weights: Sequence[float], sizes: Sequence
     return [batch_tokens * part / sum(parts) for part in parts]
 
 
+class _Prefetcher:
+    """Fetches a remote set's shards before a rank needs them. While one rank waits for a download, all ranks wait."""
+
+    def __init__(self, shard_set: ShardSet, split: str, order: EpochOrder, lanes: int) -> None:
+        self._set, self._split, self._order = shard_set, shard_set.splits[split], order
+        tokens, shards = int(self._split.tokens.sum()), len(self._split.shards)
+        # The set's progress while each lane reads half a shard, and at most half an epoch.
+        horizon = tokens * min(lanes, shards) // max(1, 2 * shards)
+        # The nearer ones serve a run's first steps, and a shard of which a lane reads only a little.
+        self._distances = (0, horizon // 8, horizon) if is_url(shard_set.location) and tokens else ()
+        self._wanted: list[int] = []
+
+    def look_ahead(self, start: int, stop: int, rank: int, ranks: int) -> None:
+        """`start` and `stop` are the progress of the step that is being loaded."""
+        stretches = (
+            stretch
+            for distance in self._distances
+            for stretch in self._order.stretches(start + distance, stop + distance, rank, ranks)
+        )
+        wanted = list(dict.fromkeys(int(self._split.shard_of[stretch.block]) for stretch in stretches))
+        for number in wanted:
+            if number not in self._wanted:
+                self._set.prefetch(self._split.shards[number])
+        self._wanted = wanted
+
+
 class PairStream:
     def __init__(
         self,
@@ -87,11 +113,8 @@ class PairStream:
         ]
         # Unless the cache holds each lane's shard and its next, prefetching would evict shards that are still in use.
         has_room = sum(s.cache_fraction(split, 2 * count) for s, count in zip(sets, lanes, strict=True)) <= 1
-        self._prefetchers = (
-            [Prefetcher(s, split, order, count) for s, order, count in zip(sets, self._orders, lanes, strict=True)]
-            if has_room
-            else []
-        )
+        by_set = zip(sets, self._orders, lanes, strict=True) if has_room else ()
+        self._prefetchers = [_Prefetcher(s, split, order, count) for s, order, count in by_set]
         self._open: OrderedDict[tuple[int, int, int], ShuffledBlock] = OrderedDict()
         self._open_limit = 2 * sum(lanes) + 2
         self._special = sets[0].tokenizer.special_tokens

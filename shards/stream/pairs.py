@@ -1,12 +1,14 @@
 """Laying out a block's pairs as token sequences, with true or false labels."""
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import NDArray
 
 from polyenc_core.arrays import Ints
 from polyenc_core.draws import Keys, below, derive, permutation, uniform
 from shards.blocks import Block, concatenated_ranges, truncated_lengths
-from shards.special_tokens import SpecialTokens
+from shards.tokenizer import SpecialTokens
 
 # Each pair's key gives one draw for each of these purposes.
 _COIN, _FALSE_LABEL, MASKING = range(3)
@@ -34,7 +36,6 @@ class ShuffledBlock:
         self._special_lengths = np.array([len(tokens) for tokens in specials])
         self._special_starts = len(texts) + self._special_lengths.cumsum() - self._special_lengths
         self._turn_ends, self._turn_lengths, self._after_turn = self._trace_contexts(block.parents)
-        self._drawn: Ints | None = None
 
     def _trace_contexts(self, parents: Ints) -> tuple[Ints, Ints, Ints]:
         """For each pair and each of its turns, oldest first: its end, its length, and how many tokens follow it."""
@@ -71,7 +72,8 @@ class ShuffledBlock:
         opposites[ring] = np.roll(ring, len(ring) // 2)
         return opposites
 
-    def _draw_labels(self) -> Ints:
+    @cached_property
+    def _drawn_labels(self) -> Ints:
         """Half of the pairs get another pair's label, which neither reads like theirs nor answers the same text."""
         hashes, labels, answered = self._text_hashes()[self._labels], self._labels.copy(), self._answered
         rows = np.flatnonzero(uniform(derive(self.keys, _COIN)) < 0.5)
@@ -97,9 +99,7 @@ class ShuffledBlock:
         self, rows: slice, false_labels: bool, cut_apart: bool
     ) -> tuple[NDArray[np.int32], Ints, Ints, NDArray[np.bool_]]:
         """The pairs' tokens end to end; and for each its length, its first segment's length, and if it is false."""
-        if false_labels and self._drawn is None:
-            self._drawn = self._draw_labels()
-        labels = (self._drawn if false_labels and self._drawn is not None else self._labels)[rows]
+        labels = (self._drawn_labels if false_labels else self._labels)[rows]
         context, label = truncated_lengths(self._context[rows], self._lengths[labels], self._budget)
         if cut_apart:
             # If the two filled the budget together, each one's length would give away its partner in a batch.

@@ -87,7 +87,7 @@ class ReadStats:
     kept: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     bad_lines: list[str] = field(default_factory=list)
-    # Counted where a record spans many lines, so that one bad line does not weigh as much as a whole book.
+    # Counted where a record spans many lines, so that one bad line does not count as much as a whole book.
     good_lines: int = 0
     mappings: dict[Path, ColumnMapping] = field(default_factory=dict)
     # The tab or key that is being read, and a comma, where a file has several.

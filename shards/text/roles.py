@@ -1,7 +1,7 @@
-"""The roles that a table's columns play, and the names by which each is recognised."""
+"""The roles that a table's columns play, and the names by which columns and speakers are recognised."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 # Role by role, the columns that --columns names.
 Named = Mapping[str, str]
@@ -65,6 +65,10 @@ _REPLY_LINK = re.compile(
     r"(?!.*(user|author|name|text|body))(parent_\w*id|\w*(repl(y|ies|ied)|respon(se|ds)|answers?)_?to(_\w+)?)"
 )
 KNOWN_NAMES = frozenset(name for table in (COLUMN_NAMES, OTHER_NAMES) for names in table.values() for name in names)
+ASSISTANTS = frozenset({"assistant", "gpt", "bot", "model", "ai", "chatgpt", "response", "/inst"})
+_SPEAKER_ROLES = ASSISTANTS | {"user", "human", "system", "customer", "client", "agent", "operator", "action"}
+# Scripts without spaces can hold a whole question in a few characters.
+_SPEAKER_NAME = re.compile(r"(?:[0-9A-Za-zÀ-ӿ_.'#@-]{1,30}+ ?){1,3}(?<!\.)|\w{1,5}")
 
 
 def _parts(role: str, written: str) -> list[str]:
@@ -109,3 +113,21 @@ def columns_for(role: str, header: Sequence[str], named: Named, others: bool = T
 def find_roles(header: Sequence[str], named: Named, *roles: str, others: bool = True) -> dict[str, list[str]]:
     """The likeliest column for each of `roles` that has one."""
     return {role: found[:1] for role in roles if (found := columns_for(role, header, named, others))}
+
+
+def is_role(name: object) -> bool:
+    return isinstance(name, str) and name.strip(" .:").casefold() in _SPEAKER_ROLES
+
+
+def are_speakers(conversations: Sequence[Sequence[object]]) -> bool:
+    """Tells `[speaker, text]` from `[question, answer]`: speakers are short, and are roles, recur or have capitals."""
+    turns = [[str(name)[:100].strip(" :") for name in conversation] for conversation in conversations]
+    names, longer = [name for names in turns for name in names], [names for names in turns if len(names) > 1]
+
+    def nearly_all(fits: Callable[[str], object]) -> bool:
+        return sum(bool(fits(name)) for name in names) >= 0.9 * len(names) > 0
+
+    if nearly_all(lambda name: is_role(name) or name.isdecimal()):
+        return True
+    recurs = 2 * len(set(names)) <= len(names) or any(2 * len(set(each)) <= len(each) + 1 for each in longer)
+    return bool(longer) and nearly_all(_SPEAKER_NAME.fullmatch) and (recurs or nearly_all(str.istitle))

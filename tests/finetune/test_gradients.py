@@ -30,7 +30,7 @@ from pretrain.engine.zero import internals
 from pretrain.engine.zero.engine import Engine, zero_config_on
 from pretrain.model.encoder import tune_for_training
 from pretrain.model.packing import split_by_length, token_indices
-from shards.special_tokens import SpecialTokens
+from shards.tokenizer import SpecialTokens
 from tests.finetune import paper
 from tests.processes import on_ranks
 

@@ -9,8 +9,8 @@ from polyenc.cli import main
 from pretrain.in_batch import split_pairs
 from pretrain.pretraining_model import PretrainingModel
 from shards.shard_set import ShardSet
-from shards.special_tokens import SpecialTokens
 from shards.stream.batches import NOT_MASKED, PairBatch, PairStream
+from shards.tokenizer import SpecialTokens
 from tests.corpora import write_lines
 from tests.pretrain import plain
 from tests.pretrain.runs import KEYS, assert_identical, assert_state_close, logged, run_all, settings, state_of

@@ -77,7 +77,7 @@ def text_pairs(folder, *splits):
 
 
 def read(path, **keys):
-    """A file's format, documents and tally, without a build."""
+    """A file's format, documents and counts, without a build."""
     options = CorpusOptions.build(keys)
     source, stats = InputFile(path, options), ReadStats()
     name = detect_format(source)

@@ -33,14 +33,14 @@ def words_of(tokenizer, text):
 @pytest.mark.parametrize(
     "name",
     [
-        "own",
+        "new",
         "google/bert_uncased_L-2_H-128_A-2",
         pytest.param("answerdotai/ModernBERT-base", marks=pytest.mark.slow),
         pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
     ],
 )
-def test_words_are_those_of_berts_own_splitter(name, split_words):
-    tokenizer = TextTokenizer.open(split_words) if name == "own" else hub_tokenizer(name)
+def test_words_are_those_of_berts_splitter(name, split_words):
+    tokenizer = TextTokenizer.open(split_words) if name == "new" else hub_tokenizer(name)
     expected = [word for word, _ in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(SENTENCE)]
     found = words_of(tokenizer, SENTENCE)
     assert len(tokenizer.encode([SENTENCE])[0]) > len(expected) + 8

@@ -11,9 +11,8 @@ import mwparserfromhell
 import pytest
 from mwparserfromhell import nodes
 
-from shards.readers.articles import HOLE
-from shards.readers.wiki_templates import template_text
-from shards.readers.wikitext import FORMULA_TAGS, HIDDEN_TAGS, LANGUAGE_LINK, visible_text
+from shards.readers.records import HOLE
+from shards.readers.wikitext import FORMULA_TAGS, HIDDEN_TAGS, LANGUAGE_LINK, template_text, visible_text
 from shards.shard_set import ShardSet
 from shards.text.files.opening import zstd
 from tests.shards.sets import build, manifest_of, read, texts_of

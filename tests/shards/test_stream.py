@@ -129,7 +129,7 @@ def test_validation_takes_a_small_set_once(finished_set):
     assert Counter(pair[0] for share in shares for pair in sequences_of(share)) == laid_out(finished_set, "valid")
 
 
-def test_a_late_step_reads_only_the_ranks_own_blocks(finished_set, monkeypatch):
+def test_a_late_step_reads_only_the_blocks_of_its_rank(finished_set, monkeypatch):
     read, numbers = ShardSet.read_block, []
     monkeypatch.setattr(ShardSet, "read_block", lambda *args: numbers.append(args[2]) or read(*args))
     assert len(stream_of(finished_set, tokens=400).batch(10**9, 0, 4).tokens)

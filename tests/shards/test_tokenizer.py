@@ -11,9 +11,9 @@ from polyenc_core.fingerprints import fingerprint
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.job import plan_pretraining
 from pretrain.model.locating import locate_model
-from shards.build import words
+from shards.build import packing
+from shards.build.packing import WordCache
 from shards.build.vocabulary import train_tokenizer
-from shards.build.words import WordCache
 from shards.config import TokenizerConfig
 from shards.report import show_counts
 from shards.shard_set import ShardSet
@@ -43,20 +43,20 @@ def hub_tokenizer(name):
 
 
 @pytest.fixture(scope="module")
-def own(finished_set):
+def new_bpe(finished_set):
     return TextTokenizer.open(finished_set)
 
 
-@pytest.fixture(scope="module", params=["own", "google/bert_uncased_L-2_H-128_A-2", "FacebookAI/roberta-base"])
+@pytest.fixture(scope="module", params=["new_bpe", "google/bert_uncased_L-2_H-128_A-2", "FacebookAI/roberta-base"])
 def tokenizer(request):
-    return request.getfixturevalue("own") if request.param == "own" else hub_tokenizer(request.param)
+    return request.getfixturevalue("new_bpe") if request.param == "new_bpe" else hub_tokenizer(request.param)
 
 
 @seeded
 @given(st.text())
-def test_no_script_is_unknown_or_split_apart(own, text):
+def test_no_script_is_unknown_or_split_apart(new_bpe, text):
     text = clean_text(f"한글 é {text}").lower()
-    assert own.decode(own.encode([text])[0]) == clean_text(text)
+    assert new_bpe.decode(new_bpe.encode([text])[0]) == clean_text(text)
 
 
 def test_typed_special_tokens_stay_text(tokenizer):
@@ -106,19 +106,19 @@ def test_any_tokenizer_gives_the_pairs_that_transformers_does(tokenizer, tmp_pat
 
 @seeded
 @given(st.lists(st.text() | st.text(" ab'sΣİ\u0301\u200b1.字[S]"), min_size=1, max_size=8))
-def test_tokenizing_by_words_gives_the_tokenizers_own_ids(tokenizer, monkeypatch, texts):
-    monkeypatch.setattr(words, "MAX_CACHED_TOKENS", 20)
-    monkeypatch.setattr(words, "_BATCH_CHARACTERS", 15)
+def test_tokenizing_by_words_gives_the_tokenizers_ids(tokenizer, monkeypatch, texts):
+    monkeypatch.setattr(packing, "MAX_CACHED_TOKENS", 20)
+    monkeypatch.setattr(packing, "_BATCH_CHARACTERS", 15)
     texts = [clean_text(text) for text in texts * 2]
     found, expected = WordCache(tokenizer).encode_flat(texts), tokenizer.encode_flat(texts)
     assert [array.tolist() for array in found] == [array.tolist() for array in expected]
 
 
-def test_which_tokenizers_go_by_words(own, finished_set, bert_tiny):
-    assert own.splits_at_spaces and TextTokenizer.open(bert_tiny).splits_at_spaces
+def test_which_tokenizers_go_by_words(new_bpe, finished_set, bert_tiny):
+    assert new_bpe.splits_at_spaces and TextTokenizer.open(bert_tiny).splits_at_spaces
     backend = reference_tokenizer(finished_set)
     backend.add_tokens(["new york"])
-    assert not TextTokenizer({**own.files, "tokenizer.json": backend.to_str().encode()}).splits_at_spaces
+    assert not TextTokenizer({**new_bpe.files, "tokenizer.json": backend.to_str().encode()}).splits_at_spaces
 
 
 def test_many_unknown_tokens_get_a_warning(bert_tiny, saved, conversations, tmp_path, capsys):
@@ -156,17 +156,19 @@ def test_training_gives_the_same_bytes_on_any_number_of_threads(conversations, s
     assert "vocab_size: was 380" in refusal("tokenizer", conversations, korean, "--out", tmp_path / "1", "--cased")
 
 
-def test_a_tokenizer_that_cannot_serve_is_refused(own, conversations, tmp_path):
-    config = json.loads(own.files["tokenizer_config.json"])
+def test_a_tokenizer_that_cannot_serve_is_refused(new_bpe, conversations, tmp_path):
+    config = json.loads(new_bpe.files["tokenizer_config.json"])
     cases = {
         "no mask token": {"tokenizer_config.json": json.dumps({**config, "mask_token": None}).encode()},
-        "damaged": {"tokenizer.json": own.files["tokenizer.json"][:-9]},
+        "damaged": {"tokenizer.json": new_bpe.files["tokenizer.json"][:-9]},
         "does not wrap": {
-            "tokenizer.json": json.dumps({**json.loads(own.files["tokenizer.json"]), "post_processor": None}).encode()
+            "tokenizer.json": json.dumps(
+                {**json.loads(new_bpe.files["tokenizer.json"]), "post_processor": None}
+            ).encode()
         },
     }
     for cause, files in cases.items():
-        for name, content in {**own.files, **files}.items():
+        for name, content in {**new_bpe.files, **files}.items():
             (tmp_path / name).write_bytes(content)
         with pytest.raises(UserError, match=f"{tmp_path}.*{cause}"):
             build(conversations, tmp_path / "set", tokenizer=str(tmp_path))

@@ -11,7 +11,7 @@ from shards.text.read_stats import BadRecord
 from shards.text.roles import COLUMN_NAMES
 
 # Use the column as the label, stop and ask, or list it as unused.
-Verdict = Literal["use", "ask", "list"]
+LabelAction = Literal["use", "ask", "list"]
 IsRight = Callable[[object], bool]
 
 _SPELLINGS = (
@@ -31,7 +31,7 @@ _MARKS_WRONG_ROWS = re.compile(r"(is_)?(wrong|incorrect|negative|bad|rejected|ir
 _LOOKS_LIKE_ONE = re.compile(r"label|score|rating|^rank$|grade|reward|relevan|correct|similar|helpful|approved|^gold$")
 _ABOUT_SOMETHING_ELSE = re.compile("sentiment|emotion|topic|toxic|categor|intent|spam|lang")
 # Beside these columns, a label is never a topic.
-_JUDGED_COLUMNS = {"context", "hypothesis", "sentence2", "sentence_b", "question2"}
+_PAIR_COLUMNS = {"context", "hypothesis", "sentence2", "sentence_b", "question2"}
 _HIGHEST_GRADE = 5
 # Unlike is_correct, these may as well hold a topic.
 _VAGUE_LABELS = ("label", "labels", "gold_label", "flag", "라벨", "레이블")
@@ -87,28 +87,28 @@ def _tells_responses_apart(values: Sequence[str], contexts: Sequence[Hashable], 
 
 
 def _has_many_lone_zeros(values: Sequence[str], contexts: Sequence[Hashable]) -> bool:
-    """Wrong responses mostly share their context with a right one. Topic 0 has contexts of its own."""
+    """Wrong responses mostly share their context with a right one. The contexts of topic 0 are not shared."""
     zeros, ones = ({context for context, value in zip(contexts, values, strict=True) if value == bit} for bit in "01")
     return zeros.isdisjoint(ones) and values.count("0") > max(1, len(values) / 5)
 
 
 def classify_label_column(
     name: str, cells: Sequence[str], contexts: Sequence[Hashable], header: Sequence[str]
-) -> Verdict:
+) -> LabelAction:
     """What to do with a column that has no role yet, given its `label_text`s and each row's context."""
     values = [value for value in cells if value]
     distinct = set(values)
     truths = set(map(truth, distinct))
     is_label, is_score = name in COLUMN_NAMES["label"], bool(_SCORES.fullmatch(name)) or name.isdecimal()
-    is_judged = is_label and bool(_JUDGED_COLUMNS.intersection(header))
+    labels_pairs = is_label and bool(_PAIR_COLUMNS.intersection(header))
     if not values:
         return "list"
     has_contexts = any(contexts)
     # Ubuntu's label is called flag, and a flag in other tables may mean anything.
-    if name == "flag" and not is_judged and not (has_contexts and _tells_responses_apart(cells, contexts)):
+    if name == "flag" and not labels_pairs and not (has_contexts and _tells_responses_apart(cells, contexts)):
         return "list"
     if is_label and None not in truths and not {"0", "-1"} <= distinct:
-        may_be_topics = name in _VAGUE_LABELS and not is_judged and distinct <= {"0", "1"}
+        may_be_topics = name in _VAGUE_LABELS and not labels_pairs and distinct <= {"0", "1"}
         return "ask" if may_be_topics and _has_many_lone_zeros(cells, contexts) else "use"
     says_right_or_wrong = (is_label and name not in _VAGUE_LABELS) or _MARKS_WRONG_ROWS.fullmatch(name)
     is_likely = is_score or (looks_like_a_label(name) and not _ABOUT_SOMETHING_ELSE.search(name))
@@ -131,7 +131,7 @@ def classify_label_column(
         list(itertools.groupby(values))
     ) > len(distinct)
     if (
-        (is_judged and is_numeric)
+        (labels_pairs and is_numeric)
         or distinct & _INFERENCE
         or (is_label and is_nearly_binary)
         or ((is_label or is_score) and has_low_fractions)

@@ -20,9 +20,8 @@ from shards.text.columns.labels import (
 )
 from shards.text.files.inputs import InputFile
 from shards.text.read_stats import BadRecord, ColumnMapping, ReadStats
-from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NUMBERED_NEGATIVE, PATTERNS, columns_for
+from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NUMBERED_NEGATIVE, PATTERNS, are_speakers, columns_for
 from shards.text.tables.lists import spelled_list
-from shards.text.tables.speakers import are_speakers
 from shards.text.tables.table import Row, Table
 
 SAMPLE_ROWS = 30_000
@@ -108,7 +107,7 @@ def _names_speakers(table: Table, name: str) -> bool:
 
 
 def advice(source: InputFile, **roles: str) -> str:
-    """The user's own --columns with more roles, so that following it undoes nothing."""
+    """The user's --columns with more roles, so that following it undoes nothing."""
     return "--columns " + ",".join(f"{role}={name}" for role, name in {**source.options.named_columns, **roles}.items())
 
 
@@ -186,12 +185,12 @@ def _find_label(source: InputFile, table: Table, columns: Columns, context_of: C
     watched = [name for name in labels if not any(truth(_brief(row.get(name))) for row in table.head)]
     values, contexts = sample(table, names, watched, context_of)
     for name in names:
-        verdict, shown = classify_label_column(name, values[name], contexts, table.header), _shown(values[name])
+        action, shown = classify_label_column(name, values[name], contexts, table.header), _shown(values[name])
         is_settled = columns.is_right is not None or "negatives" in columns.used or not asks
         is_mood = "text" in columns.used and _MOODS.intersection(values[name])
-        if verdict == "use" and columns.is_right is None and not is_mood:
+        if action == "use" and columns.is_right is None and not is_mood:
             columns.used["label"], columns.is_right = [name], label_parser(name)
-        elif verdict == "ask" and not is_settled:
+        elif action == "ask" and not is_settled:
             raise UserError(
                 f"{source.path}: the column {name} ({shown}) may say which rows are right, and is not used. "
                 f"If it does, add {_label_advice(source, name, values[name])}. "

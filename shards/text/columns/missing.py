@@ -9,10 +9,8 @@ from shards.text.columns.labels import is_plain_value, label_text, truth
 from shards.text.columns.mapping import advice
 from shards.text.files.inputs import InputFile
 from shards.text.read_stats import ReadStats
-from shards.text.roles import NONE, WHOLE_FILE, find_roles
-from shards.text.tables.headers import filled
-from shards.text.tables.speakers import are_speakers
-from shards.text.tables.table import NO_HEADER, Table, plain_readings
+from shards.text.roles import NONE, WHOLE_FILE, are_speakers, find_roles
+from shards.text.tables.table import NO_HEADER, Table, filled, plain_readings
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -70,14 +68,13 @@ def _cause_and_cure(source: InputFile, needed: str, roles: tuple[str, ...]) -> s
         return f"is not a known format for {needed}: it is {what}. Convert it {native}"
     if is_numbered and table.head and not named:
         first = " | ".join(text[:30] for text in filled([table.head[0].get(name) for name in table.header]))[:200]
-        is_json = source.is_json_lines or source.is_json_array
-        if is_json and are_speakers([[row.get("1") for row in table.head]]):
+        if source.is_json and are_speakers([[row.get("1") for row in table.head]]):
             named_columns = advice(source, conversation=WHOLE_FILE, speaker="1", text=table.header[-1])
             return f"seems to have a speaker first in each row. If all rows are one conversation, add {named_columns}."
         return (
             f"seems to have no header, since it starts with '{first}'. "
             f"To give the columns by number, add {likely_columns(table, roles)}."
-        ) + " If each row is a conversation, add --columns turns=turns." * is_json
+        ) + " If each row is a conversation, add --columns turns=turns." * source.is_json
     found = f"the rows under {table.name} have:" if table.name else "its columns are:"
     found = "it seems to have no header, so its columns are the numbers" if is_numbered else found
     if not named and _is_nested(table, len(roles)):

@@ -5,7 +5,7 @@ import gc
 import os
 import resource
 import signal
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -21,7 +21,7 @@ BASE_BYTES = 512 * 2**20
 BYTES_PER_STORED_BYTE = 50
 
 
-def _send_items(read: Callable[[Path], Iterable[object]], path: Path, cap: int, pipe: "Connection") -> NoReturn:
+def _send_items(items: Iterator[object], path: Path, if_unreadable: str, cap: int, pipe: Connection) -> NoReturn:
     """Items, and then None or an exception. If memory runs out, nothing more."""
     try:
         gc.freeze()  # The parent's garbage may hold CUDA's objects, which a forked process cannot free.
@@ -29,35 +29,29 @@ def _send_items(read: Callable[[Path], Iterable[object]], path: Path, cap: int, 
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         limit = psutil.Process().memory_info().vms + cap
-        with suppress(ValueError):  # The user's own limit is lower.
+        with suppress(ValueError):  # The user's limit is lower.
             resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        for item in read(path):
+        for item in items:
             pipe.send(item)
         pipe.send(None)
     except MemoryError:
         pass
     except (UserError, OSError) as error:
         pipe.send(error)
-    except BaseException as error:  # Each parser has its own kinds, and a panic in Rust is no Exception.
-        pipe.send(_Unreadable(first_line(error)))
+    except BaseException as error:  # Each parser raises other kinds, and a panic in Rust is no Exception.
+        pipe.send(UserError(f"{path} is cut short, damaged or too large ({first_line(error)}). {if_unreadable}"))
     finally:
         os._exit(0)
 
 
-class _Unreadable(Exception):
-    pass
-
-
-def read_capped(
-    read: Callable[[Path], Iterable[Item]], path: Path, if_unreadable: str, if_too_large: str
-) -> Generator[Item, None, None]:
-    """The items of `read(path)` as they come. The two texts are the cures that an error gives."""
+def read_capped(items: Iterator[Item], path: Path, if_unreadable: str, if_too_large: str) -> Iterator[Item]:
+    """Run a generator that reads `path`, and has not started. The two texts are the cures that an error gives."""
     cap = BASE_BYTES + BYTES_PER_STORED_BYTE * path.stat().st_size
     receiving, sending = Pipe(duplex=False)
     # A fork costs milliseconds, where a new interpreter would import the parser again for each look at each file.
     if (child := os.fork()) == 0:
         receiving.close()
-        _send_items(read, path, cap, sending)
+        _send_items(items, path, if_unreadable, cap, sending)
     sending.close()
     try:
         while True:
@@ -70,8 +64,6 @@ def read_capped(
                 ) from None
             if item is None:
                 return
-            if isinstance(item, _Unreadable):
-                raise UserError(f"{path} is cut short, damaged or too large ({item}). {if_unreadable}")
             if isinstance(item, Exception):
                 raise item
             yield item

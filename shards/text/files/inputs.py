@@ -11,11 +11,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from polyenc_core.errors import UserError, suggestion
+from polyenc_core.errors import UserError, reading, suggestion
 from shards.formats import SHARDS, TOKENIZER
-from shards.text.files.encodings import UTF8, guess_encoding
 from shards.text.files.json_values import Member, json_items, outline, parse_json
-from shards.text.files.opening import HEAD_BYTES, detect_encoding, open_bytes, read_head, read_lines
+from shards.text.files.opening import (
+    HEAD_BYTES,
+    UTF8,
+    detect_encoding,
+    guess_encoding,
+    open_bytes,
+    read_head,
+    read_lines,
+)
 from shards.text.files.splits import TRAIN, Split, choose_parts, describe_choice, is_markdown, of_split, parts_of
 from shards.text.options import ReadOptions
 from shards.text.read_stats import BadRecord, Limit, ReadStats
@@ -100,10 +107,8 @@ def expand_inputs(
         matches = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
         if not matches:
             raise UserError(f"{name} does not exist, and matches no file. Check the path.")
-        try:
+        with reading(Path(name)):
             found = _files_of(name, list(map(Path, matches)), split, tell)
-        except OSError as error:
-            raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.") from None
         if not found:
             raise UserError(f"{name} holds no data files. Check the path.")
         for file in found:
@@ -145,7 +150,7 @@ class InputFile:
             return "arrow"
         if _BINARY.match(head):
             return "binary"
-        text = head.decode(guess_encoding(head) or UTF8, "replace")
+        text = head.decode(guess_encoding(head), "replace")
         if len(re.findall("[\x00-\x08\x0e-\x1a\ufffd]", text)) > len(text) / 8:
             return "binary"
         return "text"
@@ -168,12 +173,20 @@ class InputFile:
         return lines
 
     @cached_property
+    def filled_lines(self) -> list[str]:
+        """The first lines that are not blank."""
+        return [line for line in self.head_lines if line.strip()]
+
+    @cached_property
     def first_line(self) -> str:
-        return next((line.strip() for line in self.head_lines if line.strip()), "")
+        return self.filled_lines[0].strip() if self.filled_lines else ""
 
     @property
     def is_empty(self) -> bool:
         return self.container == "text" and not self.first_line and len(self.head) < HEAD_BYTES
+
+    def has_suffix(self, *suffixes: str) -> bool:
+        return any(suffix.lower() in suffixes for suffix in self.path.suffixes)
 
     def named_format(self, formats: Collection[str], kind: str) -> str | None:
         """The one of `formats` that the user chose, if any. A file that no format could read is refused."""
@@ -192,7 +205,7 @@ class InputFile:
     @cached_property
     def is_json_lines(self) -> bool:
         """True also where lines are malformed, so that broken JSON is never taken for prose."""
-        lines = [line.strip() for line in self.head_lines if line.strip()][:50]
+        lines = [line.strip() for line in self.filled_lines[:50]]
         row = r"""\{\s*("|'|\}|$)""" + r"""|\[\s*["'{].*\]$""" * self.first_line.startswith("[")
         opening = sum(bool(re.match(row, line)) for line in lines)
         continues = re.match(r'\{\s*($|".*[\[{,]$)', self.first_line)
@@ -203,15 +216,16 @@ class InputFile:
         start = "".join(line[:5000] for line in self.head_lines[:20])
         is_array = re.match(rf'\s*\[\s*(\{{\s*"|\]\s*$|\[\s*["{{]|{_JSON_STRING}\s*[,\]])', start)
         # Or else each line is a list of turns.
-        return bool(is_array) and not (
-            self.first_line.endswith("]") and sum(map(bool, map(str.strip, self.head_lines))) > 1
-        )
+        return bool(is_array) and not (self.first_line.endswith("]") and len(self.filled_lines) > 1)
+
+    @property
+    def is_json(self) -> bool:
+        return self.is_json_lines or self.is_json_array
 
     @cached_property
     def json_members(self) -> dict[str, Member] | None:
         """The outline of a file that is one JSON object."""
-        lines = [line for line in self.head_lines if line.strip()]
-        if not self.first_line.startswith("{") or (len(lines) > 1 and self.first_line.endswith("}")):
+        if not self.first_line.startswith("{") or (len(self.filled_lines) > 1 and self.first_line.endswith("}")):
             return None
         try:
             with self._json() as file:
@@ -224,7 +238,7 @@ class InputFile:
     @cached_property
     def head_objects(self) -> list[dict[str, Any]]:
         """The JSON objects among the first lines."""
-        lines = [line for line in self.head_lines if line.strip()][:50]
+        lines = self.filled_lines[:50]
         objects = []
         for line in lines:
             try:
@@ -249,7 +263,7 @@ class InputFile:
 
     @cached_property
     def _prefix(self) -> str | None:
-        """Where ijson finds the rows, unless each has a line of its own."""
+        """Where ijson finds the rows, unless each is one line."""
         return "item" if self.is_json_array else "" if self.first_line == "{" and self.json_members is None else None
 
     @contextmanager

@@ -16,7 +16,7 @@ from shards.text.read_stats import BadRecord
 _OUTLINED_KEYS = 1000
 # Each list of rows costs a pass over the file.
 MOST_LISTS = 50
-MAX_NESTING = 1024  # orjson's own limit.
+MAX_NESTING = 1024  # orjson's limit.
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import functools
 import gzip
 import io
 import itertools
@@ -13,14 +14,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from polyenc_core.errors import UserError, first_line
-from shards.text.files.encodings import UTF8, announce_guess, guess_encoding
+from polyenc_core.console import warn
+from polyenc_core.errors import UserError, first_line, reading
 
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd
 else:
     from backports import zstd as zstd
 
+UTF8 = "utf-8"
+# These have a byte order mark, or bytes that nothing else gives.
+_CERTAIN = (UTF8, "utf-8-sig", "utf-16", "utf-32")
 MAX_RECORD_SIZE = 32 * 2**20
 HEAD_BYTES = 2**18
 # How far into a file a byte that is not ASCII is looked for.
@@ -79,10 +83,8 @@ def _open_raw(path: Path) -> io.BufferedReader:
     if not path.is_file():
         cause = "is a folder or a pipe, and a file is needed" if path.exists() else "does not exist"
         raise UserError(f"{path} {cause}. Check the path.")
-    try:
+    with reading(path):
         return path.open("rb")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
 
 
 def is_compressed(path: Path) -> bool:
@@ -117,6 +119,27 @@ def read_head(path: Path) -> bytes:
         return file.read(HEAD_BYTES)
 
 
+def guess_encoding(sample: bytes) -> str:
+    """UTF-8 also if the sample is not text."""
+    # UTF-8 needs no guess, even with a few damaged bytes. For one such byte, chardet takes a whole book for KOI8-R.
+    text = sample.decode(errors="replace")
+    if 2 * (text.count("\ufffd") + text.count("\0")) <= len(text) - len(text.encode("ascii", "ignore")):
+        return UTF8
+    import chardet
+
+    guess = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False)["encoding"]
+    return guess if guess and guess != "ascii" else UTF8
+
+
+@functools.cache
+def announce_guess(path: Path, encoding: str) -> None:
+    if encoding not in _CERTAIN:
+        warn(
+            f"{path} is not UTF-8, and is read as {encoding}, which is a guess. "
+            "If that is wrong, give --encoding NAME, or save the file as UTF-8."
+        )
+
+
 def detect_encoding(path: Path) -> str:
     """Guessed from the text that begins at the first line that is not ASCII, which any encoding would fit."""
     with open_bytes(path) as file:
@@ -126,7 +149,7 @@ def detect_encoding(path: Path) -> str:
                 sample = more
             telling = list(itertools.dropwhile(bytes.isascii, sample.splitlines(keepends=True)))
             sample = b"".join(telling)
-    encoding = guess_encoding(sample) or UTF8
+    encoding = guess_encoding(sample)
     announce_guess(path, encoding)
     return encoding
 

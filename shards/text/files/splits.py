@@ -21,12 +21,6 @@ def is_markdown(name: str) -> bool:
     return bool(re.search(r"(?i)\.(md|markdown)(\.(gz|bz2|xz|zst))?$", name))
 
 
-def matching(names: Collection[str], split: Split) -> list[str]:
-    """Such as `train_sft` for `train`."""
-    found = ([name for name in names if re.split(r"[\W_]", name.lower())[0] == wanted] for wanted in split)
-    return next(filter(None, found), [])
-
-
 def _split_and_rest(name: str) -> tuple[str, str]:
     """The word of a name that may be a split's, and its other words."""
     words = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if not _FILLER.fullmatch(word)]
@@ -72,8 +66,9 @@ def parts_of(folder: Path) -> dict[str, Path]:
 
 
 def choose_parts(names: Collection[str], split: Split) -> list[str]:
-    """The parts with the wanted name, or else all that hold examples."""
-    return matching(names, split) or [name for name in names if name not in DOCUMENTS]
+    """The parts with the wanted name, such as `train_sft` for `train`, or else all that hold examples."""
+    found = ([name for name in names if re.split(r"[\W_]", name.lower())[0] == wanted] for wanted in split)
+    return next(filter(None, found), [name for name in names if name not in DOCUMENTS])
 
 
 def describe_choice(chosen: Collection[str], names: Collection[str]) -> str:

@@ -1,7 +1,6 @@
 """The cells of CSV and TSV, whether or not the program that wrote them knew of quoting."""
 
 import csv
-import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -113,7 +112,7 @@ def _tab_grid(source: InputFile) -> Grid:
 def delimited_grids(source: InputFile) -> Iterator[Grid]:
     """A grid for each separator. The one that most of the first lines hold comes first; one column has none."""
     csv.field_size_limit(MAX_RECORD_SIZE)
-    top = list(itertools.islice(filter(str.strip, source.head_lines), 20))
+    top = source.filled_lines[:20]
 
     def likelihood(mark: str) -> tuple[int, bool]:
         # Texts have commas too, so another mark that each line has equally often wins a tie.

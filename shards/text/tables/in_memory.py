@@ -23,7 +23,7 @@ _KINDS = "a path, a list of dicts, a pandas frame or a `datasets` object"
 
 
 def _plain(value: object) -> object:
-    """A cell in JSON's own types."""
+    """A cell in JSON's types."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -55,7 +55,7 @@ def _frame_rows(frame: Any) -> Iterator[dict[str, object]]:
     names = list(frame.columns)
     # pandas numbers unnamed columns from 0, and `columns` from 1.
     if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        raise BadRecord('each column needs a name of its own, as in frame.columns = ["context", "response"]')
+        raise BadRecord('each column needs a unique name, as in frame.columns = ["context", "response"]')
     columns = [_with_lists_read(frame[name].tolist()) for name in names]
     return (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
 

@@ -3,13 +3,14 @@
 import datetime
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from polyenc_core.errors import UserError
 from shards.text.files.capped import read_capped
@@ -18,23 +19,20 @@ from shards.text.files.json_values import MOST_LISTS
 from shards.text.files.opening import MAX_RECORD_SIZE
 from shards.text.files.splits import describe_choice, is_markdown, of_split
 from shards.text.options import column_key
-from shards.text.read_stats import BadRecord, Limit, ReadStats
-from shards.text.roles import COLUMN_NAMES, NOT_ONLY_TURNS, column_numbers, columns_for
-from shards.text.tables.arrow import arrow_columns, arrow_rows
+from shards.text.read_stats import BadRecord, Item, Limit, ReadStats
+from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NOT_ONLY_TURNS, are_speakers, column_numbers, columns_for
+from shards.text.tables.columnar import column_names, columnar_rows
 from shards.text.tables.delimited import Grid, UnclosedQuote, delimited_grids
-from shards.text.tables.headers import Cells, could_be_header, first_full_row, is_header, width_of
 from shards.text.tables.lists import as_list
-from shards.text.tables.parquet import parquet_columns, parquet_rows
-from shards.text.tables.speakers import are_speakers
 from shards.text.tables.workbooks import Unformatted, read_sheets
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row]]
-Item = TypeVar("Item")
+Cells = Sequence[object]
 HEADER_SEARCH_ROWS = 20
 HEAD_ROWS = 50
 NO_HEADER = "no header"
-_COLUMNAR = {"parquet": (parquet_columns, parquet_rows), "arrow": (arrow_columns, arrow_rows)}
+_NAME = re.compile(r"(?!\d+$)[\w#][\w#:/()%.\-]{0,39}( [\w#/()%\-]{1,20}){0,3}(?<!\.)")
 _key = lru_cache(maxsize=4096)(column_key)
 
 
@@ -105,14 +103,11 @@ def _keyed(row: Row) -> Row:
     return {_key(name): value for name, value in row.items()}
 
 
-def _header_of(rows: Iterable[Row]) -> list[str]:
-    return list(dict.fromkeys(_key(name) for row in rows for name in row))
-
-
 def _of_objects(
     objects: Callable[[ReadStats], Iterator[tuple[int, Any]]], first: Iterable[Row], name: str = ""
 ) -> Table:
-    return Table(_header_of(first), lambda stats: ((line, _keyed(row)) for line, row in objects(stats)), name=name)
+    header = list(dict.fromkeys(_key(column) for row in first for column in row))
+    return Table(header, lambda stats: ((line, _keyed(row)) for line, row in objects(stats)), name=name)
 
 
 def _of_items(source: InputFile, items: Callable[[], Iterable[tuple[int, Any]]], name: str = "") -> Table:
@@ -140,19 +135,18 @@ def _under_key(source: InputFile, path: str) -> Iterator[Table]:
 def _by_columns(source: InputFile) -> Rows:
     """All columns must be in memory at once, so the cap on it holds for them together."""
 
-    def batches(_: object) -> Iterator[list[Row]]:
+    def batches() -> Iterator[list[Row]]:
         columns = {
             _key(key): cells for _, (key, cells) in source.json_items(None) if key in (source.json_members or ())
         }
         cells = (column.values() if isinstance(column, dict) else column for column in columns.values())
         rows = (dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=False))
-        return iter(lambda: list(itertools.islice(rows, HEAD_ROWS)), [])
+        yield from iter(lambda: list(itertools.islice(rows, HEAD_ROWS)), [])
 
     cure = "Save it as JSON Lines."
-    return enumerate(itertools.chain.from_iterable(read_capped(batches, source.path, cure, cure)), 1)
+    return enumerate(itertools.chain.from_iterable(read_capped(batches(), source.path, cure, cure)), 1)
 
 
-@lru_cache(maxsize=1)  # Every reader looks at them.
 def _inside_object(source: InputFile) -> list[Table]:
     """The tables that one JSON object may be: its columns, one row, rows by id, or lists of rows at any depth."""
     members, tables = source.json_members or {}, []
@@ -176,6 +170,30 @@ def _inside_object(source: InputFile) -> list[Table]:
     elif not lists and not source.head_objects:
         tables.append(_of_objects(lambda _: source.json_items(""), [dict(members)]))
     return tables + [table for path in lists if len(lists) <= MOST_LISTS for table in _under_key(source, path)]
+
+
+def filled(cells: Cells) -> list[str]:
+    return [text for cell in cells if cell is not None and (text := str(cell).strip())]
+
+
+def _could_be_header(cells: Cells) -> bool:
+    return all(map(_NAME.fullmatch, filled(cells)))
+
+
+def _is_header(cells: Cells, below: Sequence[Cells]) -> bool:
+    """A header has a customary name, or names such as `text_left`, or only short words above longer texts."""
+    texts = filled(cells)
+    if len(texts) > 1 and texts == [str(number) for number in range(len(texts))]:
+        return True  # As pandas writes it.
+    if not all(_NAME.fullmatch(text) or text.isdecimal() for text in texts):
+        return False
+    known = [key for key in map(column_key, texts) if key in KNOWN_NAMES]
+    if len(known) > 1 or any(len(key) > 1 for key in known):
+        return True
+    if any(text.isdecimal() for text in texts):
+        return False
+    unlike = sum(not _could_be_header(row) for row in below)
+    return any("_" in text for text in texts) or unlike >= 0.9 * len(below) > 0
 
 
 def _repeats(cells: Cells, header: Sequence[str]) -> bool:
@@ -219,13 +237,12 @@ def _under_header(source: InputFile, grid: Grid, top: list[tuple[int, Cells]]) -
 
 def _top(source: InputFile, index: int, grid: Grid) -> list[tuple[int, Cells]]:
     """The first rows of the file's grid number `index`. Every reader looks at them, so they are kept."""
-    if index in source.first_rows:
-        return source.first_rows[index]
-    top: list[tuple[int, Cells]] = []
-    with suppress(UnclosedQuote):  # Which may only mean that the file has another separator, or is no table.
-        top.extend(_first((row for row in grid(ReadStats()) if not _is_blank(row[1])), HEADER_SEARCH_ROWS))
-    source.first_rows[index] = top
-    return top
+    if index not in source.first_rows:
+        top: list[tuple[int, Cells]] = []
+        with suppress(UnclosedQuote):
+            top.extend(_first((row for row in grid(ReadStats()) if not _is_blank(row[1])), HEADER_SEARCH_ROWS))
+        source.first_rows[index] = top
+    return source.first_rows[index]
 
 
 def _likeliest(source: InputFile, grid: Grid, top: list[tuple[int, Cells]], if_unsure: bool = False) -> Table:
@@ -234,9 +251,10 @@ def _likeliest(source: InputFile, grid: Grid, top: list[tuple[int, Cells]], if_u
     `if_unsure` says whether a first row of short words, above more of them, is a header.
     """
     rows = [cells for _, cells in top]
-    first = first_full_row(rows)
-    numbers = [str(number + 1) for number in range(max(map(width_of, rows), default=0))]
-    if not rows or not (is_header(rows[first], rows[first + 1 :]) or (if_unsure and could_be_header(rows[first]))):
+    first = next((index for index, cells in enumerate(rows) if len(filled(cells)) > 1), 0)  # Below any title.
+    width = max((number for cells in rows for number, cell in enumerate(cells, 1) if not _is_blank([cell])), default=0)
+    numbers = [str(number + 1) for number in range(width)]
+    if not rows or not (_is_header(rows[first], rows[first + 1 :]) or (if_unsure and _could_be_header(rows[first]))):
         return replace(_below(source, grid, 0, numbers), note=NO_HEADER)
     return replace(_under_header(source, grid, top[first:]), note=f"line {top[first][0]} is the header")
 
@@ -255,7 +273,7 @@ def _grids(source: InputFile) -> Iterator[tuple[str, Grid]]:
     if source.container == "sheet":
         for name, cells in read_sheets(source.path).items():
             yield name, lambda _, cells=cells: enumerate(cells, 1)  # type: ignore[misc]
-    elif source.container == "text" and not (source.is_json_array or source.is_json_lines):
+    elif source.container == "text" and not source.is_json:
         yield from (("", grid) for grid in delimited_grids(source) if not is_markdown(source.path.name))
 
 
@@ -279,14 +297,16 @@ def _of_lists(source: InputFile, table: Table) -> Table:
     return Table(header, rows, note=NO_HEADER)
 
 
-def _typed_readings(source: InputFile) -> Iterator[Table]:
-    if source.container in _COLUMNAR:
-        columns, rows = _COLUMNAR[source.container]
-        yield Table(list(map(_key, columns(source.path))), lambda _: enumerate(map(_keyed, rows(source.path)), 1))
-    elif source.is_json_lines and source.json_members is not None:
-        yield from _inside_object(source)
-    elif source.is_json_array or source.is_json_lines:
-        yield _of_lists(source, _of_objects(source.objects, source.head_items or source.head_objects))
+@lru_cache(maxsize=1)  # Every reader looks at them.
+def _typed_readings(source: InputFile) -> list[Table]:
+    if source.container in ("parquet", "arrow"):
+        header = list(map(_key, column_names(source)))
+        return [Table(header, lambda _: enumerate(map(_keyed, columnar_rows(source)), 1))]
+    if source.is_json_lines and source.json_members is not None:
+        return _inside_object(source)
+    if source.is_json:
+        return [_of_lists(source, _of_objects(source.objects, source.head_items or source.head_objects))]
+    return []
 
 
 def _readings(source: InputFile) -> Iterator[Table]:
@@ -338,4 +358,4 @@ def plain_readings(source: InputFile) -> list[Table]:
         widths = Counter(len(cells) for _, cells in top)
         if tab or table.note != NO_HEADER or max(widths.values(), default=0) >= 0.8 * len(top):
             tables.append(table)
-    return tables + list(_typed_readings(source))
+    return tables + _typed_readings(source)

@@ -115,7 +115,7 @@ def _read(path: Path, *version: int) -> dict[str, Grid]:
     import openpyxl  # noqa: F401  (Before the fork, so that it is loaded only once.)
 
     cure = "Delete any stray cells far from the tables, or save each tab as CSV."
-    return dict(read_capped(_sheets_in, path, cure, cure))
+    return dict(read_capped(_sheets_in(path), path, cure, cure))
 
 
 def read_sheets(path: Path) -> dict[str, Grid]:
