@@ -71,7 +71,7 @@ def test_a_run_of_version_2_resumes_as_it_would_have(stored_2, name):
 def test_models_and_indexes_of_version_2_give_the_same_answers(stored_2, model):
     fields = "" if model == "late" else "url"
     found, before = write_version_2.ranked(model, stored_2, "--fields", fields), expected(stored_2)["ranked"][model]
-    assert [own.pop("fields", None) for own in found] == [own.pop("fields", None) for own in before]
+    assert [result.pop("fields", None) for result in found] == [result.pop("fields", None) for result in before]
     assert found == [pytest.approx(result, abs=1e-3) for result in before]
     polyenc("inspect", model, write_version_2.INDEXES[model][0], "--verify", cwd=stored_2)
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import datasets
@@ -36,6 +37,7 @@ from shards.text.tables.in_memory import save_rows
 from tests import processes
 from tests.corpora import TOPICS, topic_pairs, write_lines
 from tests.polyenc.test_manual import blocks
+from tests.pretrain.runs import is_gone, wait_until
 
 ROWS = list(topic_pairs(48))
 QUICK = {"steps": 2, "global_batch_size": 4, "loader_workers": 0}
@@ -75,14 +77,14 @@ def parsed(monkeypatch):
 def test_every_flag_and_key_is_a_keyword(name, parsed):
     function, settings = getattr(polyenc, name), FUNCTIONS[name]
     keywords = inspect.signature(function).parameters
-    required = {key: "x" for key, own in keywords.items() if own.default is own.empty}
+    required = {key: "x" for key, keyword in keywords.items() if keyword.default is keyword.empty}
     # Flags for Slurm's arrays, for the terminal, and under other names.
     others = {"command", "argv", "set", "stage", "task", "dry_run", "json", "parent", "models"}
     flags = {flag for flag in vars(parsed(function, **required)) if not flag.startswith("key:")}
     assert (flags - others) | set(settings.model_fields) == set(keywords) - {"from_run", "model"}
     assert all(f"\n    {key}: " in function.__doc__ for key in keywords)
     # The defaults that `help` shows are the command's.
-    args = parsed(function, **{key: own.default for key, own in keywords.items()} | required)
+    args = parsed(function, **{key: keyword.default for key, keyword in keywords.items()} | required)
     needed = {key: value for key, value in {"train": "t", "data": ["d"]}.items() if key in settings.model_fields}
     assert settings.build(given_settings(args, settings) | needed).model_dump() == settings.build(needed).model_dump()
 
@@ -111,7 +113,9 @@ def test_values_reach_the_command_as_they_were_given(parsed):
 
 
 def examples_of(path, *split, **options):
-    return [(own.context, own.responses) for own in read_examples(str(path), TaskOptions(**options), *split)]
+    return [
+        (example.context, example.responses) for example in read_examples(str(path), TaskOptions(**options), *split)
+    ]
 
 
 def test_every_kind_of_data_gives_the_same_examples(tmp_path):
@@ -315,8 +319,16 @@ def test_a_thread_can_shard_and_the_child_ends_with_its_caller(conversations, tm
 
     code = "import polyenc, sys; polyenc.shard(sys.argv[1], out=sys.argv[2])"
     with subprocess.Popen([sys.executable, "-c", code, conversations, tmp_path / "other"]) as caller:
-        while not (children := psutil.Process(caller.pid).children()):
+        children = []
+
+        def has_started():  # Importing a library may start other, short-lived processes.
             assert caller.poll() is None
+            with suppress(psutil.NoSuchProcess):
+                found = psutil.Process(caller.pid).children()
+                children.extend(child for child in found if "polyenc.api.child" in child.cmdline())
+            return children
+
+        wait_until(has_started)
         caller.send_signal(signal.SIGKILL)
-    psutil.wait_procs(children, 60)
+    wait_until(lambda: is_gone(children[0]))
     assert not (tmp_path / "other").exists()

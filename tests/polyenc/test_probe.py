@@ -19,7 +19,7 @@ PROBE = "validation.jsonl"
 
 
 def outputs(folder, texts):
-    """Of Hugging Face's own classes, one text at a time."""
+    """Of Hugging Face's classes, one text at a time."""
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder)
     with torch.no_grad():
         return [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in texts]
@@ -41,7 +41,7 @@ def encoder(small_encoder, tmp_path):
     return shutil.copytree(small_encoder, tmp_path / "encoder", ignore=shutil.ignore_patterns("polyenc.json"))
 
 
-def test_the_probe_on_zero_3_gives_the_figure_of_evaluate_and_changes_no_weight(tmp_path, small_shards, task_files):
+def test_the_probe_on_zero_3_gives_the_metric_of_evaluate_and_changes_no_weight(tmp_path, small_shards, task_files):
     keys = settings(objectives="contrastive", steps=2, zero_stage=3, valid_steps=1, dropout=0.1, micro_batch_tokens=999)
     probed, bare, task = tmp_path / "probed", tmp_path / "bare", task_files[1]
     words = ["pretrain", "--data", small_shards, "--size", "tiny", *keys, "--out"]

@@ -33,8 +33,8 @@ def test_evaluate_agrees_with_the_ranker_on_any_ranks(trained, task_files, tmp_p
     for model, one, two in zip(models, alone, together, strict=True):
         ranker = Ranker.load(model)
         ranks = [
-            1 + sum(score > own[-1] for score in own)
-            for own in (ranker.score(row["context"], row["candidates"]) for row in rows)
+            1 + sum(score > scores[-1] for score in scores)
+            for scores in (ranker.score(row["context"], row["candidates"]) for row in rows)
         ]
         for found in (one, two):
             assert (found["examples"], found["recall@1"], found["mrr"]) == pytest.approx(

@@ -14,7 +14,9 @@ from tests.finetune.test_ranker import CONTEXTS, REPLIES, plain_scores
 
 def attention_scores(ranker):
     candidates = torch.from_numpy(ranker.encode_candidates(REPLIES))
-    return [paper.second_attention(torch.from_numpy(own), candidates) for own in ranker.encode_contexts(CONTEXTS)]
+    return [
+        paper.second_attention(torch.from_numpy(vectors), candidates) for vectors in ranker.encode_contexts(CONTEXTS)
+    ]
 
 
 @pytest.mark.parametrize(("arch", "vectors"), [("bi", 1), ("poly", 64)])
@@ -27,7 +29,7 @@ def test_the_vectors_give_the_papers_scores(trained, arch, vectors):
     assert ranker.encode_candidates(["cats", "dogs", "cats"]).shape == (3, 128)
 
 
-def test_a_late_encoders_token_vectors_give_its_scores(trained):
+def test_a_late_interaction_models_token_vectors_give_its_scores(trained):
     ranker = Ranker.load(trained("late"))
     contexts, candidates = ranker.encode_contexts(CONTEXTS), ranker.encode_candidates(REPLIES)
     scores = [[(candidate @ context.T).max(1).sum() for candidate in candidates] for context in contexts]

@@ -2,7 +2,9 @@
 
 import json
 import time
+from contextlib import suppress
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -74,10 +76,17 @@ def assert_state_close(state, expected, tolerance):
             assert (state[name] - expected[name]).norm() <= tolerance * max(norm, floor), name
 
 
+def is_gone(process):
+    """An orphan stays a zombie where nothing reaps it, as in many containers."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def wait_until(condition, children=()):
     deadline = time.monotonic() + TIME_LIMIT
     while not condition():
         assert time.monotonic() < deadline, "It never happened."
         for child in children:
             assert child.process.is_alive() or condition(), child.read("err")
-        time.sleep(0.002)
+        time.sleep(0.01)

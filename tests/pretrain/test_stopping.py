@@ -15,7 +15,7 @@ import pytest
 
 from pretrain.engine.lifecycle.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder
-from tests.pretrain.runs import assert_identical, logged, steps_saved, wait_until
+from tests.pretrain.runs import assert_identical, is_gone, logged, steps_saved, wait_until
 from tests.processes import TIME_LIMIT, polyenc, refusal, start_polyenc, started, wait_for_all, with_nobody_reading
 
 ENDLESS = 10**7
@@ -24,12 +24,6 @@ KEYS = {"dropout": 0.1, "objectives": "alternate", "zero_stage": 2, "micro_batch
 
 def last_step(run):
     return max(logged(run, "step"), default=0)
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @pytest.fixture(scope="module")
@@ -235,7 +229,7 @@ def test_nproc_passes_a_signal_on_and_ends_when_a_rank_dies(tmp_path, command):
     assert launcher.returncode == 75 and "2 x cpu" in err and "Stopped by SIGUSR1" in err, err
     assert steps_saved(tmp_path) == [last_step(tmp_path)]
     with launched(*words) as launcher:
-        wait_until(lambda: len(psutil.Process(launcher.pid).children()) == 2)
+        wait_until(lambda: launcher.poll() is not None or len(psutil.Process(launcher.pid).children()) == 2)
         ranks = psutil.Process(launcher.pid).children()
         ranks[1].kill()
         err = launcher.communicate(timeout=TIME_LIMIT)[1]
@@ -246,7 +240,7 @@ def test_nproc_passes_a_signal_on_and_ends_when_a_rank_dies(tmp_path, command):
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
 def test_the_same_command_runs_under_other_launchers(launcher, tmp_path, command, unbroken):
-    # torchrun's own server would listen on every interface, so its agents meet in a file.
+    # torchrun's server would listen on every interface, so its agents meet in a file.
     in_a_file = ["--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file", "--rdzv-endpoint", tmp_path / "meeting"]
     on_a_port = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
     start = {
