@@ -9,9 +9,8 @@ from pydantic import Field
 from finetune.data import candidates
 from finetune.data.examples import RowOptions
 from finetune.data.faq import field_names
-from polyenc.api.arguments import CandidateArguments
+from polyenc.api.arguments import CandidateArguments, Given, with_keywords
 from polyenc.api.command_line import read_here
-from polyenc.api.signatures import Given, with_keywords
 
 
 class _Arguments(CandidateArguments):

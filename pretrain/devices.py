@@ -10,7 +10,7 @@ from polyenc_core.errors import UserError, first_line
 
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 _BUILDS = "pytorch.org/get-started/locally"
-# By a word of the reason. pip's own choice of torch is built for CUDA 13.
+# By a word of the reason. pip's choice of torch is built for CUDA 13.
 _CURES = {
     "too old": f"Install torch's CUDA 12.6 build from {_BUILDS}; it runs on any driver from 525 on. CUDA 13 needs 580.",
     "no kernels": f"Install another build from {_BUILDS}: CUDA 12.6 for a V100 or older, CUDA 13 for Blackwell.",

@@ -1,4 +1,4 @@
-"""A checkpoint as Hugging Face's own pre-training model."""
+"""A checkpoint as Hugging Face's pre-training model."""
 
 import shutil
 from pathlib import Path

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
@@ -19,12 +19,11 @@ from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, new_mod
 from pretrain.config import RULES, SIZES, Facts, PretrainConfig, open_sets
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_sections, resolve
-from pretrain.engine.saving.run_folder import JobPlan, RunFolder
+from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.locating import locate_model
 from pretrain.model.model_files import TEXT_LENGTH_FILE, model_fingerprint, read_model_config, usable_positions
 from pretrain.objectives import in_every_pass, splits_pairs
-from pretrain.probe import Probe
 from shards.shard_set import ShardSet
 from shards.stream.batches import Cursor, tokens_per_step
 from shards.stream.masking import word_boundaries
@@ -35,6 +34,13 @@ if TYPE_CHECKING:
 
 RECIPES = Path(__file__).parent / "recipes"
 _FEW_NEGATIVES = 32
+
+
+class Probe(Protocol):
+    """`--probe`. Ranking is fine-tuning's, so the command hands it in. It is made without torch, and sent to ranks."""
+
+    def start(self, model_config: Path, ranks: Ranks) -> Callable[[Any, int], dict[str, float]]:
+        """Gives a function from the encoder and the micro-batch's tokens to named metrics. All ranks call both."""
 
 
 def given_values(recipe: str | None, flags: Values) -> Values:
@@ -65,14 +71,6 @@ def _other_tokenizer(shard_set: ShardSet, wanted: str) -> UserError:
     )
 
 
-def _check_init(init: str, folder: Path, sets: list[ShardSet], config: PretrainConfig) -> Json:
-    model = read_model_config(folder, init)
-    pretraining_for(model)  # Refuses a model that cannot be continued.
-    check_architecture(config, model)
-    _check_positions(sets, model, init)
-    return model
-
-
 def _check_positions(sets: list[ShardSet], model: Json, name: str) -> None:
     if (longest := max(shard_set.max_tokens for shard_set in sets)) > (positions := usable_positions(model)):
         raise UserError(
@@ -89,7 +87,10 @@ def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str],
     inputs = {f"--data set {number}": shard_set.fingerprint for number, shard_set in enumerate(sets, 1)}
     if given.init:
         folder = locate_model(given.init)
-        model = _check_init(given.init, folder, sets, given)
+        model = read_model_config(folder, given.init)
+        pretraining_for(model)  # Refuses a model that cannot be continued.
+        check_architecture(given, model)
+        _check_positions(sets, model, given.init)
         inputs["--init"] = model_fingerprint(folder)
     else:
         model = new_model_config(given, sets)
@@ -130,20 +131,6 @@ def _taken_by(name: tuple[str, int], size: int, ancestor: Json) -> Fraction:
     return Fraction(batch * size, round(ancestor["steps_per_epoch"] * batch))
 
 
-def _cursors_of(job: JobPlan, sizes: list[int]) -> list[Cursor]:
-    """Where the job stands in each shard set. A branch continues every set that an ancestor has read."""
-    settings, cursors = job.config.defining(), []
-    step_tokens = tokens_per_step(settings["global_batch_tokens"], settings["weights"], sizes)
-    for number, (name, size, tokens) in enumerate(zip(_set_names(job.inputs), sizes, step_tokens, strict=True)):
-        taken_by = partial(_taken_by, name, size)
-        offset = job.data_offset(tokens, taken_by)
-        if first := next((ancestor for ancestor in job.lineage if taken_by(ancestor)), None):
-            cursors.append(Cursor(offset, _set_names(first["inputs"]).index(name), taken_by(first)))
-        else:
-            cursors.append(Cursor(offset, number, tokens))
-    return cursors
-
-
 @dataclass(frozen=True)
 class PretrainJob(Job):
     kind = "pretrain"
@@ -159,7 +146,17 @@ class PretrainJob(Job):
 
     @cached_property
     def cursors(self) -> list[Cursor]:
-        return _cursors_of(self, self.set_tokens)
+        """Where the job stands in each shard set. A branch continues every set that an ancestor has read."""
+        step_tokens = tokens_per_step(self.config.global_batch_tokens, self.config.weights, self.set_tokens)
+        cursors, sets = [], zip(_set_names(self.inputs), self.set_tokens, step_tokens, strict=True)
+        for number, (name, size, tokens) in enumerate(sets):
+            taken_by = partial(_taken_by, name, size)
+            offset = self.data_offset(tokens, taken_by)
+            if first := next((ancestor for ancestor in self.lineage if taken_by(ancestor)), None):
+                cursors.append(Cursor(offset, _set_names(first["inputs"]).index(name), taken_by(first)))
+            else:
+                cursors.append(Cursor(offset, number, tokens))
+        return cursors
 
     @property
     def steps_ahead(self) -> float:
@@ -206,13 +203,8 @@ class PretrainJob(Job):
         rows: list[tuple[str, object]] = []
         for shard_set, fraction, (_, epochs) in zip(sets, self._batch_fractions, self.epochs_by_input(), strict=True):
             train = shard_set.manifest["train"]
-            rows.append(
-                (
-                    "data",
-                    f"{shard_set.location}: {train['pairs']:,} pairs, {train['tokens']:,} tokens; "
-                    f"{fraction:.0%} of each batch, {epochs:,.2f} epochs",
-                )
-            )
+            size = f"{train['pairs']:,} pairs, {train['tokens']:,} tokens"
+            rows.append(("data", f"{shard_set.location}: {size}; {fraction:.0%} of each batch, {epochs:,.2f} epochs"))
         return shape_of(model_config_of(self.config, sets), self.config, sets), rows
 
     def check_parent(self, parent: RunFolder) -> None:
@@ -238,7 +230,8 @@ class PretrainJob(Job):
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from pretrain.task import PretrainTask
 
-        return PretrainTask(self.config, run, ranks, self.total_steps, self.probe, self.cursors)
+        probe = self.probe.start(run.model_config, ranks) if self.probe else None
+        return PretrainTask(self.config, run, ranks, self.total_steps, probe, self.cursors)
 
     @staticmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None:

@@ -48,7 +48,7 @@ class PretrainingInputs:
 
 
 class PretrainingModel(nn.Module):
-    """The modules of Hugging Face's own pre-training model, under the same names."""
+    """The modules of Hugging Face's pre-training model, under the same names."""
 
     def __init__(self, original: Any) -> None:
         super().__init__()

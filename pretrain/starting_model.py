@@ -53,7 +53,7 @@ def write_model_config(folder: Path, config: PretrainConfig, sets: list[ShardSet
 def starting_model(
     config_folder: Path, init: str | None = None, announce: bool = False, embedding_std: float | None = None
 ) -> Any:
-    """Hugging Face's own pre-training model, with random weights or those of `init`."""
+    """Hugging Face's pre-training model, with random weights or those of `init`."""
     model_config = _stored_config(config_folder)
     model_class = pretraining_class(model_config.to_dict())
     if init is None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,6 @@ from pretrain.model.encoder import training_flops, tune_for_training
 from pretrain.model.packing import chunks_needed, split_by_length
 from pretrain.objectives import OBJECTIVES, cycle_of, in_every_pass, splits_pairs, trained_by
 from pretrain.pretraining_model import PretrainingInputs, PretrainingModel, shape_of
-from pretrain.probe import Probe
 from pretrain.starting_model import starting_model
 from shards.stream.batches import NOT_MASKED, Cursor, PairBatch, PairStream
 from shards.stream.masking import Masking
@@ -55,10 +55,10 @@ class PretrainTask(Task):
         run: RunFolder,
         ranks: Ranks,
         total_steps: int,
-        probe: Probe | None,
+        probe: Callable[[Any, int], dict[str, float]] | None,
         cursors: list[Cursor],
     ) -> None:
-        self._config, self._ranks = config, ranks
+        self._config, self._ranks, self._probe = config, ranks, probe
         sets = open_sets(config)
         original = starting_model(run.model_config, config.init, ranks.is_first, config.embedding_std)
         self.module = model = PretrainingModel(original)
@@ -72,7 +72,6 @@ class PretrainTask(Task):
         masking = Masking(config.mask_share, config.mask_whole_words, config.final_mask_share, total_steps)
         stream = partial(PairStream, cut_apart=splits_pairs(config.objectives))
         self._stream = stream(sets, config.global_batch_tokens, config.seed, config.weights, masking, cursors=cursors)
-        self._probe = probe.start(run.model_config, ranks) if probe else None
         self._has_held_out = any(shard_set.manifest["valid"]["pairs"] for shard_set in sets)
         self.valid_steps = config.valid_steps if self._has_held_out or probe else None
         if self._has_held_out:
@@ -111,10 +110,8 @@ class PretrainTask(Task):
             # The contrastive loss needs the vectors of all micro-batches. The heads' losses join its backward passes.
             ((name, row),) = in_batch.items()
             contrastive_loss = symmetric_loss(row, batch, count_by_rank[name], self._ranks)
-            side, encode = (
-                Side(batch.lengths, batch.select, is_padded=self.shape.is_padded),
-                partial(self._vectors, engine),
-            )
+            side = Side(batch.lengths, batch.select, is_padded=self.shape.is_padded)
+            encode = partial(self._vectors, engine)
             sums = cached_backward(engine, [side], passes, contrastive_loss, encode=encode, forward=forward)
             totals |= {(name, measure): value for measure, value in _named(sums).items()}
         else:
@@ -182,7 +179,7 @@ class PretrainTask(Task):
         return Validation(held_out.metrics | probed, held_out.texts)
 
     def _on_held_out(self, module: nn.Module, micro_batch_tokens: int) -> Validation:
-        """Each objective on inputs of its own, which no other has corrupted."""
+        """Each objective on inputs that no other has corrupted."""
         metrics, texts = {"loss": 0.0}, dict[str, str]()
         for name in trained_by(self._config.objectives):
             row, batch = OBJECTIVES[name], self._corrupted(self._held_out.first_step_without_repeats, [name])

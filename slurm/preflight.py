@@ -3,7 +3,9 @@
 No GPU is needed. Hub models are fetched on the way, since compute nodes are often offline.
 """
 
+import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
@@ -14,7 +16,7 @@ from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
 from finetune.formats import INDEX
 from finetune.sources import open_source
-from polyenc_core.console import log, warn
+from polyenc_core.console import format_bytes, log, warn
 from polyenc_core.errors import UserError
 from polyenc_core.storage import check_target
 from polyenc_core.urls import is_url, redact
@@ -31,11 +33,13 @@ from shards.build.plan import survey
 from shards.config import CorpusOptions
 from shards.shard_set import ShardSet
 from shards.text.files.inputs import expand_inputs
-from slurm.memory import warn_if_short_of_memory
+from slurm import client
 from slurm.predecessors import Predecessors
-from slurm.site import Site
+from slurm.site import Site, option_name
 
 _HUB_VARIABLES = ("HF_HOME", "HF_HUB_CACHE")
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_MEMORY_HEADROOM = 1.25
 
 
 def use_the_jobs_hub_cache(site: Site) -> None:
@@ -111,6 +115,46 @@ def refuse_nproc(nproc: int | None) -> None:
         )
 
 
+def _default_memory(site: Site) -> float:
+    """The bytes that a job gets on each node without asking. A partition's default comes before the cluster's."""
+    name = site.partition or os.environ.get("SBATCH_PARTITION")
+    wanted = f"PartitionName={name.partition(',')[0]} " if name else " Default=YES "
+    try:
+        partition = next((line for line in client.show("partition").splitlines() if wanted in line), "")
+        cluster = client.show("config")
+    except client.Refusal:  # A dry run works without Slurm.
+        return math.inf
+    if "OverSubscribe=EXCLUSIVE" in partition:
+        return math.inf
+    counts = {"GPU": site.gpus, "CPU": site.task_cpus * site.tasks_per_node, "Node": 1}
+    for settings in (partition, cluster):
+        for unit, count in counts.items():
+            if count and (megabytes := re.search(rf"DefMemPer{unit} *= *([1-9]\d*)", settings)):
+                return int(megabytes[1]) * _UNITS["M"] * count
+    return math.inf
+
+
+def _given_memory(site: Site) -> float:
+    if site.mem:
+        number, unit = site.mem.upper().rstrip("KMGT"), site.mem[-1].upper()
+        return int(number) * _UNITS.get(unit, _UNITS["M"]) or math.inf  # 0 asks for all that a node has.
+    asks_otherwise = {"mem-per-cpu", "mem-per-gpu", "exclusive"} & set(map(option_name, site.sbatch))
+    if asks_otherwise or any(name.startswith("SBATCH_MEM_PER_") for name in os.environ):
+        return math.inf
+    return _default_memory(site)
+
+
+def _warn_if_short_of_memory(site: Site, node_bytes: float) -> None:
+    """The script asks for none unless the user does, since some sites forbid --mem or do not schedule memory."""
+    if (given := _given_memory(site)) < node_bytes:
+        source = f"--mem {site.mem}" if site.mem else "the site's default"
+        gigabytes = math.ceil(_MEMORY_HEADROOM * node_bytes / _UNITS["G"])
+        warn(
+            f"The job needs about {format_bytes(node_bytes)} of memory on each node, and {source} gives it "
+            f"{format_bytes(given)}, so Slurm may kill it. Give --mem {gigabytes}G."
+        )
+
+
 def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, site: Site, inputs: Inputs) -> None:
     refuse_nproc(config.nproc)
     if isinstance(config, PretrainConfig):
@@ -124,7 +168,7 @@ def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFold
         job = checked(plan, run)
         with redirect_stdout(sys.stderr):
             rank_bytes = show_plan(job, run, site.node_range[1] * site.tasks_per_node, on_gpu=site.gpus > 0)
-        warn_if_short_of_memory(site, rank_bytes * site.tasks_per_node)
+        _warn_if_short_of_memory(site, rank_bytes * site.tasks_per_node)
         return
     check_target(run.path, RUN)
     zero = zero_config(config, "bf16" if site.gpus else "fp32", on_gpu=site.gpus > 0)

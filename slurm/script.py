@@ -67,7 +67,7 @@ class Script:
     again: list[str]
     stage: str | None = None
     array: int | None = None
-    # Where Slurm writes the log, if not in the work's own folder.
+    # Where Slurm writes the log, if not in the work's folder.
     log_folder: Path | None = None
 
     @property

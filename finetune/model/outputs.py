@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pretrain.model.packing import Packed
-from pretrain.model.pooling import sum_by_text
+from pretrain.model.packing import Packed, sum_by_text
 
 
 @dataclass(frozen=True)

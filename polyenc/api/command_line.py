@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from polyenc.api.arguments import Given
 from polyenc.api.running import run_command
-from polyenc.api.signatures import Given
 from polyenc_core.errors import UserError
 from polyenc_core.settings import Settings
 from shards.text.tables.in_memory import save_rows

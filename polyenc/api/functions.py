@@ -12,11 +12,12 @@ from finetune.data.examples import TaskOptions
 from polyenc.api.arguments import (
     EvaluateArguments,
     FinetuneArguments,
+    Given,
     PretrainArguments,
     ShardArguments,
+    with_keywords,
 )
 from polyenc.api.command_line import call, is_location
-from polyenc.api.signatures import Given, with_keywords
 from polyenc_core.console import write
 from polyenc_core.errors import UserError
 from polyenc_core.urls import local_path

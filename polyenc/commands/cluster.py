@@ -33,7 +33,7 @@ def _job_id(text: str) -> str:
 
 def _define_submit(parser: argparse.ArgumentParser) -> None:
     parser.usage = "polyenc submit [FLAG]... -- COMMAND ..."
-    parser.add_argument("inner", nargs=argparse.REMAINDER, metavar="COMMAND", help="Any command, with its own flags.")
+    parser.add_argument("inner", nargs=argparse.REMAINDER, metavar="COMMAND", help="Any command, with its flags.")
     parser.add_argument(
         "--profile", type=Path, metavar="FILE", help=f"A site's values for these keys. Default: ${PROFILE_VARIABLE}."
     )

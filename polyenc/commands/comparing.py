@@ -1,7 +1,6 @@
 """`polyenc inspect RUN RUN...`: runs side by side."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,20 +10,9 @@ from polyenc_core.storage import Json
 from pretrain.config import PretrainConfig
 from pretrain.engine.lifecycle.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder, stored_settings
-from pretrain.engine.watching.goodput import goodput
 
 _TRAINING_ROWS = ("loss", "tokens", "hours", "tokens_per_second")
 _ABSENT = "-"
-
-
-def describe_with_goodput(run: RunFolder, verify: bool) -> Json:
-    description = describe_run(run, verify)
-    kept_step = math.inf
-    if description["state"] == "stopped":
-        kept_step = description["resume_step"] or 0
-    elif description["state"] == "diverged":
-        kept_step = description["diverged"]["from_step"]
-    return {**description, "goodput": goodput(run, kept_step)}
 
 
 def goodput_rows(found: Json | None) -> Json:
@@ -59,7 +47,7 @@ def compare_runs(paths: Sequence[Path], verify: bool) -> Json:
     settings = _rows([_settings(run) for run in runs])
     return {
         "type": "runs",
-        "runs": [{"path": str(run.path), **describe_with_goodput(run, verify)} for run in runs],
+        "runs": [{"path": str(run.path), **describe_run(run, verify)} for run in runs],
         "differences": {key: values for key, values in settings.items() if any(value != values[0] for value in values)},
     }
 

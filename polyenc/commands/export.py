@@ -27,7 +27,7 @@ def _define(parser: argparse.ArgumentParser) -> None:
     add_output(parser, "DIR", "The model's folder.")
     text = "A run's checkpoint. Default: the best of a fine-tuning, or else the newest."
     parser.add_argument("--step", type=positive, metavar="N", help=text)
-    parser.add_argument("--to", choices=FORMATS, help="Convert it for other software. Default: polyenc's own format.")
+    parser.add_argument("--to", choices=FORMATS, help="Convert it for other software. Default: polyenc's format.")
     text = "Then upload DIR to this repository of the Hugging Face Hub. A new one is private."
     parser.add_argument("--push", metavar="HUB_ID", help=text)
 
@@ -37,7 +37,7 @@ def _kind_of(folder: Path) -> FolderKind | None:
 
 
 def _written(folder: Path, kind: FolderKind) -> Record:
-    """A user's own files there are neither copied nor uploaded."""
+    """A user's files there are neither copied nor uploaded."""
     record = kind.written(folder)
     record.pop(JOURNAL, None)
     if lost := [name for name in record if name != _CARD and not (folder / name).is_file()]:
@@ -110,15 +110,6 @@ def _convert(run: RunFolder | None, args: argparse.Namespace) -> None:
         convert(Path(scratch) / "model", str(checkpoint), args.to, args.out, args.overwrite)
 
 
-def _write(folder: Path, run: RunFolder | None, args: argparse.Namespace) -> None:
-    if args.to:
-        _convert(run, args)
-    elif run:
-        _export_run(run, args)
-    else:
-        _copy_model(folder, args)
-
-
 def _run(args: argparse.Namespace) -> None:
     folder = Path(args.model)
     run = RunFolder(folder) if (folder / RUN.marker).exists() else None
@@ -131,7 +122,12 @@ def _run(args: argparse.Namespace) -> None:
         log(f"{args.out} is already finished.")
     else:
         check_not_of_a_run(args.out)
-        _write(folder, run, args)
+        if args.to:
+            _convert(run, args)
+        elif run:
+            _export_run(run, args)
+        else:
+            _copy_model(folder, args)
     if args.push is not None and (kind := _kind_of(args.out)):
         _push(args.out, kind, args.push)
 

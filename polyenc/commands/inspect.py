@@ -8,13 +8,14 @@ from pathlib import Path
 from finetune.formats import INDEX, ONNX, RANKER, SENTENCE_TRANSFORMERS
 from finetune.sources import open_source
 from polyenc.cli import Command
-from polyenc.commands.comparing import compare_runs, describe_with_goodput, goodput_rows, show_comparison
+from polyenc.commands.comparing import compare_runs, goodput_rows, show_comparison
 from polyenc.commands.inspect_input import describe_input
 from polyenc.flags import add_settings, given_settings
 from polyenc_core.console import say, show_table
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
 from polyenc_core.urls import is_url, redact
+from pretrain.engine.lifecycle.reports import describe_run
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.formats import CHECKPOINT, ENCODER, RUN
 from pretrain.model.model_files import read_model_config
@@ -27,28 +28,19 @@ from shards.text.options import ReadOptions
 from shards.tokenizer import TextTokenizer
 
 _SHOWN_CHARACTERS = 300
+_TOWER_KEYS = ("model_type", "num_hidden_layers", "hidden_size", "vocab_size")
 
 
 def _describe_model(folder: Path, verify: bool) -> Json:
-    is_ranker = RANKER.is_at(folder)
-    stored = (RANKER if is_ranker else ENCODER).read(folder) if (folder / RANKER.marker).exists() else {}
-    config = read_model_config(folder / "context" if is_ranker else folder, str(folder))
-    if verify and is_ranker:
+    kind = next((kind for kind in (RANKER, ONNX, SENTENCE_TRANSFORMERS) if kind.is_at(folder)), ENCODER)
+    facts = kind.read(folder) if (folder / kind.marker).exists() else {}
+    shown: Json = {key: facts[key] for key in ("to", "design", "step", "tokens", "validation") if key in facts}
+    if kind in (RANKER, ENCODER):
+        config = read_model_config(folder / "context" if kind is RANKER else folder, str(folder))
+        shown = {key: config[key] for key in _TOWER_KEYS if key in config} | shown
+    if verify and kind in (RANKER, ONNX):
         open_source(folder).check()
-    tower: Json = {
-        key: config[key] for key in ("model_type", "num_hidden_layers", "hidden_size", "vocab_size") if key in config
-    }
-    known: Json = {key: stored[key] for key in ("design", "step", "tokens", "validation") if key in stored}
-    return {"type": "ranker" if is_ranker else "encoder", **tower, **known}
-
-
-def _describe_export(folder: Path, verify: bool) -> Json:
-    is_onnx = ONNX.is_at(folder)
-    stored = (ONNX if is_onnx else SENTENCE_TRANSFORMERS).read(folder)
-    if verify and is_onnx:
-        open_source(folder).check()
-    known: Json = {key: stored[key] for key in ("to", "design", "step", "tokens", "validation") if key in stored}
-    return {"type": "ranker" if is_onnx else "export", **known}
+    return {"type": {ENCODER: "encoder", SENTENCE_TRANSFORMERS: "export"}.get(kind, "ranker"), **shown}
 
 
 def _describe_index(folder: Path, verify: bool) -> Json:
@@ -68,13 +60,11 @@ def _describe(path: Path, given: Json, verify: bool) -> Json:
     if not path.is_dir() or parts_of(path) or is_saved_dataset(path):
         return describe_input(path, given)
     if (path / RUN.marker).exists():
-        return describe_with_goodput(RunFolder(path), verify)
+        return describe_run(RunFolder(path), verify)
     if (path / INDEX.marker).exists():
         return _describe_index(path, verify)
     if TOKENIZER.is_at(path):
         return {"type": "tokenizer", "vocab_size": TextTokenizer.read(path).size}
-    if ONNX.is_at(path) or SENTENCE_TRANSFORMERS.is_at(path):
-        return _describe_export(path, verify)
     if (path / RANKER.marker).exists() or (path / "config.json").exists():
         return _describe_model(path, verify)
     if CHECKPOINT.is_at(path):
@@ -98,10 +88,8 @@ def _rows(value: object, name: str = "") -> Iterator[tuple[str, object]]:
             if key != "special":
                 yield from _rows(item, f"{name} {key}".strip())
     elif value is not None and value != []:
-        yield (
-            name,
-            value if type(value) is int else _shown(value)[: None if name.startswith("refused") else _SHOWN_CHARACTERS],
-        )
+        limit = None if name.startswith("refused") else _SHOWN_CHARACTERS
+        yield name, value if type(value) is int else _shown(value)[:limit]
 
 
 def _define(parser: argparse.ArgumentParser) -> None:

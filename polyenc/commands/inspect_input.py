@@ -102,7 +102,7 @@ def _strict_refusal(stats: ReadStats) -> str:
 def describe_input(path: Path, given: Json) -> Json:
     """A count is None where its command would refuse the file. If both would, so does this."""
     named = given.get("format")
-    tallies = {"finetune": TaskReadStats(), "shard": ReadStats()}
+    read_stats = {"finetune": TaskReadStats(), "shard": ReadStats()}
     limit = Limit(COUNTED_CHARACTERS)
     views: dict[str, Json] = {}
     refused: dict[str, str] = {}
@@ -112,7 +112,7 @@ def describe_input(path: Path, given: Json) -> Json:
         options = {**given, "format": None} if named not in formats and named in (*TASK_READERS, *READERS) else given
         try:
             with redirect_stderr(said):
-                views[command] = view(path, options, tallies[command], limit)
+                views[command] = view(path, options, read_stats[command], limit)
         except UserError as error:
             refused[command] = str(error)
     for line in dict.fromkeys(said.getvalue().splitlines()):
@@ -130,12 +130,12 @@ def describe_input(path: Path, given: Json) -> Json:
         key: task.get(key) for key in ("examples", "responses", "distinct_responses", "negatives")
     }
     counts["pairs"] = corpus.get("pairs") or None
-    if task and tallies["finetune"].bad_lines:
-        refused["finetune"] = _strict_refusal(tallies["finetune"])
+    if task and read_stats["finetune"].bad_lines:
+        refused["finetune"] = _strict_refusal(read_stats["finetune"])
         counts |= dict.fromkeys(task.keys() & counts.keys())
     if corpus and not corpus["pairs"]:
         refused["shard"] = "No pair can be made: a document needs two sentences, and a conversation two turns."
-    stats = tallies[command]
+    stats = read_stats[command]
     mappings = list(stats.mappings.values())
     return {
         "type": "corpus" if command == "shard" else "task",

@@ -103,23 +103,6 @@ def _try_training(folder: Path, ranks: Ranks, settings: Values) -> None:
     _stop_on_faults(list(findings.faults()), ranks)
 
 
-def _examine_on(ranks: Ranks, folder: Path, trial: Values | None) -> None:
-    from polyenc.doctor import probes
-
-    facts = ranks.gather(probes.rank_facts(ranks.device))
-    folder_faults = probes.shared_folder(folder, ranks)
-    sums = probes.all_reduce(ranks)
-    found = list(faults(facts, folder_faults, sums))
-    if ranks.is_first:
-        _report(facts, folder, folder_faults, sums)
-    _stop_on_faults(found, ranks)
-    if trial is not None:
-        _try_training(folder, ranks, trial)
-    if ranks.is_first:
-        say("\nNothing stands in the way of a run.")
-    ranks.leave()
-
-
 def examine(folder: Path, argv: Sequence[str], trial: Values | None = None) -> int:
     """`trial` holds the settings of --train, and is None without it."""
     placement = find_placement()
@@ -128,8 +111,18 @@ def examine(folder: Path, argv: Sequence[str], trial: Values | None = None) -> i
         return launch(argv, gpus)
     stopping.interrupt_at_once()
 
+    from polyenc.doctor import probes
     from pretrain.engine.cluster.ranks import Ranks
 
     with Ranks.join(placement, MEETING_MINUTES) as ranks:
-        _examine_on(ranks, folder, trial)
+        facts = ranks.gather(probes.rank_facts(ranks.device))
+        folder_faults, sums = probes.shared_folder(folder, ranks), probes.all_reduce(ranks)
+        if ranks.is_first:
+            _report(facts, folder, folder_faults, sums)
+        _stop_on_faults(list(faults(facts, folder_faults, sums)), ranks)
+        if trial is not None:
+            _try_training(folder, ranks, trial)
+        if ranks.is_first:
+            say("\nNothing stands in the way of a run.")
+        ranks.leave()
     return 0

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from polyenc import __version__
 from polyenc_core.errors import first_line
 from polyenc_core.processes import usable_cores
 from polyenc_core.storage import nearest_existing
@@ -48,15 +49,8 @@ class AllReduce:
         return self.size / max(self.seconds, 1e-9)
 
 
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "unknown"
-
-
 def rank_facts(device: torch.device) -> RankFacts:
-    versions = [f"{package} {_version(package)}" for package in ("polyenc", "torch", "deepspeed", "transformers")]
+    versions = [f"{package} {metadata.version(package)}" for package in ("torch", "deepspeed", "transformers")]
     name, gpu_id, fault = "cpu", None, None
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
@@ -69,7 +63,7 @@ def rank_facts(device: torch.device) -> RankFacts:
     except Exception as error:  # Importing DeepSpeed probes the node, and fails in many ways.
         precision = "unknown"
         fault = f"DeepSpeed does not load ({first_line(error)}). If it asks for CUDA_HOME, load CUDA in --setup."
-    listed = ", ".join([f"Python {platform.python_version()}", *versions])
+    listed = ", ".join([f"Python {platform.python_version()}", f"polyenc {__version__}", *versions])
     return RankFacts(host_name(), name, gpu_id, precision, usable_cores(), listed, fault)
 
 

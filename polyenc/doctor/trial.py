@@ -3,11 +3,10 @@
 import io
 import json
 import os
-import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -170,23 +169,16 @@ class _Trial:
         return self.ranks.on_first(lambda: Speed.of(run, self.ranks.size, host_bytes))
 
 
-@contextmanager
-def _scratch_folder(parent: Path, ranks: Ranks) -> Iterator[Path]:
-    with ExitStack() as stack:
-
-        def make() -> Path:
-            existing = nearest_existing(parent)
-            with writing(existing):
-                folder = Path(tempfile.mkdtemp(prefix="polyenc-doctor-", dir=existing)).absolute()
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            return folder
-
-        yield ranks.on_first(make)
+def _scratch_folder(parent: Path, stack: ExitStack) -> Path:
+    with writing(existing := nearest_existing(parent)):
+        scratch = tempfile.TemporaryDirectory(prefix="polyenc-doctor-", dir=existing, ignore_cleanup_errors=True)
+    return Path(stack.enter_context(scratch)).absolute()
 
 
 def try_training(parent: Path, ranks: Ranks, layout_keys: Values, timed_keys: Values) -> Findings:
     """`layout_keys` apply to every run on these ranks, and `timed_keys` only to the one that is timed."""
-    with _scratch_folder(parent, ranks) as folder:
+    with ExitStack() as stack:
+        folder = ranks.on_first(partial(_scratch_folder, parent, stack))
         trial = _Trial(folder, ranks, layout_keys)
         trial.announce(f"1/5: Making up some text in {folder}, which is removed afterwards.")
         ranks.on_first(trial.write_inputs)

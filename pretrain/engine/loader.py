@@ -29,10 +29,6 @@ class _Steps(Dataset[Any]):
             return error  # As a value, it keeps its message and lets the loop save before it stops.
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
 def _start_worker(rank_process: int, _: int) -> None:
     stopping.ignore()
     # It shares its rank's sockets, so while it lives the other ranks cannot tell that this one has died.
@@ -42,17 +38,15 @@ def _start_worker(rank_process: int, _: int) -> None:
 @contextmanager
 def loading(load: Callable[[int], Any], steps: range, workers: int) -> Iterator[Iterator[Any]]:
     """Each step's batch in turn, or the `UserError` that loading it met."""
-    background: dict[str, Any] = (
-        {"prefetch_factor": PREFETCHED_STEPS, "multiprocessing_context": "fork"} if workers else {}
-    )
     loader = DataLoader(
         _Steps(load),
         batch_size=None,
         sampler=steps,
         num_workers=workers,
-        collate_fn=_unchanged,
+        collate_fn=lambda batch: batch,
         worker_init_fn=partial(_start_worker, os.getpid()),
-        **background,
+        prefetch_factor=PREFETCHED_STEPS if workers else None,
+        multiprocessing_context="fork" if workers else None,
     )
     if workers:
         gc.collect()  # A forked process aborts if it frees garbage that holds a CUDA event or pinned memory.

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from polyenc_core.console import log
-from polyenc_core.errors import RunFailed, UserError, first_line, writing
+from polyenc_core.errors import RunFailed, UserError, check_extra, first_line, writing
 from polyenc_core.retries import retrying
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.launcher import launch
@@ -16,14 +16,14 @@ from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.lifecycle.reports import warn_of_waste
 from pretrain.engine.saving.run_folder import RunFolder
-from pretrain.engine.trackers import check_installed
 from pretrain.engine.zero.config import zero_config
 
 
 def checked(plan: Callable[[], Job], run: RunFolder) -> Job:
     job = retrying(plan)
     zero_config(job.config)
-    check_installed(job.config.report_to)
+    for name in job.config.report_to:
+        check_extra(f"--report-to {name}", name, name)
     retrying(partial(run.check, job))
     return job
 
@@ -31,10 +31,8 @@ def checked(plan: Callable[[], Job], run: RunFolder) -> Job:
 def _unless_finished(plan: Callable[[], Job], run: RunFolder) -> Job | None:
     job = checked(plan, run)
     if retrying(partial(run.is_finished, job)):
-        log(
-            f"{run.path} is already finished, at step {run.description()['finished']['step']:,}. "
-            f"Its model is in {run.model}."
-        )
+        step = run.description()["finished"]["step"]
+        log(f"{run.path} is already finished, at step {step:,}. Its model is in {run.model}.")
         return None
     return job
 

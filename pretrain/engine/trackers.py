@@ -1,14 +1,12 @@
 """`--report-to`: experiment trackers. Each client runs in a thread, so that a slow or absent server costs no step."""
 
-import importlib.util
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError, first_line
@@ -27,12 +25,6 @@ class TrackedRun:
     id: str
     folder: Path
     settings: Json
-
-
-class Client(Protocol):
-    def log(self, step: int, values: dict[str, float]) -> None: ...
-
-    def finish(self, has_failed: bool) -> None: ...
 
 
 class _Wandb:
@@ -105,13 +97,7 @@ class _Mlflow:
 
 
 # Each name is also that of the library, and of the extra that installs it.
-TRACKERS: dict[str, Callable[[TrackedRun], Client]] = {"wandb": _Wandb, "mlflow": _Mlflow}
-
-
-def check_installed(names: Iterable[str]) -> None:
-    for name in names:
-        if importlib.util.find_spec(name) is None:
-            raise UserError(f"--report-to {name} needs a library that is not installed: pip install 'polyenc[{name}]'")
+TRACKERS: dict[str, Callable[[TrackedRun], _Wandb | _Mlflow]] = {"wandb": _Wandb, "mlflow": _Mlflow}
 
 
 class Tracker:

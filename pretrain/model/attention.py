@@ -46,7 +46,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: fl
 def portable_attention(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float, window: int | None = None
 ) -> Tensor:
-    """All are [tokens, heads, width]. Texts of one length go through torch's own kernel together."""
+    """All are [tokens, heads, width]. Texts of one length go through torch's kernel together."""
     outputs = [
         _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), dropout, scale, window)
         .transpose(1, 2)
@@ -78,7 +78,7 @@ def efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, packed: Packed, dropout: float, scale: float, window: int | None = None
 ) -> Tensor:
     """torch's memory-efficient kernel takes all lengths at once too, and also runs in fp32 and before Ampere."""
-    if window is not None:  # The kernel's own window looks only backwards.
+    if window is not None:  # The kernel's window looks only backwards.
         return _banded_attention(query, key, value, packed, dropout, scale, window)
     sizes = packed.bounds, packed.bounds, packed.longest, packed.longest
     output: Tensor = torch.ops.aten._efficient_attention_forward(

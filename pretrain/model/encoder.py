@@ -1,4 +1,4 @@
-"""Running transformers' own encoders on packed texts."""
+"""Running transformers' encoders on packed texts."""
 
 from typing import Any
 

@@ -1,18 +1,26 @@
-"""A layer on packed texts: which attention it takes, and how it is checkpointed and compiled."""
+"""A layer on packed texts: which attention it takes, its dropout, and how it is checkpointed and compiled."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from polyenc_core.errors import first_line
 from pretrain.model.attention import AttentionChoice, choose_attention, flash_kernel
 from pretrain.model.cpu_kernels.attention import cpu_attention
-from pretrain.model.dropout import DropoutKeys, draw_keys
 from pretrain.model.packing import Packed
+
+# For dropout in compiled code: a random int32 for each row, and one for each column.
+DropoutKeys = tuple[Tensor, Tensor]
+# The compiler tunes its kernels for the first sizes that it sees, so they must be like those of training.
+_CHECKED_TOKENS = {"cuda": 32_768, "cpu": 1024}
+_LENGTHS = (2, 7, 33, 70, 144)
 
 
 @cache
@@ -27,8 +35,39 @@ def _vary_in_length(*tensors: Tensor) -> None:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
+def draw_keys(rows: int, columns: int, device: torch.device) -> DropoutKeys:
+    def draw(count: int) -> Tensor:
+        return torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32, device=device)
+
+    return draw(rows), draw(columns)
+
+
+def is_active(module: nn.Module | None) -> TypeGuard[nn.Dropout]:
+    """A layer that lacks a dropout has None or an identity in its place."""
+    return isinstance(module, nn.Dropout) and module.p > 0
+
+
+def apply_dropout(module: nn.Module | None, values: Tensor, keys: DropoutKeys | None) -> Tensor:
+    """Compiled code gives `keys`."""
+    if not is_active(module):
+        return values
+    return keyed_dropout(values, module.p, *keys) if keys else module(values)
+
+
+def keyed_dropout(values: Tensor, probability: float, row_keys: Tensor, column_keys: Tensor) -> Tensor:
+    """Dropout by a hash of each element's two keys: MurmurHash3's finalizer, less its last step for the low bits.
+
+    The compiler's generator differs from torch's, so its graphs could be neither checked nor safely replayed.
+    """
+    bits = row_keys[:, None] + column_keys
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        # The mask makes the shift unsigned, and the factor is written as a signed int32.
+        bits = (bits ^ ((bits >> shift) & (2 ** (32 - shift) - 1))) * (factor - 2**32)
+    return values * (bits >= int(probability * 2**32) - 2**31) * (1 / (1 - probability))
+
+
 class PackedLayer(nn.Module, ABC):
-    """It runs the modules of Hugging Face's own layer, so the weights keep their names.
+    """It runs the modules of Hugging Face's layer, so the weights keep their names.
 
     A subclass says what comes before attention, and what comes after it.
     """
@@ -120,3 +159,29 @@ class PackedLayer(nn.Module, ABC):
         if self.uses_cpu_kernels and dropout and query.is_cpu:
             attention = cpu_attention
         return attention(query, key, value, packed, dropout, query.shape[-1] ** -0.5, self._window).flatten(1)
+
+
+def compile_problem(layer: PackedLayer, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Compile this layer's graph. Returns why it cannot stand in for the uncompiled layer, if it cannot."""
+    layer = copy.deepcopy(layer).to(device, dtype).train()
+    layer.is_compiled, layer.checkpoints_activations = True, False
+    lengths = np.repeat(_LENGTHS, _CHECKED_TOKENS[device.type] // sum(_LENGTHS))
+    packed = Packed.of(np.zeros(lengths.sum()), np.zeros(lengths.sum()), lengths, device)
+
+    def run(stance: str) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, and the gradients of the input and of the weights, under the same dropout each time."""
+        torch.manual_seed(0)
+        hidden, direction = (torch.randn(len(packed.tokens), layer.width, device=device).to(dtype) for _ in range(2))
+        with torch.compiler.set_stance(stance):
+            output = layer(hidden.requires_grad_(), packed)
+        by_input, *by_weights = torch.autograd.grad(output, [hidden, *layer.parameters()], direction / 16)
+        return output.detach(), by_input, torch.cat([gradient.flatten() for gradient in by_weights])
+
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            for compiled, expected in zip(run("default"), run("force_eager"), strict=True):
+                if not (compiled.float() - expected).norm() <= 0.03 * expected.float().norm():
+                    return "their output or gradient differs"
+    except Exception as error:  # The compiler needs Triton, a C compiler and a cache, and each fails in its own way.
+        return first_line(error)[:200]
+    return None

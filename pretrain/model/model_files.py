@@ -15,7 +15,7 @@ TEXT_LENGTH_FILE = "sentence_bert_config.json"
 # What torch.compile and DistributedDataParallel put into the names of weights.
 WRAPPER_PREFIX = r"^(?:module\.|_orig_mod\.)+"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".pkl", ".pickle", ".joblib", ".skops")
-# A model's own weights, in any of their formats, and the state of its trainer.
+# A model's weights, in any of their formats, and the state of its trainer.
 _USUAL_FILES = re.compile(
     r"(model\b.*\.safetensors|(pytorch|tf)_model\b.*|(training_args|optimizer|scheduler|scaler|rng_state).*)"
 )

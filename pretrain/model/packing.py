@@ -63,6 +63,13 @@ class Packed:
         return [part.unflatten(0, run) for part, run in zip(parts, self.runs, strict=True)]
 
 
+def sum_by_text(rows: Tensor, packed: Packed) -> Tensor:
+    """[tokens, width] to [texts, width]."""
+    if rows.is_cuda:  # There `index_add` adds atomically, in an order that changes the last bits from run to run.
+        return torch.segment_reduce(rows, "sum", lengths=packed.bounds.diff().long(), unsafe=True)
+    return rows.new_zeros(len(packed.bounds) - 1, rows.shape[1]).index_add(0, packed.text_of_token, rows)
+
+
 def token_indices(lengths: Ints, texts: Ints) -> Ints:
     """Where these texts' tokens are, among those of all texts end to end.
 

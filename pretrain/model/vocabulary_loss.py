@@ -14,7 +14,7 @@ _CHUNK_LOGITS = {"cpu": 2**17, "cuda": 2**26}
 
 
 class AlignedDecoder(nn.Module):
-    """The parameters of Hugging Face's own decoder, giving a multiple of 64 logits, as tensor cores need.
+    """The parameters of Hugging Face's decoder, giving a multiple of 64 logits, as tensor cores need.
 
     The extra logits are minus infinity, so they change no probability, and the stored model keeps its true size.
     """

@@ -12,7 +12,7 @@ def unit_means(outputs: Any, packed: Any) -> Any:
     """The mean of each text's outputs, scaled to length 1."""
     from torch.nn.functional import normalize
 
-    from pretrain.model.pooling import sum_by_text
+    from pretrain.model.packing import sum_by_text
 
     return normalize(sum_by_text(outputs.float(), packed), dim=-1)
 

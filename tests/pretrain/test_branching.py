@@ -109,16 +109,16 @@ def pairs_of(job, steps):
 
 
 def test_another_batch_or_mix_continues_the_parents_epoch(parent, tmp_path, command, small_shards, other_shards):
-    own = planned(command(parent, 8, **KEYS))
+    original = planned(command(parent, 8, **KEYS))
     larger = planned(branch(parent, tmp_path, "--global-batch-tokens", 900, "--epochs", 1))
-    assert pairs_of(larger, range(3, 5)) == pairs_of(own, range(3, 9))
-    assert larger.total_steps == 3 + -(-(own.set_tokens[0] - 900) // 900)
-    assert pairs_of(planned(branch(parent, tmp_path, "--skip-steps", 2)), [3, 4]) == pairs_of(own, [5, 6])
+    assert pairs_of(larger, range(3, 5)) == pairs_of(original, range(3, 9))
+    assert larger.total_steps == 3 + -(-(original.set_tokens[0] - 900) // 900)
+    assert pairs_of(planned(branch(parent, tmp_path, "--skip-steps", 2)), [3, 4]) == pairs_of(original, [5, 6])
     mixed = planned(
         branch(parent, tmp_path, "--data", other_shards, small_shards, "--weights", 1, 1, "--global-batch-tokens", 600)
     )
     new_alone = planned([*command(tmp_path, 8, **KEYS, data=other_shards)])
-    assert pairs_of(mixed, range(3, 6)) == pairs_of(own, range(3, 6)) + pairs_of(new_alone, range(3))
+    assert pairs_of(mixed, range(3, 6)) == pairs_of(original, range(3, 6)) + pairs_of(new_alone, range(3))
 
 
 def test_a_branch_finds_its_parents_inputs_from_another_folder_and_leaves_the_ranks_to_slurm(

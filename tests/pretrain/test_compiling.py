@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from pretrain.model import layers
-from pretrain.model.compiling import compile_problem
 from pretrain.model.encoder import encode
+from pretrain.model.layers import compile_problem
 from tests.needs import skip_unless
 from tests.pretrain.runs import assert_state_close, state_of
 from tests.pretrain.test_encoder import CPU, reference_model, texts, tuned, with_gradients

@@ -1,4 +1,4 @@
-"""The tuned forward and backward passes against transformers' own padded ones."""
+"""The tuned forward and backward passes against transformers' padded ones."""
 
 import copy
 from functools import partial
@@ -15,9 +15,9 @@ from pretrain.model import vocabulary_loss
 from pretrain.model.attention import disagreement, efficient_attention, portable_attention
 from pretrain.model.cpu_kernels.attention import cpu_attention
 from pretrain.model.cpu_kernels.dropout import QuickDropout, draw_kept
-from pretrain.model.dropout import draw_keys, keyed_dropout
 from pretrain.model.encoder import encode, pack_layers, set_dropout, training_flops, tune_for_training
 from pretrain.model.encoders import ENCODERS
+from pretrain.model.layers import draw_keys, keyed_dropout
 from pretrain.model.packing import Packed, chunks_needed, split_by_length
 from pretrain.model.vocabulary_loss import summed_loss
 from pretrain.pretraining_model import PretrainingInputs, PretrainingModel

@@ -1,4 +1,4 @@
-"""ModernBERT's window and rotary positions on every attention path, against Hugging Face's own model."""
+"""ModernBERT's window and rotary positions on every attention path, against Hugging Face's model."""
 
 from unittest import mock
 
@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModel
 
 from pretrain.model import attention, layers
-from pretrain.model.compiling import compile_problem
 from pretrain.model.encoder import encode, training_flops
+from pretrain.model.layers import compile_problem
 from tests.gpu import flash
 from tests.needs import hub_model
 from tests.pretrain.plain import padded

@@ -49,8 +49,8 @@ def _updates_of_every_encoder():
             for tokens, segments in zip(
                 *(row.split(list(lengths)) for row in (packed.tokens, packed.segments)), strict=True
             ):
-                own = {"token_type_ids": segments[None]} if getattr(plain.config, "type_vocab_size", 0) > 1 else {}
-                (plain(tokens[None], **own).last_hidden_state.sin().sum() / 100).backward()
+                extra = {"token_type_ids": segments[None]} if getattr(plain.config, "type_vocab_size", 0) > 1 else {}
+                (plain(tokens[None], **extra).last_hidden_state.sin().sum() / 100).backward()
         # Adam's first update, at a learning rate and an epsilon of 1.
         expected = {f"encoder.{name}": p - p.grad / (p.grad.abs() + 1) for name, p in plain.named_parameters()}
         for stage in (2, 3):
@@ -76,7 +76,7 @@ def _with_example(heading, *commands):
 
 
 def assert_first_step_is(run, model, logits_of, batch, tokens, targets, tolerance=1e-4):
-    """Against Hugging Face's own model, on padded texts."""
+    """Against Hugging Face's model, on padded texts."""
     rows = {"input_ids": tokens, "token_type_ids": batch.segments, "attention_mask": np.ones(len(tokens))}
     logits = logits_of(model(**{name: padded(row, batch.lengths) for name, row in rows.items()}))
     loss = nn.functional.cross_entropy(logits.flatten(0, 1), padded(targets, batch.lengths, NOT_MASKED).flatten())

@@ -17,6 +17,7 @@ from pretrain.engine.watching import stragglers
 from pretrain.engine.watching.goodput import goodput
 from tests.corpora import write_lines
 from tests.pretrain.runs import logged
+from tests.pretrain.test_branching import planned
 from tests.processes import on_ranks, polyenc, started, wait_for_all
 
 
@@ -113,8 +114,12 @@ def test_a_tracker_that_fails_or_hangs_costs_no_step_and_catches_up(monkeypatch,
     assert caught_up.wait(60)
     tracker.close(has_failed=False)
     assert received == [1, 2, 3, False] and capsys.readouterr().err.count("Cannot report to flaky (503)") == 1
-    with pytest.raises(UserError, match=r"pip install 'polyenc\[flaky\]'"):
-        trackers.check_installed(["flaky"])
+
+
+def test_a_tracker_whose_library_is_missing_is_refused_with_its_extra(monkeypatch, tmp_path, command):
+    monkeypatch.setitem(trackers.TRACKERS, "absent", None)
+    with pytest.raises(UserError, match=r"pip install 'polyenc\[absent\]'"):
+        planned([*command(tmp_path, 1), "--report-to", "absent"])
 
 
 def traced_steps(run):

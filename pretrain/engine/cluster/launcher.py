@@ -6,7 +6,6 @@ torchrun would drop SIGUSR1 and kill its ranks 30 s after SIGTERM, in the middle
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -32,7 +31,6 @@ def launch(argv: Sequence[str], count: int, advice: str = STARTS_OVER) -> int:
     with tempfile.TemporaryDirectory(prefix="polyenc-") as folder:
         env = {
             "OMP_NUM_THREADS": str(max(1, usable_cores() // count)),
-            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
             **os.environ,
             "WORLD_SIZE": str(count),
             RENDEZVOUS_FILE: f"{folder}/rendezvous",

@@ -24,6 +24,7 @@ _STORE_TIMEOUT = datetime.timedelta(days=20)
 _CONNECT_SECONDS = 3
 
 
+@cache  # A process may join several times, and its server must stay.
 class MeetingPoint:
     """The store in which ranks find each other: a file under `--nproc`, or else a port on rank 0's host."""
 
@@ -43,12 +44,6 @@ class MeetingPoint:
         if placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             self._server = self._serve()
 
-    @staticmethod
-    @cache
-    def of(placement: Placement) -> "MeetingPoint":
-        """One for the whole process, which may join several times."""
-        return MeetingPoint(placement)
-
     def _serve(self) -> Store:
         try:
             listener = None
@@ -62,7 +57,7 @@ class MeetingPoint:
             ) from None
 
     def connect(self) -> Store:
-        """A connection of the caller's own. Raises OSError while nothing listens, where torch would retry unseen."""
+        """A new connection. Raises OSError while nothing listens, where torch would retry unseen."""
         if self._file:
             store: Store = FileStore(self._file)
             store.set_timeout(_STORE_TIMEOUT)
@@ -75,8 +70,8 @@ class MeetingPoint:
 def choose_gloo_interface(first_host_addresses: Sequence[str]) -> None:
     """Have gloo use the interface that routes to rank 0's host, unless the user has chosen one.
 
-    By itself gloo listens where the host's own name resolves to, which on Debian is 127.0.1.1. MASTER_ADDR may resolve
-    so too on the first host, so the addresses are those at which the ranks reached it, this rank's own first.
+    By itself gloo listens where the host's name resolves to, which on Debian is 127.0.1.1. MASTER_ADDR may resolve
+    so too on the first host, so the addresses are those at which the ranks reached it, this rank's first.
     """
     loopback = socket.if_indextoname(1)
     address = next((address for address in first_host_addresses if not ipaddress.ip_address(address).is_loopback), None)

@@ -28,7 +28,7 @@ from pretrain.engine.cluster.placement import Placement, host_name
 
 T = TypeVar("T")
 _EXIT_PAUSE_SECONDS = 0.3
-# The heartbeat enforces the timeout. NCCL's own comes later, since it aborts without naming the lost rank.
+# The heartbeat enforces the timeout. NCCL's timeout comes later, since it aborts without naming the lost rank.
 _BACKEND_MARGIN = datetime.timedelta(minutes=2)
 # For the group in which ranks wait for rank 0's work. Its milliseconds must fit in 31 bits.
 _NO_TIMEOUT = datetime.timedelta(days=20)
@@ -56,7 +56,7 @@ def _meet(placement: Placement, device: torch.device, heartbeat: Heartbeat) -> t
     if placement.size == 1:
         choose_gloo_interface([])
         return HashStore(), {device.type}
-    point, prefix = MeetingPoint.of(placement), f"polyenc-{next(_joins)}"
+    point, prefix = MeetingPoint(placement), f"polyenc-{next(_joins)}"
     heartbeat.start(lambda: PrefixStore(prefix, point.connect()), point.name)
     heartbeat.all_arrived.wait()
     with heartbeat.collective():

@@ -19,23 +19,21 @@ def _note(number: int, _: object) -> None:
     _received = number
 
 
-def _unblock() -> None:
+def _handle_with(handler: Callable[..., object] | int) -> None:
+    for number in SIGNALS:
+        signal.signal(number, handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
 
 def listen() -> None:
     """Call this before torch is imported, which takes seconds."""
-    for number in SIGNALS:
-        signal.signal(number, _note)
-    _unblock()
+    _handle_with(_note)
     atexit.register(ignore)  # Python's slow exit puts the default actions back, and they would change the exit code.
 
 
 def interrupt_at_once() -> None:
     """For the time before anything is written, when there is nothing to save."""
-    for number in SIGNALS:
-        signal.signal(number, signal.default_int_handler)
-    _unblock()
+    _handle_with(signal.default_int_handler)
 
 
 def received() -> int:
@@ -62,9 +60,7 @@ def signal_log() -> Callable[[], list[int]]:
 
 def ignore() -> None:
     """For loader processes, which must outlive a signal that is sent to the whole job."""
-    for number in SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    _unblock()
+    _handle_with(signal.SIG_IGN)
 
 
 @contextmanager

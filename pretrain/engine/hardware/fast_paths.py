@@ -8,8 +8,7 @@ from pretrain.engine.config import TrainingConfig
 from pretrain.engine.zero.config import ZeroConfig
 from pretrain.engine.zero.engine import DTYPES
 from pretrain.engine.zero.optimizer import has_odd_size
-from pretrain.model.compiling import compile_problem
-from pretrain.model.layers import PackedLayer
+from pretrain.model.layers import PackedLayer, compile_problem
 
 FLASH, COMPILED = "flash attention", "compiled layers"
 

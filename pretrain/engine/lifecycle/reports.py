@@ -13,6 +13,7 @@ from pretrain.engine.job import Job
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.recipes import GIVEN, RULE
 from pretrain.engine.saving.run_folder import RunFolder, read_log
+from pretrain.engine.watching.goodput import goodput
 
 # Tokens for each GPU in a step. Below the first, the host cannot launch BERT-base's kernels as fast as a GPU runs them.
 STARVED_GPU_TOKENS, BUSY_GPU_TOKENS = 16_000, 32_000
@@ -130,10 +131,15 @@ def describe_run(run: RunFolder, thorough: bool) -> Json:
     )
     resume = resume_step(run, thorough)
     ending = next((state for state in ("finished", "diverged") if description.get(state)), "stopped")
+    state, kept_step = "running" if holder else ending, math.inf
+    if state == "stopped":
+        kept_step = resume or 0
+    elif state == "diverged":
+        kept_step = description["diverged"]["from_step"]
     return {
         "type": "run",
         "kind": description["kind"],
-        "state": "running" if holder else ending,
+        "state": state,
         "diverged": description.get("diverged"),
         "lineage": [{key: ancestor[key] for key in ("run", "step")} for ancestor in description.get("lineage", [])],
         "alive": holder is not None,
@@ -145,4 +151,5 @@ def describe_run(run: RunFolder, thorough: bool) -> Json:
         "model": str(run.model) if run.model.exists() else None,
         "last_metrics": metrics,
         "last_validation": validation,
+        "goodput": goodput(run, kept_step),
     }

@@ -51,11 +51,12 @@ def end_diverged_run(cause: str, job: JobPlan, run: RunFolder, progress: Trainin
     before = f"The checkpoint of step {from_step:,} is from before that, and is kept."
     advice = ["If bad batches were the cause, leave out --lr."]
     if progress.watch.steps_above_limit:
-        advice.append("To train on regardless, add --set spike_steps=null to the run's own command.")
+        advice.append("To train on regardless, add --set spike_steps=null to the run's original command.")
     elif job.config.precision != "fp32":
         advice.append("If half precision was, add --precision fp32.")
-    if job.config.shown() != job.config.model_dump(mode="json"):
-        advice.append("Add the run's --redact patterns or its URLs, since a run stores no secrets.")
+    given = job.config.model_dump(mode="json")
+    if secret := [job.config.spelling(key) for key, value in job.config.shown().items() if value != given.get(key)]:
+        advice.append(f"Give {', '.join(secret)} again, since a run stores no secrets.")
     raise RunFailed(
         f"The run has diverged. {cause}. {before if from_step else 'No checkpoint is from before that.'}\n"
         f"This starts a new run from step {from_step:,}, past the batches since then and with a lower learning rate:\n"

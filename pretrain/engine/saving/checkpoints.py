@@ -28,7 +28,7 @@ _NAME = re.compile(r"step-(\d+)")
 
 
 def shard_files(content: Json) -> Json:
-    """Each one's size and checksum. An older checkpoint also lists DeepSpeed's own files, which are not needed."""
+    """Each one's size and checksum. An older checkpoint also lists DeepSpeed's files, which are not needed."""
     return {name: entry for name, entry in content["files"].items() if name.startswith("state-")}
 
 
@@ -74,16 +74,11 @@ class Checkpoints:
         names = map(_NAME.fullmatch, names_in(self.folder))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
-    def describe(self, step: int) -> Json | None:
-        """None if the description is damaged. One from a newer polyenc is an error, not a reason to fall back."""
-        if not CHECKPOINT.is_at(self.path(step)):
-            return None
-        description = CHECKPOINT.read(self.path(step))
-        return description if description.get("checksum") == fingerprint(description.get("content")) else None
-
     def content(self, step: int) -> Json:
-        description = self.describe(step)
-        return dict(description["content"]) if description else {}
+        """Empty if the description is damaged. One from a newer polyenc is an error, not a reason to fall back."""
+        description = CHECKPOINT.read(self.path(step)) if CHECKPOINT.is_at(self.path(step)) else {}
+        is_whole = description.get("checksum") == fingerprint(description.get("content"))
+        return dict(description["content"]) if is_whole else {}
 
     def written(self, step: int) -> Record:
         """Hashing a checkpoint again would hold up each save, so only files that were modified after it are read."""
@@ -102,7 +97,7 @@ class Checkpoints:
         return None
 
     def commit(self, step: int, content: Json) -> None:
-        """It can be repeated: a network file system may report a fault for a rename that it has made."""
+        """It can be repeated: a network file system may report an error for a rename that it has made."""
         unfinished = self.unfinished_path(step)
         if unfinished.exists() or not self.path(step).exists():
             CHECKPOINT.write(unfinished, {"content": content, "checksum": fingerprint(content)})

@@ -23,27 +23,10 @@ from polyenc_core.written_files import (
     unchanged,
 )
 from pretrain.engine.saving.checkpoints import Checkpoints
-from pretrain.formats import RUN
+from pretrain.formats import RUN, RUN_LOGS, RUN_RECORDED, RUN_SEALED, files_of_older_run
 
-# These change while the run trains, so they are known by their names.
-_LOGS = (
-    "metrics.jsonl",
-    "validation.jsonl",
-    "valid-scores.npz",
-    "tensorboard/events.out.tfevents.*",
-    "traces/steps-*.pt.trace.json",
-    "traces/start-*/time.jsonl",
-    "traces/start-*/stack_*.txt",
-    "traces/start-*/rank_*",
-)
-# These are in the record of run.json.
-_RECORDED = ("blueprint", "config.yaml", "report.json", "valid.jsonl")
-# These have records of their own.
-_SEALED = (("model", "polyenc-encoder"), ("model", "polyenc-ranker"), ("cache", "polyenc-examples"))
 _MARKER = "polyenc.json"
-RUN_NAMES = tuple(
-    dict.fromkeys([*dict(_SEALED), "checkpoints", *(pattern.partition("/")[0] for pattern in _LOGS), *_RECORDED])
-)
+RUN_NAMES = tuple(dict.fromkeys(name.split("/")[0] for name in (*RUN_SEALED, "checkpoints", *RUN_LOGS, *RUN_RECORDED)))
 # A run takes one of these folders for whole if it exists, so it cannot stay behind with only a user's files.
 _WHOLE_FOLDER = re.compile(r"blueprint(?=/)|checkpoints/step-\d+(?=/)|.+")
 
@@ -56,19 +39,18 @@ def check_not_of_a_run(out: Path) -> None:
 
 
 def recorded_files(run: Path) -> Record:
-    """The files that run.json answers for. An earlier release kept no record of them."""
+    """The files that run.json lists."""
     description = RUN.read(run)
     if "files" in description:
         return parse_record(description["files"])
-    names = {*_RECORDED} - ({"report.json", "valid.jsonl"} if description["kind"] == "pretrain" else set())
-    names -= {"valid.jsonl"} if "--valid" in description["inputs"] else set()
-    return record_from_names(run, sorted(names), (run / RUN.marker).stat().st_mtime)
+    return record_from_names(run, files_of_older_run(description), (run / RUN.marker).stat().st_mtime)
 
 
 def _written(run: Path) -> Record:
-    logs = (path.relative_to(run).as_posix() for pattern in _LOGS for path in run.glob(pattern))
+    logs = (path.relative_to(run).as_posix() for pattern in RUN_LOGS for path in run.glob(pattern))
     checkpoints = Checkpoints(run / "checkpoints")
-    parts = [(name, FolderKind(kind, _MARKER, name).written(run / name)) for name, kind in _SEALED]
+    kinds = ((name, FolderKind(kind, _MARKER, name)) for name in RUN_SEALED for kind in RUN_SEALED[name])
+    parts = [(name, kind.written(run / name)) for name, kind in kinds]
     parts += [(f"checkpoints/{checkpoints.path(step).name}", checkpoints.written(step)) for step in checkpoints.steps()]
     inside = {f"{part}/{name}": entry for part, record in parts for name, entry in record.items()}
     return {**recorded_files(run), **dict.fromkeys(logs, BY_NAME), **inside}
@@ -80,7 +62,7 @@ def _outermost(name: str) -> str:
 
 
 def in_the_way(run: Path) -> list[str]:
-    """What must go before a new run starts here. A description comes after the files that it answers for."""
+    """What must go before a new run starts here. A description comes after the files that it lists."""
     names = [*map(_outermost, present(run, {"blueprint": BY_NAME, **_written(run)}))]
     return list(dict.fromkeys(names + [name for name in RUN_NAMES if (run / name).is_symlink()]))
 
@@ -91,7 +73,7 @@ def check_replaceable(run: Path, inputs: Iterable[str]) -> None:
     for name in inputs:
         if any(map(Path(name).resolve().is_relative_to, replaced)):
             raise UserError(f"--overwrite would remove {name}, which the new run reads. Give a copy of it.")
-    for marker in (run.resolve() / name / _MARKER for name in dict(_SEALED)):
+    for marker in (run.resolve() / name / _MARKER for name in RUN_SEALED):
         if marker.exists() and not any(map(marker.is_relative_to, replaced)):
             raise UserError(f"{marker} is damaged, or is not the run's. Move its folder away, or choose another --out.")
 

@@ -1,6 +1,6 @@
 """Saving and restoring a run's state: fp32 tensors by parameter name, each rank writing a shard of them.
 
-DeepSpeed's own checkpoints are pickles for one layout, and its universal ones fail between stages and with frozen
+DeepSpeed's checkpoints are pickles for one layout, and its universal ones fail between stages and with frozen
 weights.
 """
 

@@ -1,8 +1,16 @@
 """All that the first rank logs to: `metrics.jsonl`, `validation.jsonl`, TensorBoard and any trackers."""
 
+import io
 import json
+import socket
+import time
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
 
 from polyenc_core.storage import replacing
 from pretrain.engine.config import TrainingConfig
@@ -10,7 +18,6 @@ from pretrain.engine.saving.run_folder import RunFolder, log_text, settings_text
 from pretrain.engine.trackers import TrackedRun, Tracker
 from pretrain.engine.watching.log_file import LogFile
 from pretrain.engine.watching.stragglers import StragglerWatch
-from pretrain.engine.watching.tensorboard_writer import TensorBoardWriter
 
 _GROUPS = {
     "optimizer": ("lr", "grad_norm", "loss_scale", "skipped_share"),
@@ -18,12 +25,47 @@ _GROUPS = {
     "progress": ("epoch", "tokens", "hours"),
 }
 _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
+_PREFIX = "events.out.tfevents."
 
 
 def _cut_after(path: Path, step: int) -> Path:
     with replacing(path) as tmp_path:
         tmp_path.write_text(log_text(path, step), encoding="utf-8")
     return path
+
+
+def _new_event_file(folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    # Files are read in the order of their names, and the clock of an earlier start's node may have been ahead.
+    stamps = (path.name.removeprefix(_PREFIX).partition(".")[0] for path in folder.glob(f"{_PREFIX}*"))
+    stamp = max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
+    path = folder / f"{_PREFIX}{stamp}.{socket.gethostname()}"
+    path.touch(exist_ok=False)
+    return path
+
+
+class _TensorBoardWriter:
+    """Not `SummaryWriter`, whose thread hides a full disk and fails later."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """TensorBoard will drop what earlier starts logged from `first_step` on."""
+        self.file = LogFile(folder, partial(_new_event_file, folder))
+        self._write({"file_version": "brain.Event:2"})
+        self._write({"step": first_step, "session_log": SessionLog(status=SessionLog.START)})
+
+    def _write(self, *events: dict[str, Any]) -> None:
+        records = io.BytesIO()
+        for fields in events:
+            RecordWriter(records).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self.file.write(records.getvalue())
+
+    def add_scalars(self, values: dict[str, float], step: int) -> None:
+        self._write(*({"step": step, "summary": summary.scalar(tag, value)} for tag, value in values.items()))
+
+    def add_text(self, tag: str, text: str, step: int) -> None:
+        # TensorBoard renders Markdown; an indented block stays text.
+        block = "\n".join(f"    {line}" for line in text.splitlines())
+        self._write({"step": step, "summary": summary.text(tag, block)})
 
 
 class Logs:
@@ -33,7 +75,7 @@ class Logs:
         self._metrics, self._validation = (
             LogFile(path, partial(_cut_after, path, kept)) for path in (run.metrics, run.validation)
         )
-        self._tensorboard = TensorBoardWriter(run.tensorboard, kept + 1)
+        self._tensorboard = _TensorBoardWriter(run.tensorboard, kept + 1)
         self._tensorboard.add_text("config", settings_text(config), kept + 1)
         self._files = self._metrics, self._validation, self._tensorboard.file
         description = run.description()

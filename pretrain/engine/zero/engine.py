@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -20,7 +20,7 @@ from pretrain.engine.zero import internals
 from pretrain.engine.zero.config import ZeroConfig, zero_config
 from pretrain.engine.zero.gradient_order import GradientOrder
 from pretrain.engine.zero.optimizer import build_optimizer, checked_example_state
-from pretrain.engine.zero.replica import Replica
+from pretrain.model.layers import PackedLayer
 from pretrain.timing import Stopwatch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -58,6 +58,37 @@ def _gradient_or_zeros(parameter: nn.Parameter) -> Tensor:
     return parameter.grad
 
 
+class _Replica:
+    """A whole copy of a ZeRO-3 model in host memory. The device gets its embeddings, heads and one layer at a time."""
+
+    def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        self._module, self._device = copy.deepcopy(module).to(dtype), device
+        self._on_host = {tensor: tensor.data for tensor in (*self._module.parameters(), *self._module.buffers())}
+        layers = [layer for layer in self._module.modules() if isinstance(layer, PackedLayer)]
+        self._outside_layers = self._on_host.keys() - {tensor for layer in layers for tensor in layer.parameters()}
+        for layer in layers:
+            layer.register_forward_pre_hook(lambda layer, _: self._fetch(layer.parameters()))
+            layer.register_forward_hook(lambda layer, *_: self._release(layer.parameters()))
+
+    def _fetch(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            tensor.data = self._on_host[tensor].to(self._device)
+
+    def _release(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            tensor.data = self._on_host[tensor]
+
+    @contextmanager
+    def holding(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[nn.Module]:
+        for name, value in weights:
+            self._module.get_parameter(name).data.copy_(value)
+        self._fetch(self._outside_layers)
+        try:
+            yield self._module
+        finally:
+            self._release(self._on_host)
+
+
 class Engine:
     def __init__(
         self, module: nn.Module, config: TrainingConfig, zero: ZeroConfig, ranks: Ranks, micro_batch_tokens: int
@@ -79,7 +110,7 @@ class Engine:
             if zero.precision != "fp32" or not p.requires_grad
         }
         self.frozen = {name: value for name, value in exact.items() if name not in self.trained}
-        self._replica = Replica(module, ranks.device, DTYPES[zero.precision]) if zero.stage == 3 else None
+        self._replica = _Replica(module, ranks.device, DTYPES[zero.precision]) if zero.stage == 3 else None
         self._optimizer = build_optimizer(list(self.trained.values()), config)
         self.deepspeed = internals.initialize(
             module, self._optimizer, copy.deepcopy(zero.deepspeed_config), ranks.device

@@ -38,15 +38,14 @@ def initialize(
         "WORLD_SIZE": torch.distributed.get_world_size(),
         "LOCAL_RANK": device.index or 0,
     }
-    before = {name: os.environ.get(name) for name in wanted}
+    added = {"RANK", "WORLD_SIZE"} - os.environ.keys()
     os.environ.update({name: str(value) for name, value in wanted.items()})
     try:
         with contextlib.redirect_stdout(io.StringIO() if _QUIET else sys.stderr):
             return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
     finally:
-        for name in ("RANK", "WORLD_SIZE"):
-            if before[name] is None:
-                del os.environ[name]
+        for name in added:
+            del os.environ[name]
 
 
 def skip_exchange(engine: Any) -> None:
@@ -136,12 +135,10 @@ def get_full(engine: Any, parameter: Tensor, moment: str | None = None) -> Tenso
     """A trained parameter's fp32 value, or one of its moments. Every rank must call this."""
     if engine.zero_optimization_stage() == 0:
         full = _torch_optimizer(engine).state[parameter][moment] if moment else parameter
+    elif moment:
+        full = utils.safe_get_full_optimizer_state(parameter, moment)
     else:
-        full = (
-            utils.safe_get_full_optimizer_state(parameter, moment)
-            if moment
-            else utils.safe_get_full_fp32_param(parameter)
-        )
+        full = utils.safe_get_full_fp32_param(parameter)
     return torch.as_tensor(full).detach()
 
 

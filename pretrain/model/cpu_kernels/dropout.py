@@ -1,4 +1,4 @@
-"""Dropout for a CPU, where torch's own takes a third of a small model's step."""
+"""Dropout for a CPU, where torch's takes a third of a small model's step."""
 
 from typing import Any
 

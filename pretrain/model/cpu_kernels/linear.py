@@ -47,7 +47,7 @@ def onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 def is_sound(kernel: Any) -> bool:
-    """Whether `kernel` gives the output and gradients of torch's own linear layer."""
+    """Whether `kernel` gives the output and gradients of torch's linear layer."""
     generator = torch.Generator().manual_seed(0)
 
     def agrees(rows: int, inputs: int, outputs: int) -> bool:

@@ -10,7 +10,7 @@ from pretrain.model.encoders.family import Encoder, Pretraining
 from pretrain.model.encoders.modernbert import MODERNBERT, new_modernbert_config
 from pretrain.model.encoders.roberta import ROBERTA, XLM_ROBERTA
 
-# Any architecture without a row runs padded, through Hugging Face's own forward pass.
+# Any architecture without a row runs padded, through Hugging Face's forward pass.
 PADDED = Encoder(
     hidden_dropouts=("hidden_dropout_prob", "dropout", "embedding_dropout", "mlp_dropout"),
     attention_dropouts=("attention_probs_dropout_prob", "attention_dropout"),
@@ -25,7 +25,7 @@ ENCODERS = {
     "camembert": replace(ROBERTA, packing=None, pretraining=None),
     "mpnet": replace(ROBERTA, packing=None, pretraining=None),
 }
-# Those that --encoder starts from scratch: the family's own keys of config.json, from layers, width and tokenizer.
+# Those that --encoder starts from scratch: the family's keys of config.json, from layers, width and tokenizer.
 NEW_CONFIGS = {"bert": new_bert_config, "modernbert": new_modernbert_config}
 # The oldest BERTs name no model_type.
 DEFAULT_MODEL: Json = {"model_type": "bert"}

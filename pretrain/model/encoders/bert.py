@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from polyenc_core.storage import Json
-from pretrain.model.encoders.family import Encoder, Packing, Parts, Pretraining, PretrainingHead, mlm_multiplications
+from pretrain.model.encoders.family import Encoder, Packing, Parts, Pretraining, PretrainingHead
 from shards.tokenizer import TextTokenizer
 
 
@@ -37,10 +37,7 @@ def new_bert_config(layers: int, width: int, tokenizer: TextTokenizer) -> Json:
 
 
 _HEADS = {
-    "mlm": PretrainingHead(
-        logits=lambda model, outputs: model.cls.predictions(outputs),
-        multiplications=mlm_multiplications,
-    ),
+    "mlm": PretrainingHead(logits=lambda model, outputs: model.cls.predictions(outputs)),
     "next": PretrainingHead(
         logits=lambda model, outputs: model.cls.seq_relationship(model.bert.pooler(outputs[:, None])),
         multiplications=lambda config: config.hidden_size * (config.hidden_size + 2),

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrain.model.dropout import DropoutKeys, apply_dropout, is_active
 from pretrain.model.encoders.family import Parts
-from pretrain.model.layers import PackedLayer
+from pretrain.model.layers import DropoutKeys, PackedLayer, apply_dropout, is_active
 
 
 class BertLayer(PackedLayer):

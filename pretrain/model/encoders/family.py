@@ -35,10 +35,12 @@ def beyond_full_attention(config: Json) -> str | None:
     return next(filter(config.get, keys), None)
 
 
-def layer_flops(config: Any, lengths: Ints, outputs: int, inner_key: str = "intermediate_size") -> float:
+def layer_flops(
+    config: Any, lengths: Ints, outputs: int, inner_key: str = "intermediate_size", gated: bool = False
+) -> float:
     """Forward and backward through the layers' products, if the last layer gives only this many `outputs`."""
     width, tokens = config.hidden_size, lengths.sum()
-    after_attention = width * width + 2 * width * getattr(config, inner_key, 4 * width)
+    after_attention = width * width + (3 if gated else 2) * width * getattr(config, inner_key, 4 * width)
     per_layer = tokens * (3 * width * width + after_attention) + 2 * width * (lengths**2).sum()
     return 6.0 * float(config.num_hidden_layers * per_layer - (tokens - outputs) * after_attention)
 
@@ -52,15 +54,11 @@ class Packing:
     ignored_key: Callable[[Json], str | None] = beyond_full_attention  # A config that has one is refused.
 
 
-def mlm_multiplications(config: Any) -> int:
-    """Of a dense layer and then the decoder."""
-    return int(config.hidden_size * (config.hidden_size + config.vocab_size))
-
-
 @dataclass(frozen=True)
 class PretrainingHead:
     logits: Callable[[Any, Tensor], Tensor]  # From the pre-training model, and outputs as [positions, width].
-    multiplications: Callable[[Any], int]  # From the config, for one position.
+    # From the config, for one position. The default is that of a dense layer and then the decoder.
+    multiplications: Callable[[Any], int] = lambda config: config.hidden_size * (config.hidden_size + config.vocab_size)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from polyenc_core.arrays import Ints
 from polyenc_core.storage import Json
-from pretrain.model.encoders.family import Encoder, Packing, Pretraining, PretrainingHead, mlm_multiplications
+from pretrain.model.encoders.family import Encoder, Packing, Pretraining, PretrainingHead, layer_flops
 from shards.tokenizer import TextTokenizer
 
 # The gated width of the two released models, by their layers and width.
@@ -33,20 +33,13 @@ def _layer(original: Any, config: Any) -> Any:
 
 
 def _flops(config: Any, lengths: Ints, outputs: int) -> float:
-    width, tokens = config.hidden_size, lengths.sum()
-    after_attention = width * width + 3 * width * config.intermediate_size
     # The window cuts two triangles of this side from a text's square of queries and keys.
     side = np.maximum(lengths - 1 - config.sliding_window, 0)
     outside_windows = config.layer_types.count("sliding_attention") * (side * (side + 1)).sum()
-    attention = 2 * width * (config.num_hidden_layers * (lengths**2).sum() - outside_windows)
-    linear = config.num_hidden_layers * tokens * (3 * width * width + after_attention)
-    return 6.0 * float(linear + attention - (tokens - outputs) * after_attention)
+    return layer_flops(config, lengths, outputs, gated=True) - 6.0 * float(2 * config.hidden_size * outside_windows)
 
 
-_MLM = PretrainingHead(
-    logits=lambda model, outputs: model.decoder(model.head(outputs)),
-    multiplications=mlm_multiplications,
-)
+_MLM = PretrainingHead(logits=lambda model, outputs: model.decoder(model.head(outputs)))
 MODERNBERT = Encoder(
     hidden_dropouts=("embedding_dropout", "mlp_dropout"),
     attention_dropouts=("attention_dropout",),

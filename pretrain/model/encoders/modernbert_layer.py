@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from transformers.models.modernbert.modeling_modernbert import ModernBertRotaryEmbedding
 
-from pretrain.model.dropout import DropoutKeys, apply_dropout, is_active
-from pretrain.model.layers import PackedLayer
+from pretrain.model.layers import DropoutKeys, PackedLayer, apply_dropout, is_active
 from pretrain.model.packing import Packed, to_device
 
 

@@ -3,12 +3,9 @@
 from dataclasses import replace
 
 from pretrain.model.encoders.bert import BERT, PACKING, embed
-from pretrain.model.encoders.family import Pretraining, PretrainingHead, mlm_multiplications
+from pretrain.model.encoders.family import Pretraining, PretrainingHead
 
-_MLM = PretrainingHead(
-    logits=lambda model, outputs: model.lm_head(outputs),
-    multiplications=mlm_multiplications,
-)
+_MLM = PretrainingHead(logits=lambda model, outputs: model.lm_head(outputs))
 ROBERTA = replace(
     BERT,
     packing=replace(PACKING, embed=lambda model, packed: embed(model, packed, model.config.pad_token_id + 1)),
