@@ -19,7 +19,8 @@ from finetune.model.head_config import Calibration
 Floats = NDArray[Any]
 # A search gives this many scores at least, so that a confidence does not depend on how many results are asked for.
 TOP_K = 20
-_INVERSE_TEMPERATURES = 2.0 ** np.linspace(-6, 4, 81)
+# The standard deviation of the first results' logits in good models, and the multiples of it that are tried.
+_USUAL_DEVIATION, _MULTIPLES = 3, 2.0 ** np.linspace(-6, 4, 81)
 
 
 class TopScores(NamedTuple):
@@ -71,17 +72,21 @@ def confidences(calibration: Calibration, top: TopScores) -> Floats:
 
 
 def fit_calibration(trials: Sequence[Trial], rows: int) -> Calibration:
-    """The two numbers under which the first results' hits and misses are likeliest."""
+    """The two numbers under which the first results' hits and misses are likeliest, whatever the scores' scale."""
     tops = [trial.top for trial in trials]
     best, hits, weights = np.array([(trial.top.scores[0], trial.hit, trial.weight) for trial in trials]).T
-    spread = max(float(np.ptp(best)), 1e-3)
-    no_answer = np.linspace(best.min() - spread, best.max(), 60)
+    # Laplace's rule of succession, as in Platt scaling: a few rows that are all right must not make the model certain.
+    hits *= (hits @ weights + 1) / (hits @ weights + 2)
+    # A Student-t prior steadies the temperature of a few rows. It is that of good models, so it binds a poor one less.
+    prior_weight = 6 * np.average(hits, weights=weights)
+    deviation = max(float(best.std()), 1e-3)
+    inverse_temperatures = _MULTIPLES * _USUAL_DEVIATION / deviation
+    no_answer = np.linspace(best.min() - 4 * deviation, best.max(), 120)
     losses = []
-    for inverse_temperature in _INVERSE_TEMPERATURES:
+    for multiple, inverse_temperature in zip(_MULTIPLES, inverse_temperatures, strict=True):
         totals = np.logaddexp(_log_totals(tops, inverse_temperature), inverse_temperature * no_answer[:, None])
         chances = np.exp(inverse_temperature * best - totals).clip(1e-6, 1 - 1e-6)
         loss = -(hits * np.log(chances) + (1 - hits) * np.log1p(-chances)) @ weights
-        # Training used a temperature of 1. A few rows that are all right must not make the model certain.
-        losses.append(loss + math.log(inverse_temperature) ** 2)
-    row, column = np.unravel_index(np.argmin(losses), (len(_INVERSE_TEMPERATURES), len(no_answer)))
-    return Calibration(float(_INVERSE_TEMPERATURES[row]), float(no_answer[column]), rows)
+        losses.append(loss + prior_weight * math.log1p(math.log(multiple) ** 2))
+    row, column = np.unravel_index(np.argmin(losses), np.shape(losses))
+    return Calibration(float(inverse_temperatures[row]), float(no_answer[column]), rows)

@@ -6,8 +6,13 @@ import shutil
 import numpy as np
 import pytest
 
+from finetune.data.evaluation_set import EvaluationSet
+from finetune.data.example_set import ExampleSet
+from finetune.data.examples import Example
+from finetune.evaluation.scoring import Scores
 from finetune.model.head_config import Calibration
 from finetune.search.confidence import TopScores, Trial, confidences, fit_calibration
+from finetune.training.calibration import calibrate
 from polyenc import Ranker, UserError
 from tests.corpora import TOPICS
 
@@ -46,6 +51,57 @@ def test_fitting_finds_the_true_chances():
     chances = np.array([confidences(true, own)[0] for own in evidence])
     fitted = fit_calibration(list(map(Trial, evidence, rng.random(3000) < chances)), 3000)
     assert np.abs([confidences(fitted, own)[0] for own in evidence] - chances).mean() < 0.03
+
+
+def faq_scores(count, first, seed=0):
+    """Against 20 answers, of which the first scores about `first`."""
+    rng = np.random.default_rng(seed)
+    return np.column_stack([rng.normal(first, 1.5, count), rng.normal(8, 1.5, (count, 19))])
+
+
+def calibrated(in_scope, out_of_scope=(), is_faq=True):
+    answers = [f"answer {number}" for number in range(20)]
+    examples = [Example(["asked"], answers[:1])] * len(in_scope) + [Example(["other"], [])] * len(out_of_scope)
+    task = EvaluationSet(ExampleSet.of(examples, answers, [("stored", answers[0])] * is_faq))
+    scored = [Scores(row, task.candidates(row), scores) for row, scores in enumerate([*in_scope, *out_of_scope])]
+    return calibrate(scored, task, None)
+
+
+def first_confidences(calibration, scores):
+    return np.array([confidences(calibration, TopScores.of(row))[0] for row in scores])
+
+
+def test_a_few_easy_rows_leave_doubt_about_questions_that_only_resemble_them():
+    held_out, familiar, resembling = faq_scores(33, 19), faq_scores(200, 19, 1), faq_scores(200, 15, 2)
+    calibration = calibrated(held_out)
+    assert 0.9 < np.median(first_confidences(calibration, familiar)) < 0.98
+    assert np.median(first_confidences(calibration, resembling)) < 0.5
+    assert (first_confidences(calibration, resembling) >= 0.9).mean() < 0.05
+    assert np.median(first_confidences(calibrated(held_out, is_faq=False), resembling)) > 0.8
+
+
+def test_many_rows_or_real_out_of_scope_questions_outweigh_the_near_misses():
+    def of_terse_questions(*held_out):
+        return np.median(first_confidences(calibrated(*held_out), faq_scores(200, 16, 2)))
+
+    with_few_rows = of_terse_questions(faq_scores(60, 19))
+    assert of_terse_questions(faq_scores(60, 19), faq_scores(40, 8, 1)) > with_few_rows + 0.2
+    assert of_terse_questions(faq_scores(1000, 19)) > with_few_rows + 0.2
+
+
+def test_calibrated_on_traffic_the_confidences_add_up_to_its_right_answers():
+    calibration = calibrated(faq_scores(200, 17), faq_scores(150, 14, 1))
+    in_scope, out_of_scope = faq_scores(400, 17, 2), faq_scores(300, 14, 3)
+    claimed = first_confidences(calibration, [*in_scope, *out_of_scope]).sum()
+    assert claimed == pytest.approx((in_scope.argmax(1) == 0).sum(), rel=0.05)
+
+
+@pytest.mark.parametrize("scale", [0.01, 100])
+def test_confidences_do_not_depend_on_the_range_of_the_scores(scale):
+    scores = faq_scores(33, 14)
+    moved = scale * (scores - 50)
+    expected = first_confidences(calibrated(scores), scores)
+    assert first_confidences(calibrated(moved), moved) == pytest.approx(expected)
 
 
 def test_it_does_not_depend_on_top_and_filters_results(trained):
