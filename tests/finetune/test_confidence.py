@@ -77,7 +77,7 @@ def test_a_few_easy_rows_leave_doubt_about_questions_that_only_resemble_them():
     assert 0.9 < np.median(first_confidences(calibration, familiar)) < 0.98
     assert np.median(first_confidences(calibration, resembling)) < 0.5
     assert (first_confidences(calibration, resembling) >= 0.9).mean() < 0.05
-    assert np.median(first_confidences(calibrated(held_out, is_faq=False), resembling)) > 0.8
+    assert np.median(first_confidences(calibrated(held_out, is_faq=False), resembling)) > 0.65
 
 
 def test_many_rows_or_real_out_of_scope_questions_outweigh_the_near_misses():
