@@ -17,6 +17,7 @@ from finetune.model.heads.cross import CrossKeys
 from finetune.model.heads.head import PoolingKeys, TowerKeys
 from finetune.model.heads.late import LateKeys
 from finetune.model.heads.poly import PolyKeys
+from finetune.model.heads.turns import TurnKeys
 from finetune.model.heads.vector_modules import ModuleKeys
 from finetune.objectives import OBJECTIVES
 from finetune.objectives.cross import DrawnNegativeKeys
@@ -35,6 +36,7 @@ from shards.text.options import valid_unicode
 _FEW_TOKENS = 1_000_000_000
 # A cross-encoder needs a pass for each answer and example.
 _FEW_ANSWERS_FOR_PAIRS = 100
+_FITTING_ROWS = 500
 
 
 def text_room(config: CommonKeys, start: Source) -> int:
@@ -51,7 +53,9 @@ def _candidate_tokens(config: "FinetuneConfig", facts: Facts) -> int:
     room = text_room(config, facts.start)
     if config.keep_head:  # A reranker's two texts share its positions.
         return min(USUAL_LENGTH, room)
-    return min(config.max_candidate_tokens, room // 2 if config.head.reads_pairs else room)
+    if config.head.reads_pairs:
+        return min(config.max_candidate_tokens, room // 2)
+    return min(max(config.max_candidate_tokens, facts.start.candidate_limit() or 0), room)
 
 
 def _context_tokens(config: "FinetuneConfig", facts: Facts) -> int:
@@ -70,18 +74,28 @@ def _reduction(config: "FinetuneConfig", facts: Facts) -> str:
 
 
 def _normalize(config: "FinetuneConfig", facts: Facts) -> bool:
-    # Codes make other vectors than those whose cosines the start has learnt.
-    return facts.start.contrastive is not None or (facts.start.parts.normalizes and not config.uses("codes"))
+    start = facts.start
+    if start.contrastive or (config.shared_tower and start.matches_texts and start.parts.similarity == "cosine"):
+        return True
+    # Two towers with codes make other vectors than those whose cosines the start has learnt.
+    return start.parts.normalizes and (config.shared_tower or not config.uses("codes"))
 
 
 def _code_range(_: "FinetuneConfig", facts: Facts) -> float:
-    # Small codes attend almost evenly, so the model starts near the mean vectors that pre-training has matched.
-    return float(f"{0.1 * math.sqrt(128 / facts.start.width):.2g}") if facts.start.contrastive else 8.0
+    # Small codes attend almost evenly, so the model starts near the mean vectors that it has learnt to match.
+    return float(f"{0.1 * math.sqrt(128 / facts.start.width):.2g}") if facts.start.matches_texts else 8.0
 
 
 def _all_answers(config: "FinetuneConfig", facts: Facts) -> bool:
     are_few = facts.shape.answers <= (_FEW_ANSWERS_FOR_PAIRS if config.head.reads_pairs else FEW_ANSWERS)
     return are_few and facts.shape.has_few_shared_answers and not (config.candidates or config.candidate_count)
+
+
+def _valid_share(config: "FinetuneConfig", facts: Facts) -> float:
+    """Without training, the other rows are needed only as stored questions. A fine-tuned start may have seen them."""
+    if not config.is_only_fitted or facts.start.design or (facts.shape.is_faq and not config.candidates):
+        return config.valid_share
+    return round(min(0.5, max(config.valid_share, _FITTING_ROWS / facts.shape.examples)), 2)
 
 
 def _valid_epochs(config: "FinetuneConfig", facts: Facts) -> float:
@@ -102,7 +116,10 @@ MODEL_RULES: Rules = {
     "context_prompt": Rule("the query prompt of --init, if any", lambda _, facts: facts.start.parts.prompts[0]),
     "candidate_prompt": Rule("the document prompt of --init, if any", lambda _, facts: facts.start.parts.prompts[1]),
     "keep_head": Rule("true if --init is a reranker", lambda _, facts: facts.start.parts.classifier is not None),
-    "max_candidate_tokens": Rule("72, or what the encoder has room for; 512 with keep_head", _candidate_tokens),
+    "max_candidate_tokens": Rule(
+        "72, or a sentence encoder's own limit up to 512, within the encoder's room; 512 with keep_head",
+        _candidate_tokens,
+    ),
     "max_context_tokens": Rule(
         "360, or what the encoder has room for; 512 with keep_head; after contrastive pre-training from scratch, "
         "at most twice its pairs",
@@ -112,24 +129,25 @@ MODEL_RULES: Rules = {
     "keep_modules": Rule(
         "true if --init has such modules", lambda config, facts: facts.start.parts.has_modules_for(config.reduction)
     ),
-    "normalize": Rule(
-        "true for FAQ data, after contrastive pre-training, and for bi if --init has a Normalize module", _normalize
+    # Its one tower has learnt to match the two sides, and two would drift apart.
+    "shared_tower": Rule(
+        "true for turns, late and FAQ data, and if --init was trained to match texts",
+        lambda _, facts: facts.start.matches_texts,
     ),
+    "normalize": Rule("true for FAQ data, and if --init was trained on cosines", _normalize),
+    **dict.fromkeys(("lexical", "passages", "start_competes"), Rule("true", lambda *_: True)),
     "lr": Rule(
         "by width: 5e-4 up to 128, 9.6e-5 at 384, 3.4e-5 at 768",
         lambda _, facts: float(f"{5e-4 * min(1, 128 / facts.start.width) ** 1.5:.2g}"),
     ),
-    # Its one tower has learnt to match the two sides, and two would drift apart.
-    "shared_tower": Rule(
-        "true for late, for FAQ data, and after contrastive pre-training",
-        lambda _, facts: facts.start.contrastive is not None,
-    ),
-    "code_range": Rule("8; after contrastive pre-training, 0.1 at width 128 and 0.041 at 768", _code_range),
+    "turns": Rule("4", lambda *_: 4),
+    "code_range": Rule("8; if --init was trained to match texts, 0.1 at width 128 and 0.041 at 768", _code_range),
     # Random negatives add nothing to those of the batch, and tempt the model to learn which texts are never right.
     "hard_negatives": Rule(
         "4, or 0 if the data set drew them at random; 15 for cross",
         lambda config, _: 0 if has_random_negatives(str(config.train), config) else 4,
     ),
+    "valid_share": Rule(f"0.1; with --steps 0, up to 0.5 where that is needed for {_FITTING_ROWS} rows", _valid_share),
     "valid_examples": Rule("5,000; 1,000 for FAQ data, and 500 for cross", lambda *_: MOST_HELD_OUT),
     "all_answers": Rule(
         f"true for FAQ data, or up to {FEW_ANSWERS:,} answers that examples share ({_FEW_ANSWERS_FOR_PAIRS} for cross)",
@@ -164,7 +182,9 @@ DATA_RULES: Rules = {
 }
 
 
-class FinetuneConfig(CrossKeys, LateKeys, PolyKeys, PoolingKeys, ModuleKeys, TowerKeys, FaqKeys, DrawnNegativeKeys):
+class FinetuneConfig(
+    CrossKeys, LateKeys, PolyKeys, TurnKeys, PoolingKeys, ModuleKeys, TowerKeys, FaqKeys, DrawnNegativeKeys
+):
     """Every run has the keys of all rows, so that runs can be compared. `with_added_rows` has those of later ones."""
 
     rules = MODEL_RULES | DATA_RULES

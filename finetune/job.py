@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from finetune.config import FinetuneConfig
-from finetune.data.splitting import TaskData, TrainingFile, cached_counts, open_cached
+from finetune.data.splitting import TaskData, TrainingFile, cached_counts, cached_training
 from finetune.formats import HELD_OUT_SCORES
 from finetune.model.head_config import HeadConfig
 from finetune.objectives import OBJECTIVES
@@ -112,7 +112,7 @@ class FinetuneJob(Job):
             if not config.valid:
                 with run.recording(run.held_out):
                     data.write_held_out(run.held_out)
-            data.save(run.cache, design.text_format, tokenizer)
+            data.save(run.cache, design.text_format, tokenizer, bool(self.total_steps))
         if self.lineage and not (run.path / HELD_OUT_SCORES).exists():
             self._copy_held_out_scores(run)
         run.update(matches_questions=self.objective.matches_questions)
@@ -120,7 +120,7 @@ class FinetuneJob(Job):
             if unused := unused_parts(start, design):
                 warn(f"Of {config.init}, this run does not use {'; '.join(unused)}.")
             scale = config.output_scale or design.head.output_scale
-            scale = scale or calibrated_scale(start, design, *open_cached(run.cache, "train"))
+            scale = scale or calibrated_scale(start, design, *cached_training(run.cache))
             with run.recording(run.model_config):
                 write_configs(run.model_config, replace(design, output_scale=scale), start, config)
             log(f"A {self._model_text}, outputs times {scale:g}; {self._data_text}.")
@@ -139,7 +139,9 @@ class FinetuneJob(Job):
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from finetune.training.task import FinetuneTask
 
-        return FinetuneTask(self.config, run, ranks, self.example_offset, self.counts.get("held_out", 0))
+        return FinetuneTask(
+            self.config, run, ranks, self.example_offset, self.counts.get("held_out", 0), self.total_steps
+        )
 
     @staticmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None:
@@ -148,7 +150,7 @@ class FinetuneJob(Job):
         export_ranker(run, checkpoint, out)
 
     def final_report(self, run: RunFolder) -> None:
-        from finetune.training.final_report import report_and_calibrate
+        from finetune.training.final_report import deliver
 
         with run.recording(run.report):
-            report_and_calibrate(self.config, run)
+            deliver(self.config, run, is_trained=bool(run.description()["saved_step"]))

@@ -16,7 +16,8 @@ from pretrain.engine.config import TrainingConfig
 
 # Small enough for a CPU, trained to match sentences, and it knows some fifty languages, Korean among them.
 DEFAULT_INIT = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-DEFAULT_ARCH = "poly"
+# Of a start whose vectors were not trained to match.
+DEFAULT_ARCH = "late"
 FEW_EXAMPLES = 50_000
 
 
@@ -42,13 +43,17 @@ class _ModelKeys(Settings):
         DEFAULT_ARCH,
         "The head, which scores a candidate for a context.",
         flag="NAME",
-        auto="poly; bi for FAQ data, cross for a reranker, and that of a fine-tuned --init",
+        auto="turns if --init was trained to match texts, or else late; bi for FAQ data, cross for a reranker, "
+        "and that of a fine-tuned --init",
     )
     global_batch_size: int = setting(64, "Examples in a step, over all ranks.", flag="N", ge=1)
     max_context_tokens: int = setting(360, "A context keeps its last N tokens.", flag="N", ge=1)
     max_candidate_tokens: int = setting(72, "A candidate keeps its first N tokens.", flag="N", ge=1)
     context_prompt: str = setting("", "Stands before each context, such as e5's 'query: '.", flag="TEXT")
     candidate_prompt: str = setting("", "Stands before each candidate, such as e5's 'passage: '.", flag="TEXT")
+    lexical: bool = setting(False, "Add BM25 to the score, with weights that are fitted on the held-out rows.")
+    passages: bool = setting(False, "Score a longer candidate by its best passage. Training reads only the first.")
+    start_competes: bool = setting(False, "Deliver the untrained start, if it ranks the held-out rows better.")
     freeze_embeddings: bool = setting(False, "Keep the embeddings as they are.")
     top_layers: int | None = setting(None, "Train only this many of the top layers.", ge=1)
     output_scale: float | None = setting(None, "Multiplies the towers' outputs.", auto="calibrated", gt=0)
@@ -62,6 +67,9 @@ class _ModelKeys(Settings):
 class CommonKeys(SplitOptions, TrainingConfig, _ModelKeys, TaskFiles):
     heading = SplitOptions.heading
 
+    steps: int | None = setting(
+        None, "Train for this many steps. 0 only fits the score and the confidence.", flag="N", ge=0, runtime=True
+    )
     beta2: float = TrainingConfig.with_default("beta2", 0.999)
     weight_decay: float = TrainingConfig.with_default("weight_decay", 0.01)
     clip_norm: float = TrainingConfig.with_default("clip_norm", 1.0)
@@ -74,6 +82,10 @@ class CommonKeys(SplitOptions, TrainingConfig, _ModelKeys, TaskFiles):
     def head(self) -> Head:
         return HEADS[self.arch]
 
+    @property
+    def is_only_fitted(self) -> bool:
+        return self.steps == 0
+
     def length_in_steps(self, facts: Facts) -> float:
         return self.steps or (self.epochs or 1) * (facts.examples / self.global_batch_size)
 
@@ -83,6 +95,6 @@ class CommonKeys(SplitOptions, TrainingConfig, _ModelKeys, TaskFiles):
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
-        if not self.train:
+        if not self.train and not (self.is_only_fitted and self.valid):
             raise ValueError("--train is missing. Give a file of contexts and their responses")
         return self

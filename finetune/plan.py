@@ -14,7 +14,7 @@ from finetune.keys import DEFAULT_ARCH, Facts
 from finetune.model.heads import HEADS
 from finetune.objectives import OBJECTIVES
 from finetune.sources import open_source
-from finetune.starting_point import continued_values, starting_design
+from finetune.starting_point import continued_values, data_for_recalibration, starting_design
 from polyenc_core.errors import UserError
 from polyenc_core.fingerprints import content_fingerprint, fingerprint
 from polyenc_core.settings import Rule
@@ -68,12 +68,23 @@ def _named_head(asked: FinetuneConfig, named: Collection[str]) -> str | None:
     return next((names[0] for names in users if len(names) == 1), None)
 
 
-def _choose(asked: FinetuneConfig, named: Collection[str], facts: Facts) -> tuple[str, str]:
+def _default_heads(asked: FinetuneConfig, named: Collection[str], sections: Collection[str], facts: Facts) -> list[str]:
+    """In the order of preference. Unless the start has a head, one that uses the keys and the recipe comes first."""
+    likely = facts.start.arch(asked.model_dump(exclude_unset=True)) or DEFAULT_ARCH
+    heads = [likely, DEFAULT_ARCH, *HEADS]
+    if facts.start.design or HEADS[likely].reads_pairs:
+        return heads
+    keys = {key for key in named if getattr(asked, key) and any(key in head.key_names for head in HEADS.values())}
+    return sorted(
+        heads, key=lambda name: (not keys <= HEADS[name].key_names, HEADS[name].reads_pairs, name not in sections)
+    )
+
+
+def _choose(asked: FinetuneConfig, named: Collection[str], sections: Collection[str], facts: Facts) -> tuple[str, str]:
     """The objective and the head. `asked` has a stored or parent run's keys under the `named` ones."""
     if head := _named_head(asked, named):
         asked = asked.model_copy(update={"arch": head})
-    likely = facts.start.arch(asked.model_dump(exclude_unset=True)) or DEFAULT_ARCH
-    heads = [head] if head else [likely, DEFAULT_ARCH, *HEADS]
+    heads = [head] if head else _default_heads(asked, named, sections, facts)
     suiting = (name for name, row in reversed(OBJECTIVES.items()) if row.suits(asked, HEADS[heads[0]], facts))
     objective = asked.objective if "objective" in asked.model_fields_set else next(suiting)
     fitting = [name for name, row in HEADS.items() if OBJECTIVES[objective].trains(row)]
@@ -118,11 +129,14 @@ def plan_finetuning(
     settings, flags = with_added_rows(), values if flags is None else flags
     resumed = run.inherited(FinetuneJob.kind, settings)
     top, sections = read_sections(recipe, RECIPES, settings, HEADS)
+    if not (asked := settings.build(overlay(resumed, values))).train:
+        values = {**values, **data_for_recalibration(asked)}
 
     # The source, the objective and the head.
     asked = settings.build(overlay(resumed, values))
     inputs = _Inputs(asked, run)
-    name, arch = _choose(asked, [key for key, value in {**top, **flags}.items() if value != "auto"], inputs.facts)
+    named = [key for key, value in {**top, **flags}.items() if value != "auto"]
+    name, arch = _choose(asked, named, [head for head in sections if sections[head]], inputs.facts)
 
     # The recipe's section, which may change what is read.
     values = overlay(overlay(values, section := sections.get(arch, {})), flags)

@@ -1,14 +1,18 @@
 """How much of `--init` a run keeps, and what it leaves out."""
 
 from dataclasses import fields, replace
+from pathlib import Path
 
 from finetune.config import FinetuneConfig, text_room
 from finetune.model.head_config import HeadConfig
 from finetune.model.prompts import Prompts
 from finetune.model.texts import TextFormat
+from finetune.sources import open_source
 from finetune.sources.source import Source
 from polyenc_core.errors import UserError
 from pretrain.engine.recipes import Values
+from pretrain.engine.saving.run_folder import RunFolder
+from pretrain.formats import RUN
 from pretrain.model.model_files import describe_weights, usable_positions
 
 # The scale was calibrated for these, so a change of one calibrates it again.
@@ -24,11 +28,29 @@ def continued_values(start: Source, asked: Values) -> Values:
         return {} if design.head.reads_pairs else {"shared_tower": design.shared_tower}
     values = {key: getattr(design, key) for key in _DESIGN_KEYS} | design.extras
     values |= {"keep_head": design.classifier is not None, "keep_modules": bool(design.modules)}
+    values["turns"] = design.text_format.turns
     if any(asked.get(key, values[key]) != values[key] for key in _SCALE_KEYS):
         del values["output_scale"]
     if asked.get("keep_head", True) or not values["keep_head"]:  # Only a reranker's two texts share one limit.
         values |= {key: getattr(design.text_format, key) for key in ("max_context_tokens", "max_candidate_tokens")}
     return values
+
+
+def data_for_recalibration(asked: FinetuneConfig) -> Values:
+    """In place of a missing --train. A model that matches questions needs those that it is served with."""
+    start = open_source(str(asked.init))
+    if start.design and start.answers.matches_questions and not asked.candidates:
+        run = RunFolder(start.folder.parent)
+        trained_on = RUN.is_at(run.path) and Path(
+            run.description().get("started_in", ""), run.last_settings().get("train", "")
+        )
+        if not trained_on or not trained_on.is_file():
+            raise UserError(
+                f"{start.name} finds answers by their stored questions, and the file that it was trained on is gone. "
+                "Give the questions and answers that it is served with as --candidates."
+            )
+        return {"train": str(trained_on)}
+    return {"train": asked.valid}
 
 
 def _check(start: Source, config: FinetuneConfig) -> None:
@@ -48,9 +70,8 @@ def _text_format(start: Source, config: FinetuneConfig) -> TextFormat:
     trained = start.design.text_format if start.design else TextFormat(start.tokenizer.special_tokens, 1, 1)
     texts = config.context_prompt, config.candidate_prompt
     prompts = trained.prompts if texts == trained.prompts.texts else Prompts.of(start.tokenizer, *texts)
-    text_format = replace(
-        trained, max_context_tokens=context, max_candidate_tokens=candidate, prompts=prompts, max_pair_tokens=None
-    )
+    text_format = replace(trained, max_context_tokens=context, max_candidate_tokens=candidate, max_pair_tokens=None)
+    text_format = replace(text_format, prompts=prompts, turns=config.turns)
     excess = text_format.longest_pair - usable_positions(start.encoder)
     if config.keep_head and 0 < excess <= min(context, candidate):  # Each fits alone.
         return replace(text_format, max_pair_tokens=context + candidate - excess)

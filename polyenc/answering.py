@@ -68,6 +68,8 @@ def _context_of(line: bytes) -> object:
         return text
     try:
         request = orjson.loads(text)
+        if isinstance(request, dict) and "where" in request:  # Ignoring it would give other tenants' rows.
+            raise UserError('A line cannot have a "where". Give --where, or use `polyenc serve`.')
         return request if isinstance(request, list) else request["context"]
     except orjson.JSONDecodeError as error:
         raise UserError(f'It is not valid JSON ({error.msg}). Write {{"context": ...}}, or plain text.') from None
@@ -104,7 +106,7 @@ def chat(rank: Rank, clean: Clean, remembers: bool = True) -> None:
                 # FAQ questions stand alone, and an earlier one would only confuse the next.
                 history += [turn, *(result.text for result in results[:1])] if remembers else []
                 for position, result in enumerate(results):
-                    text = result.text.replace("\n", "\n" + " " * 20)
+                    text = (result.passage or result.text).replace("\n", "\n" + " " * 20)
                     say(f"{'    ' if position else 'bot>'} {result.score:7.2f}  {result.confidence:4.0%}  {text}")
                 if not results:
                     say("bot> (no candidate reaches --min-score or --min-confidence)")

@@ -58,13 +58,14 @@ def _inputs(run: RunFolder) -> Json:
     return {"base_model": base_model(settings["init"]) if settings.get("init") else None, "data": data}
 
 
-def provenance(run: RunFolder, checkpoint: Path) -> Json:
-    progress = CHECKPOINT.read(checkpoint)["content"]["progress"]
+def provenance(run: RunFolder, checkpoint: Path | None) -> Json:
+    """Without a checkpoint, of the run's start."""
+    progress = CHECKPOINT.read(checkpoint)["content"]["progress"] if checkpoint else {"step": 0, "tokens": 0}
     validation: Json = {}
     with suppress(OSError):  # Trouble with a log must not cost the model.
         validation = next((line for line in read_log(run.validation) if line["step"] == progress["step"]), {})
     return {
-        "checkpoint": checkpoint_fingerprint(checkpoint),
+        "checkpoint": checkpoint and checkpoint_fingerprint(checkpoint),
         "step": progress["step"],
         "tokens": progress["tokens"],
         "validation": {name: value for name, value in validation.items() if name != "step"},
@@ -108,7 +109,7 @@ def _table(rows: Json, header: str) -> str:
 
 def _history(origin: Json) -> str:
     base = origin.get("base_model")
-    if "step" not in origin:
+    if not origin.get("step"):
         return f"Its weights are those of {_code(base['name'])}." if base else ""
     start = f" from {_code(base['name'])}" if base else ""
     return (

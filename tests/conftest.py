@@ -11,7 +11,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 from tests.corpora import topic_pairs, write_conversations, write_lines
 from tests.gpu.choice import IS_NULL, hide_gpus
 from tests.needs import hub_model
-from tests.processes import polyenc
+from tests.processes import ONLY_NEURAL, polyenc
 
 hide_gpus()
 collect_ignore = [] if IS_NULL else ["cuda"]
@@ -93,14 +93,14 @@ def task_files(made_once):
 
 @pytest.fixture(scope="session")
 def trained(made_once, task_files, small_encoder):
-    """Gives a run of an architecture, trained on first use."""
+    """Gives a run of an architecture, trained on first use. Its scores are those of its head alone."""
 
     def train(run):
         steps, batch = (3, 4) if run.name == "cross" else (30, 32)
         polyenc(
             "finetune", "--train", task_files[0], "--valid", task_files[1], "--init", small_encoder, "--arch", run.name,
             "--out", run, "--max-context-tokens", 24, "--max-candidate-tokens", 12, "--dropout", 0,
-            "--set", "valid_epochs=2", "--steps", steps, "--global-batch-size", batch,
+            "--set", "valid_epochs=2", "--steps", steps, "--global-batch-size", batch, *ONLY_NEURAL,
         )  # fmt: skip
 
     return lambda arch: made_once(arch, train)

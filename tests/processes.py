@@ -155,3 +155,7 @@ def refusal(*argv, **options):
     err = polyenc(*argv, expect=2, **options).err
     assert err.count("error: ") == 1, err
     return err[err.index("error: ") :]
+
+
+# A model whose scores are those of its trained head, as the paper has them.
+ONLY_NEURAL = ("--set", "lexical=false", "--set", "passages=false", "--set", "start_competes=false")

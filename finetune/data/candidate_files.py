@@ -40,6 +40,8 @@ class Found(NamedTuple):
     row: Row = {}  # noqa: RUF012  (It is never changed.)
     # The turns that it answers.
     context: Sequence[str] = ()
+    # Its text without the title, if it has one.
+    body: str | None = None
 
 
 def _text_columns(named: Named, header: list[str], others: bool = True) -> tuple[str, list[str]]:
@@ -57,7 +59,9 @@ def _columns(source: InputFile, table: Table) -> Columns:
     named = source.options.named_columns
     role, fitting = _text_columns(named, table.header)
     chosen = choose_one(source, table, role, fitting) if "candidate" not in fitting[0] else fitting[:1]
-    used = {role: chosen, **find_roles(table.header, named, "id", others=False)}
+    is_document = role == "text" and "text" not in named and not holds_lists(table, chosen[0])
+    title = [name for name in table.header if name == "title" != chosen[0] and is_document]
+    used = {role: title + chosen, **find_roles(table.header, named, "id", others=False)}
     if chosen != ["candidates"]:
         used |= find_roles(table.header, named, "candidates")
     # A label says whether an answer is right. Beside a document it is a topic.
@@ -87,7 +91,9 @@ def _from_table(source: InputFile, table: Table, stats: ReadStats) -> Iterator[F
         with stats.record_at(source.path, line):
             cells = columns.cells(row, "response") + columns.cells(row, "text")
             texts = [text for cell in cells for text in _texts(cell)]
+            body = None
             if len(columns.used.get("text", ())) > 1:
+                body = "\n".join(_texts(cells[-1])) if columns.used["text"][0] == "title" else None
                 texts = ["\n".join(text for text in texts if text.strip())]
             labels = as_list(columns.cell(row, "label")) if columns.has_label(row) else []
             if columns.is_right and labels:
@@ -95,7 +101,9 @@ def _from_table(source: InputFile, table: Table, stats: ReadStats) -> Iterator[F
                 right = [text for text, is_right in judged if is_right]
                 stats.skip(_WRONG, len(texts) - len(right))
                 texts = right
-            yield from _in_row(line, row, columns, texts)
+            yield from (
+                found._replace(body=body) if found.counts else found for found in _in_row(line, row, columns, texts)
+            )
 
 
 def _from_pairs(source: InputFile, options: TaskOptions, stats: ReadStats) -> Iterator[Found]:

@@ -52,6 +52,7 @@ class _Collector:
         self.counts: Counter[str] = Counter()
         self._text_of_id: dict[Id, str] = {}
         self._questions: dict[tuple[str, Id | None], list[StoredQuestion]] = {}
+        self._other_fields: dict[tuple[str, Id | None], dict[object, Fields]] = {}
         self.out_of_scope: list[str] = []
         self.contexts = self._conversations = 0
 
@@ -78,14 +79,22 @@ class _Collector:
             )
         if found.id not in (ids := self.texts.setdefault(key, {})):
             ids[found.id] = text = key if found.text == key else _stored(found.text, self._options)
-            if fields:
+            if fields or found.body:
                 ids[found.id] = candidate = Candidate(text)
-                candidate.fields = fields
+                candidate.fields, candidate.body = fields, found.body and self._options.clean(found.body)
+        elif isinstance(first := ids[found.id], Candidate) and fields != first.fields:
+            self._other_fields.setdefault((key, found.id), {})[tuple(fields.values())] = fields
         elif found.counts and not (found.context and self._with_questions):
             self._tally.skip("duplicate")
         self.counts[key] += found.counts
         if self._with_questions and (question := _stored("\n".join(found.context), self._options)):
             self._questions.setdefault((key, found.id), []).append(StoredQuestion(question, fields))
+
+    def _take_other_fields(self, key: str, name: Id | None) -> list[Fields]:
+        """Rows without an id join the first that has their text."""
+        others = [*self._other_fields.pop((key, name), {}).values(), *self._other_fields.pop((key, None), {}).values()]
+        unnamed = self.texts[key].pop(None, None) if name is not None else None
+        return [*others, unnamed.fields] if isinstance(unnamed, Candidate) and unnamed.fields else others
 
     def candidates(self, min_count: int) -> CandidateDict:
         names, texts = list[Id | None](), list[str]()
@@ -96,6 +105,8 @@ class _Collector:
                 continue
             for name in [name for name in ids if name is not None] or [None]:  # type: ignore[list-item]
                 text = ids[name]
+                if isinstance(text, Candidate):
+                    text.other_fields = self._take_other_fields(key, name)
                 if self.keeps_questions:
                     text = text if isinstance(text, Candidate) else Candidate(text)
                     # Rows without an id join the first that has their text.
@@ -163,6 +174,13 @@ def _has_task_columns(name: str, options: TaskOptions) -> bool:
     return open_table(source, lambda table: has_named_columns(table.header, named)) is not None
 
 
+def _as_pooled(cleaned: str, text: str) -> str:
+    if not isinstance(text, Candidate) or not text.body:
+        return cleaned
+    (pooled := Candidate(cleaned)).body = text.body
+    return pooled
+
+
 def read_pool(options: TaskOptions, with_questions: bool = False) -> tuple[list[str], list[tuple[str, str | None]]]:
     """The texts of --candidates; and `with_questions`, each question that it stores, with its answer."""
     if not options.candidates:
@@ -185,4 +203,4 @@ def read_pool(options: TaskOptions, with_questions: bool = False) -> tuple[list[
         (options.clean(question.text), options.clean(answer)) for answer in answers for question in answer.questions
     ]
     questions += [(options.clean(question), None) for question in out_of_scope_questions(texts)]
-    return list(map(options.clean, texts)), questions
+    return [_as_pooled(options.clean(text), text) for text in texts], questions

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from finetune.data.examples import Example, are_questions
-from finetune.data.faq import NO_ANSWER
+from finetune.data.faq import NO_ANSWER, Candidate
 from finetune.ragged import Ragged, mapped
 from polyenc_core.arrays import Ints
 
@@ -54,7 +54,7 @@ class ExampleSet:
 
     @classmethod
     def of(
-        cls, examples: Iterable[Example], pool: Iterable[str] = (), questions: Iterable[tuple[str, str | None]] = ()
+        cls, examples: Iterable[Example], pool: Sequence[str] = (), questions: Iterable[tuple[str, str | None]] = ()
     ) -> Self:
         texts, ids, contexts, responses, negatives = map(_Rows, "BBiii")
         dialogues, lines = array("q"), array("q")
@@ -67,9 +67,13 @@ class ExampleSet:
                 texts.add(text.encode())
             return numbers[key]
 
+        # A task file may give a document of the pool without its title.
+        titled = {text.body: text for text in pool if isinstance(text, Candidate) and text.body}
         for example in examples:
             contexts.add(list(map(number, example.context)))
-            responses.add(list(map(number, example.responses)))
+            responses.add(
+                [number(text) for text in dict.fromkeys(titled.get(text, text) for text in example.responses)]
+            )
             negatives.add(list(map(number, example.negatives)))
             ids.add(example.id.encode(errors="replace"))
             dialogues.append(int.from_bytes(digest(example.dialogue)[:7]))

@@ -55,6 +55,11 @@ class SplitOptions(TaskOptions, TaskFiles):
     valid_examples: int | None = setting(None, "The most examples that a validation uses; null for all.", ge=1)
 
     @property
+    def is_only_fitted(self) -> bool:
+        """Whether the run takes no step."""
+        return False
+
+    @property
     def has_validation_set(self) -> bool:
         return bool(self.valid) or has_validation_split(str(self.train), self)
 
@@ -175,7 +180,8 @@ def _validation_set(
         if file.shape.is_faq and 2 * sum(map(set(known).__contains__, asked_for)) > len(asked_for):
             questions = list(train.questions_and_answers())
     if not is_held_out:
-        return _unseen(ExampleSet.of(examples, pool, questions), train, config)
+        valid = ExampleSet.of(examples, pool, questions)
+        return valid if config.is_only_fitted and config.valid == config.train else _unseen(valid, train, config)
     asked = {example.context[-1] for example in examples}
     questions = [question for question in questions if question[0] not in asked]
     return ExampleSet.of(examples if pool else _with_enough_candidates(examples, train), pool, questions)
@@ -225,13 +231,14 @@ class TaskData:
             "negatives": len(train.negatives.values) / len(train),
         }
 
-    def save(self, folder: Path, text_format: TextFormat, tokenizer: TextTokenizer) -> None:
+    def save(self, folder: Path, text_format: TextFormat, tokenizer: TextTokenizer, trains: bool = True) -> None:
         with staged(folder, CACHE) as tmp_folder:
             for name, examples in (("valid", self.valid), ("train", self.train)):
                 (tmp_folder / name).mkdir()
                 save_arrays(examples, tmp_folder / name)
-                (tokens := text_format.tokenize(tokenizer, examples.all_texts())).save(tmp_folder / name)
-            text_format.warn_of_cuts("the training set", tokens, examples.candidate_texts, examples.contexts)
+            (tokens := text_format.tokenize(tokenizer, examples.all_texts())).save(tmp_folder / "train")
+            if trains:
+                text_format.warn_of_cuts("the training set", tokens, examples.candidate_texts, examples.contexts)
             if (unknown := np.mean(tokens.as_turns.values == tokenizer.unknown_id)) > 0.02:
                 warn(
                     f"{unknown:.0%} of the tokens are unknown to this model. Choose an --init for the text's language."
@@ -252,6 +259,10 @@ def cached_counts(folder: Path) -> Json | None:
     return dict(CACHE.read(folder)["counts"]) if is_whole else None
 
 
-def open_cached(folder: Path, name: str) -> tuple[ExampleSet, Tokens]:
+def cached_training(folder: Path) -> tuple[ExampleSet, Tokens]:
     """The examples, and their texts' tokens."""
-    return ExampleSet.open(folder / name), Tokens.open(folder / name)
+    return ExampleSet.open(folder / "train"), Tokens.open(folder / "train")
+
+
+def cached_validation(folder: Path) -> ExampleSet:
+    return ExampleSet.open(folder / "valid")

@@ -1,6 +1,5 @@
 """What a model must beat: the strongest methods that need no training."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,10 +9,9 @@ import numpy as np
 from finetune.data.evaluation_set import EvaluationSet
 from finetune.evaluation.report import collect, mean_metrics
 from finetune.evaluation.scoring import Scores, TaskScorer, nearest_question_scores
+from finetune.search.terms import words_of
 from polyenc_core.storage import Json
 
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 _EXAMPLES_TO_CHOOSE_BY = 1000
 
 
@@ -34,7 +32,7 @@ class Bm25:
         stop_words = frozenset(bm25s.stopwords.STOPWORDS_EN_PLUS if self.keywords else ())
 
         def words(texts: Iterable[str]) -> list[str]:
-            return [word for word in _WORD.findall(" ".join(texts).casefold()) if word not in stop_words]
+            return [word for word in words_of(" ".join(texts)) if word not in stop_words]
 
         examples, texts = task.examples, task.all_candidates
         index = bm25s.BM25()

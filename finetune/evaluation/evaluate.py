@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,14 +16,16 @@ from finetune.data.evaluation_set import EvaluationSet, read_evaluation_set
 from finetune.data.example_set import ExampleSet
 from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
-from finetune.data.splitting import cached_counts, open_cached
+from finetune.data.splitting import cached_counts, cached_validation
 from finetune.evaluation.baselines import baseline_metrics
 from finetune.evaluation.mistakes import Mistake, mistake_in, write_mistakes
-from finetune.evaluation.report import model_metrics, write_ranking
-from finetune.evaluation.scoring import SEEN_ALL_ROWS, Scores, answer_scores, has_seen_held_out, saved_scores
+from finetune.evaluation.report import Outcomes, mean_metrics, write_ranking
+from finetune.evaluation.reranking import reranked
+from finetune.evaluation.scoring import SEEN_ALL_ROWS, ModelScorer, has_seen_held_out, saved_scores
 from finetune.formats import HELD_OUT_SCORES
-from finetune.model.head_config import Calibration, InferencePrecision
+from finetune.model.head_config import InferencePrecision
 from finetune.model.prompts import NO_GIVEN_PROMPTS, GivenPrompts
+from finetune.search.ranker import DEFAULT_RERANK_TOP
 from finetune.sources import load_model, open_source
 from finetune.sources.source import StoredModel
 from polyenc_core.console import ProgressBar, log
@@ -52,7 +54,7 @@ def _validation_set(model: str, options: TaskOptions) -> EvaluationSet:
             "Give new questions with --data, or leave out --candidates and candidate_count."
         )
     if cached_counts(run.cache):
-        examples = open_cached(run.cache, "valid")[0]
+        examples = cached_validation(run.cache)
     elif run.held_out.exists() and "--candidates" not in run.description()["inputs"] and not has_seen:
         examples = ExampleSet.of(read_examples(str(run.held_out), TaskOptions()))
         if settings.get("all_answers") and not options.candidates:
@@ -89,12 +91,10 @@ def _evaluation_set(models: list[str], data: str | None, options: TaskOptions) -
     return task
 
 
-def _scores(stored: StoredModel, name: str, task: EvaluationSet) -> Iterator[Scores]:
-    examples, tokens = task.examples, stored.tokenize(task.examples.all_texts())
-    if task.ranks.is_first:
-        where = f"the evaluation of {name}"
-        stored.model.text_format.warn_of_cuts(where, tokens, examples.candidate_texts, examples.contexts)
-    return answer_scores(stored.model, stored.answers, tokens, task)
+def _warn_of_cuts(stored: StoredModel, name: str, examples: ExampleSet) -> None:
+    cut = examples.candidate_texts[: 0 if stored.answers.passages else None]
+    tokens = stored.tokenize(examples.all_texts())
+    stored.model.text_format.warn_of_cuts(f"the evaluation of {name}", tokens, cut, examples.contexts)
 
 
 def _join(parts: list[str], out: Path) -> None:
@@ -124,30 +124,46 @@ def evaluate(
     precision: InferencePrecision = "auto",
     prompts: GivenPrompts = NO_GIVEN_PROMPTS,
     mistakes: Path | None = None,
+    rerank: str | None = None,
+    rerank_top: int = DEFAULT_RERANK_TOP,
 ) -> tuple[list[Json], Json]:
     """Each model's metrics, and the baselines'. `rankings` gets a line for each model and example."""
     task = replace(ranks.on_first(partial(_evaluation_set, models, data, options)), ranks=ranks)
-    wrong, results = list[Mistake](), []
+    second = load_model(rerank, ranks.device, precision) if rerank else None
+    wrong = list[Mistake]()
 
-    def noted(scored: Iterable[Scores], name: str, calibration: Calibration) -> Iterator[Scores]:
+    def measured(name: str) -> Json:
+        scorer = ModelScorer(stored := load_model(name, ranks.device, precision, prompts=prompts))
+        if not data and has_seen_held_out(open_source(name).description):
+            if second:
+                raise UserError(f"{name} has trained on all its rows, so --rerank needs new questions. Give --data.")
+            scored = saved_scores(_run_of(name).path / HELD_OUT_SCORES, task)
+        else:
+            scored = scorer.neural(task)
+            if ranks.is_first:
+                _warn_of_cuts(stored, name, task.examples)
+        last = second or stored
+        whole, reordered = Outcomes(task, stored.answers.calibration), Outcomes(task, last.answers.calibration)
+        neural = Outcomes(task)
         with ProgressBar(name, len(task.local_rows), visible=ranks.is_first) as bar:
-            for example in scored:
+            for example in scorer.with_lexical(map(neural.add, scored) if stored.answers.lexicon else scored, task):
+                whole.add(example)
+                if second:
+                    example = reordered.add(reranked(example, scorer, second, task, rerank_top))
                 if lines:
                     write_ranking(lines, name, task.examples, example)
-                if mistakes and (mistake := mistake_in(example, task.examples, name, calibration)):
+                if mistakes and (mistake := mistake_in(example, task.examples, name, last.answers.calibration)):
                     wrong.append(mistake)
                 bar.advance()
-                yield example
+        found = whole.metrics(name)
+        if stored.answers.lexicon:
+            found["neural"] = mean_metrics(neural.gathered(), task)
+        if second:
+            found["reranked"] = reordered.metrics(f"{name}, reranked by {rerank}")
+        return found
 
     with _joined_over_ranks(rankings, ranks) if rankings else nullcontext() as lines:
-        for name in models:
-            stored = load_model(name, ranks.device, precision, prompts=prompts)
-            if not data and has_seen_held_out(open_source(name).description):
-                scored = saved_scores(_run_of(name).path / HELD_OUT_SCORES, task)
-            else:
-                scored = _scores(stored, name, task)
-            calibration = stored.answers.calibration
-            results.append(model_metrics(name, noted(scored, name, calibration), task, calibration))
+        results = list(map(measured, models))
     if mistakes:
         ranks.on_first(partial(write_mistakes, [row for part in ranks.gather(wrong) for row in part], mistakes))
     return results, baseline_metrics(task)

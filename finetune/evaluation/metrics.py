@@ -12,7 +12,9 @@ from finetune.search.confidence import Floats
 from polyenc_core.storage import Json
 
 CUTOFFS = (1, 2, 5, 10, 50, 100)
-METRICS = (*(f"recall@{k}" for k in CUTOFFS), "mrr", "map")
+METRICS = (*(f"recall@{k}" for k in CUTOFFS), "mrr", "map", "ndcg@10")
+# The gain of a right answer at each of the first ten ranks.
+_DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
 _Z = 1.959964  # 95%
 _CONFIDENCES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
 
@@ -34,7 +36,8 @@ def _of_ties(ties: tuple[tuple[int, int, int], ...]) -> tuple[float, ...]:
         positions = np.arange(size)
         precision += right * ((found + 1 + positions * (right - 1) / max(1, size - 1)) / (above + positions + 1)).mean()
         found += right
-    return (*recalls, float(reciprocal_rank), float(precision / answers))
+    gain = sum(right / size * _DISCOUNTS[above : above + size].sum() for above, size, right in ties)
+    return (*recalls, float(reciprocal_rank), float(precision / answers), float(gain / _DISCOUNTS[:answers].sum()))
 
 
 def example_metrics(scores: Floats, answers: int) -> tuple[float, ...]:
@@ -66,7 +69,8 @@ class Outcome:
             return cls(len(scores), float(best), hit, (0.0,) * len(METRICS) if missed else None, None, confidence)
         loss = math.log(np.exp(scores - best).sum()) - float((scores[:answers] - best).mean())
         found = zip(METRICS, example_metrics(scores, answers), strict=True)
-        metrics = tuple(value if name == "mrr" else share * value for name, value in found)
+        shares = {"mrr": 1, "ndcg@10": float(_DISCOUNTS[:answers].sum() / _DISCOUNTS[: answers + missed].sum())}
+        metrics = tuple(shares.get(name, share) * value for name, value in found)
         return cls(len(scores), float(best), hit, metrics, loss, confidence)
 
 
@@ -87,7 +91,7 @@ def summarize(outcomes: Sequence[Outcome], dialogues: Floats) -> dict[str, Any]:
     answered = np.array([outcome.metrics is not None for outcome in outcomes])
     table = np.array([outcome.metrics for outcome in outcomes if outcome.metrics is not None])
     most = max(outcome.candidates for outcome in outcomes)
-    shown = [*(k == 1 or k < most for k in CUTOFFS), True, True]
+    shown = [*(k == 1 or k < most for k in CUTOFFS), True, True, True]
     columns = {name: table[:, column] for column, name in enumerate(METRICS) if shown[column]}
     return {
         "examples": int(answered.sum()),

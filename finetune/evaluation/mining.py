@@ -11,12 +11,12 @@ from finetune.data.examples import Example
 from finetune.model.heads.head import ContextVectors
 from finetune.model.towers import DualEncoder
 from finetune.ragged import slices
-from finetune.search.index import Index
-from finetune.search.indexing import check_approximate, encode_texts
-from finetune.search.records import Records
+from finetune.search.indexing import build_index
+from finetune.search.searching import Search, encode_contexts
 from finetune.sources.source import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, log
+from polyenc_core.draws import Keys, derive, key_of, permutation
 from polyenc_core.errors import UserError
 
 _CONTEXTS_AT_ONCE = 256
@@ -27,6 +27,7 @@ _SCANNED_TOGETHER, _SCANNED_BY_EACH = 32_768, 5000
 _RESCORED = 512
 # A rule of thumb: a GPU searches this many times as much exactly, before the clusters on the CPU are the quicker.
 _GPU_SPEEDUP = 100
+_SPARE, _SPARE_SEED = 256, 8
 
 
 def default_search_share(model: DualEncoder, contexts: ContextVectors, candidates: int) -> float:
@@ -38,46 +39,76 @@ def default_search_share(model: DualEncoder, contexts: ContextVectors, candidate
     return work / candidates
 
 
+def _keys(stored: StoredModel, examples: ExampleSet) -> Keys:
+    """For each text. They are equal for two that the model cannot tell apart."""
+    tokens, text_format = stored.tokenize(examples.all_texts()), stored.model.text_format
+    keys = text_format.candidate_keys(tokens, rows := np.arange(len(tokens)))
+    is_split = stored.answers.passages & (tokens.as_candidates.lengths > text_format.max_candidate_tokens)
+    return np.where(is_split, derive(keys, rows), keys)
+
+
 def with_hard_negatives(
-    stored: StoredModel, examples: ExampleSet, count: int, skip: int, search_share: float | None = None
+    stored: StoredModel,
+    examples: ExampleSet,
+    count: int,
+    skip: int,
+    margin: float | None = None,
+    search_share: float | None = None,
 ) -> Iterator[Example]:
-    """They come from the pool, or else from the file's responses. The best `skip` are passed over as likely right."""
-    model, text_format = stored.model, stored.model.text_format
+    """They come from the pool, or else from the file's responses.
+
+    The best `skip` are passed over as likely right, and so is any that scores within `margin` of the right answer, as
+    a fraction of that one's score (Moreira et al. 2024).
+    """
+    model = stored.model
     if not isinstance(model, DualEncoder):
         raise UserError("A cross-encoder cannot search a whole file. Mine with a model of another head.")
-    tokens = stored.tokenize(examples.all_texts())
-    texts = examples.pool if len(examples.pool) else np.unique(examples.responses.values)
-    keys, firsts = np.unique(text_format.candidate_keys(tokens, texts), return_index=True)
-    if len(keys) < 2:
+    responses = np.unique(examples.responses.values)
+    texts = examples.pool if len(examples.pool) else responses
+    keys = _keys(stored, examples)
+    texts = texts[np.unique(keys[texts], return_index=True)[1]]
+    if len(texts) < 2:
         raise UserError("There are fewer than two distinct responses, so none can be a negative. Give --candidates.")
-    texts = texts[firsts]
-    first_context = model.encode_contexts(tokens, examples.contexts.take(np.arange(1)))
-    share = search_share or default_search_share(model, first_context, len(texts))
-    if share < 1:
-        check_approximate(stored)
+    first_context = encode_contexts(stored, model, [examples.strings(examples.contexts[0])])
+    if (share := search_share or default_search_share(model, first_context, len(texts))) < 1:
         log(f"Searching {len(texts):,} candidates approximately, with --search-share {share:.2g}. 1 is exact.")
-    vectors = encode_texts(stored, examples.strings(texts))
-    index = Index.of(Records.blank(len(texts)), vectors, stored.fingerprint, share < 1)
+    index = build_index(stored, dict(enumerate(examples.strings(texts))), share < 1)
+    # The right answers that the index lacks get one of their own, to be scored in.
+    absent = responses[~np.isin(keys[responses], keys[texts])] if margin is not None else responses[:0]
+    others = build_index(stored, dict(enumerate(examples.strings(absent)))) if len(absent) else index
+    places = {key: (others, row) for row, key in enumerate(keys[absent])}
+    places |= {key: (index, row) for row, key in enumerate(keys[texts])}
     # An answer that the file gives to the same context elsewhere is right too.
     contexts, right = examples.contexts.hashes().tolist(), defaultdict(set)
-    response_keys = text_format.candidate_keys(tokens, examples.responses.values)
-    for row, key in zip(examples.responses.row_of_value, response_keys, strict=True):
+    for row, key in zip(examples.responses.row_of_value, keys[examples.responses.values], strict=True):
         right[contexts[row]].add(key)
+    spare = permutation(key_of(_SPARE_SEED), len(texts))
 
-    def best_wrong(rows: Ints, encoded: ContextVectors, top: int) -> Iterator[list[int]]:
+    def best_wrong(rows: Ints, top: int) -> Iterator[Ints]:
         """A context whose best `top` hold too many right answers is searched again, alone and deeper."""
-        found = index.search(model.scoring, encoded, min(top, len(texts)), share).rows.tolist()
-        for number, (row, best) in enumerate(zip(rows, found, strict=True)):
-            wrong = [texts[candidate] for candidate in best if keys[candidate] not in right[contexts[row]]]
-            if len(wrong) < skip + count and top < len(texts):
-                alone = slice(number, number + 1)
-                (wrong,) = best_wrong(rows[alone], encoded.take(alone), 2 * top)
-            yield wrong
+        search = Search(stored, [examples.strings(examples.contexts[row]) for row in rows])
+        for number, (row, (found, scores, *_)) in enumerate(zip(rows, search.best(index, top, share), strict=True)):
+            is_right = np.vectorize(right[contexts[row]].__contains__, [bool])
+            is_wrong = ~is_right(keys[texts[found]])
+            if is_wrong.sum() < skip + count and top < len(texts):
+                yield from best_wrong(rows[number : number + 1], 2 * top)
+                continue
+            wrong, scores = found[is_wrong][skip:], scores[is_wrong][skip:]
+            if margin is not None and len(answers := keys[examples.responses[row]]):
+                lowest = min(
+                    search.scores(number, home, np.array([at]))[0] for home, at in map(places.__getitem__, answers)
+                )
+                wrong = wrong[scores < (ceiling := lowest - margin * abs(lowest))]
+                # Where the right answer ranks low, the best of a sample take the place of a deeper search.
+                drawn = spare[(row * _SPARE + np.arange(min(_SPARE, len(texts)))) % len(texts)]
+                if len(wrong) < count and len(drawn := drawn[~np.isin(drawn, found) & ~is_right(keys[texts[drawn]])]):
+                    order = (-(scores := search.scores(number, index, drawn))).argsort(kind="stable")
+                    wrong = np.append(wrong, drawn[order[scores[order] < ceiling]])
+            yield texts[wrong[:count]]
 
     with ProgressBar("Mining", len(examples)) as bar:
         for block in slices(len(examples), _CONTEXTS_AT_ONCE):
             rows = np.arange(*block.indices(len(examples)))
-            encoded = model.encode_contexts(tokens, examples.contexts.take(rows))
-            for row, wrong in zip(rows, best_wrong(rows, encoded, skip + count + 1), strict=True):
-                yield dataclasses.replace(examples.example(row), negatives=examples.strings(wrong[skip : skip + count]))
+            for row, wrong in zip(rows, best_wrong(rows, skip + count * (1 if margin is None else 3) + 1), strict=True):
+                yield dataclasses.replace(examples.example(row), negatives=examples.strings(wrong))
             bar.advance(len(rows))

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from finetune.data.evaluation_set import EvaluationSet, read_evaluation_set
 from finetune.data.examples import TaskOptions
+from finetune.model.head_config import PLAIN_ENCODER
 from finetune.sources.hugging_face import trained_text_format
+from finetune.sources.source import StoredModel
 from polyenc_core.errors import UserError
 from shards.tokenizer import TextTokenizer
 
@@ -36,18 +38,17 @@ class RankingProbe:
     def start(self, model_config: Path, ranks: Ranks) -> Callable[[Any, int], dict[str, float]]:
         from finetune.evaluation.baselines import best_bm25
         from finetune.evaluation.report import collect, mean_metrics
-        from finetune.evaluation.scoring import model_scores
+        from finetune.evaluation.scoring import ModelScorer
         from finetune.model.towers import cosine_encoder
 
         task, tokenizer = replace(self.task, ranks=ranks), TextTokenizer.read(model_config)
         text_format = trained_text_format(model_config, tokenizer)
-        tokens = text_format.tokenize(tokenizer, task.examples.all_texts())
-
         bm25 = best_bm25(task)["recall@1"]
 
         def measure(encoder: Any, micro_batch_tokens: int) -> dict[str, float]:
             batch_tokens = micro_batch_tokens if ranks.device.type == "cuda" else None
-            scored = model_scores(cosine_encoder(encoder, text_format), tokens, task, batch_tokens)
+            stored = StoredModel(cosine_encoder(encoder, text_format), tokenizer, "", PLAIN_ENCODER)
+            scored = ModelScorer(stored, batch_tokens)(task)
             recall = mean_metrics(collect(scored, task), task)["recall@1"]
             return {"probe_recall@1": recall, "probe_bm25_recall@1": bm25}
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +10,14 @@ import numpy as np
 
 from finetune.data.evaluation_set import EvaluationSet
 from finetune.data.faq import NO_ANSWER
-from finetune.model.head_config import AnswerConfig, Calibration
-from finetune.model.texts import Tokens
-from finetune.model.towers import PAIRS_AT_ONCE, Model
+from finetune.model.head_config import Calibration
+from finetune.model.towers import PAIRS_AT_ONCE
 from finetune.ragged import Ragged
 from finetune.search.confidence import Floats, TopScores, confidences
+from finetune.search.lexical import Query
 from finetune.search.scoring import Scorer, pooled_scores
+from finetune.search.terms import Bags
+from finetune.sources.source import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, replacing
@@ -59,14 +60,6 @@ def _blocks(task: EvaluationSet, enough: int) -> Iterator[tuple[dict[int, Ints],
             block, count = {}, 0
 
 
-def model_scores(
-    model: Model, tokens: Tokens, task: EvaluationSet, batch_tokens: int | None = None
-) -> Iterator[Scores]:
-    scorer = Scorer(model, tokens, task.all_candidates, batch_tokens, task.ranks)
-    for block, contexts in _blocks(task, PAIRS_AT_ONCE if model.config.head.reads_pairs else _SCORES_AT_ONCE):
-        yield from map(Scores, block, block.values(), scorer(contexts, list(block.values())))
-
-
 @dataclass(frozen=True)
 class _WithQuestions(EvaluationSet):
     def candidates(self, row: int) -> Ints:
@@ -87,14 +80,54 @@ def _with_questions(scorer: TaskScorer, task: EvaluationSet, logit_scale: float,
         yield Scores(row, texts[:count], pooled[:count], float(pooled[-1]))
 
 
-def answer_scores(
-    model: Model, config: AnswerConfig, tokens: Tokens, task: EvaluationSet, batch_tokens: int | None = None
-) -> Iterator[Scores]:
-    """Of this rank's examples, as `rank` would score them."""
-    scorer = partial(model_scores, model, tokens, batch_tokens=batch_tokens)
-    if config.matches_questions and len(task.examples.stored_questions):
-        return _with_questions(scorer, task, config.logit_scale, by_text=True)
-    return scorer(task)
+class ModelScorer:
+    """Scores this rank's examples as `rank` would. Later tasks reuse the vectors of the first one's candidates."""
+
+    def __init__(self, stored: StoredModel, batch_tokens: int | None = None) -> None:
+        self.stored, self._batch_tokens = stored, batch_tokens
+        self.first: Scorer | None = None
+
+    def of_texts(self, task: EvaluationSet) -> Iterator[Scores]:
+        """The neural part, without stored questions."""
+        examples, candidates = task.examples, task.all_candidates
+        whole = np.intersect1d(candidates, examples.candidate_texts)
+        scorer = Scorer(
+            self.stored, examples.all_texts(), candidates, whole, self._batch_tokens, task.ranks, self.first
+        )
+        self.first = self.first or scorer
+        for block, contexts in _blocks(
+            task, PAIRS_AT_ONCE if self.stored.model.config.head.reads_pairs else _SCORES_AT_ONCE
+        ):
+            yield from map(Scores, block, block.values(), scorer(contexts, list(block.values())))
+
+    def questions(self, task: EvaluationSet) -> Ints:
+        """[questions, 2]: those that the model matches, each with its answer."""
+        return task.examples.stored_questions[: None if self.stored.answers.matches_questions else 0]
+
+    def neural(self, task: EvaluationSet) -> Iterator[Scores]:
+        if len(self.questions(task)):
+            return _with_questions(self.of_texts, task, self.stored.answers.logit_scale, by_text=True)
+        return self.of_texts(task)
+
+    def bags(self, task: EvaluationSet) -> Bags:
+        """As an index has them: for each of `all_candidates` with its questions, and last for those out of scope."""
+        rows: dict[int, list[int]] = {text: [text] for text in task.all_candidates.tolist()} | {NO_ANSWER: []}
+        for question, answer in self.questions(task).tolist():
+            rows.get(answer, []).append(question)
+        return Bags.of(" ".join(task.examples.strings(texts)) for texts in rows.values())
+
+    def with_lexical(self, neural: Iterable[Scores], task: EvaluationSet) -> Iterator[Scores]:
+        if (lexicon := self.stored.answers.lexicon) is None:
+            yield from neural
+            return
+        bags, examples = self.bags(task), task.examples
+        for row, candidates, scores, out_of_scope in neural:
+            query = Query.of(lexicon, examples.strings(examples.contexts[row]))
+            added = query.scores(bags, np.append(task.all_candidates.searchsorted(candidates), NO_ANSWER))
+            yield Scores(row, candidates, scores + added[:-1], out_of_scope + added[-1])
+
+    def __call__(self, task: EvaluationSet) -> Iterator[Scores]:
+        return self.with_lexical(self.neural(task), task)
 
 
 def nearest_question_scores(scorer: TaskScorer, task: EvaluationSet) -> Iterator[Scores]:

@@ -196,6 +196,8 @@ def write_onnx(stored: StoredModel, origin: Json, folder: Path, int8: bool = Fal
     stored.tokenizer.save(folder)
     summary = f"A {config} that ranks candidate texts for a context, in ONNX{' with int8 towers' * int8}."
     note = "That needs `polyenc[onnx]`. Its `docs/export.md` shows how to run it with onnxruntime and tokenizers alone."
+    if stored.answers.lexicon:
+        note += " The graphs give the neural part of a score. The lexical part's weights are in `polyenc.json`."
     write_card(folder, "library_name: onnx\npipeline_tag: text-ranking", summary, RANKER_USE, origin, [note])
     # A graph of over 1.5 GB has its weights in a second file.
     checksums = {path.name: sha256_of(path) for path in (*sorted(folder.glob("*.onnx*")), folder / FILES[0])}

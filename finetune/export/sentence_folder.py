@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm,
 from torch import Tensor, nn
 
 from finetune.export.checks import SAMPLES, check_same, unpacked
+from finetune.model.head_config import AnswerConfig
 from finetune.model.heads.head import VectorModule
 from finetune.model.heads.vector_modules import weight_name
 from finetune.model.towers import DualEncoder, RankingModel
@@ -37,6 +39,8 @@ def _check_expressible(stored: StoredModel) -> None:
     sample = stored.tokenize(SAMPLES[:1]), Ragged.from_rows([[0]])
     if isinstance(model, DualEncoder) and model.encode_contexts(*sample).vectors.shape[1] > 1:
         raise UserError(f"A {model.config} has several vectors for a text, and a SentenceTransformer has one. {cure}")
+    if model.text_format.turns:
+        raise UserError(f"A {model.config} weighs a vector for each turn, and a SentenceTransformer has one. {cure}")
     if lacking := [pooling for pooling in model.config.poolings if pooling not in POOLING_NAMES]:
         raise UserError(f"sentence-transformers has no pooling like {lacking[0]}. {cure}")
 
@@ -159,6 +163,16 @@ def _differences(stored: StoredModel) -> list[str]:
     text_format, config = stored.model.text_format, stored.model.config
     limit = text_format.max_context_tokens
     found = []
+    if stored.answers.lexicon:
+        found.append(
+            "sentence-transformers cannot carry the lexical part of the score, so it gives the neural part alone. "
+            "`polyenc evaluate` shows what that costs; --to onnx keeps both."
+        )
+    if stored.answers.passages:
+        found.append(
+            f"sentence-transformers cuts a candidate of over {text_format.max_candidate_tokens} tokens, which polyenc "
+            "splits into passages."
+        )
     if text_format.cuts_candidate_suffix:
         found.append(
             f"A candidate of {text_format.max_candidate_tokens} tokens or more keeps its last special token in "
@@ -188,7 +202,7 @@ def write_modules(stored: StoredModel, origin: Json, folder: Path) -> Json:
     limit = min(config.text_format.max_context_tokens, config.text_format.max_candidate_tokens)
     lengths = stored.tokenize(SAMPLES).as_turns.lengths
     uncut = [text for text, length in zip(SAMPLES, lengths, strict=True) if 2 * length <= limit] or SAMPLES[:1]
-    expected = torch.tensor(Ranker(stored).score([[text] for text in uncut], uncut))
+    expected = torch.tensor(Ranker(replace(stored, answers=AnswerConfig())).score([[text] for text in uncut], uncut))
     check_same(_scores(folder, reads_pairs, uncut), expected, "sentence-transformers")
     separator = stored.tokenizer.decode([config.text_format.special.separator])
     turns = f"Join the turns of a context with {f' {separator} ' if separator else chr(10)!r}."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, FiniteFloat, TypeAdapter
+from pydantic import Field, FiniteFloat, PositiveInt, TypeAdapter
 
 from finetune.model.heads import HEADS
 from finetune.model.heads.head import Head, HeadOptions
@@ -49,7 +49,8 @@ class HeadConfig(HeadOptions):
                 f"There is no head '{config.arch}', only {', '.join(HEADS)}. Upgrade polyenc, or add it to HEADS."
             )
         text = config.text_format
-        sizes = (config.codes, config.reduction_tokens, text.max_context_tokens, text.max_candidate_tokens)
+        lengths = text.max_context_tokens, text.max_candidate_tokens, text.turns or 1
+        sizes = (config.codes, config.reduction_tokens, *lengths)
         if not all(
             0 < size <= 2**16 for size in (*sizes, config.token_width, *(module.width for module in config.modules))
         ):
@@ -74,6 +75,18 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class Lexicon:
+    """What the lexical part of a score needs. `finetune/search/lexical.py` has the formula."""
+
+    weights: Annotated[tuple[FiniteFloat, ...], Field(min_length=4, max_length=4)]
+    # The texts that were counted, and the terms of an average candidate.
+    texts: PositiveInt
+    average_length: _Positive
+    # TERM:TEXTS for each of the common terms, with spaces between.
+    term_counts: Annotated[str, Field(pattern=r"^([0-9]+:[0-9]+( |$))*$")]
+
+
+@dataclass(frozen=True)
 class AnswerConfig:
     """How a model's scores become answers."""
 
@@ -82,10 +95,15 @@ class AnswerConfig:
     # The model's scores times this are logits.
     logit_scale: _Positive = 1.0
     calibration: Calibration = field(default_factory=Calibration)
+    # Whether a long candidate is split into passages, instead of being cut.
+    passages: bool = False
+    # Of a turn encoder, from the last turn back. Empty until they are fitted.
+    turn_weights: tuple[FiniteFloat, ...] = ()
+    lexicon: Lexicon | None = None
 
     def to_json(self) -> Json:
         return dict(TypeAdapter(AnswerConfig).dump_python(self, by_alias=True))
 
 
 # Encoders are trained on their cosines times about 20.
-PLAIN_ENCODER = AnswerConfig(True, 20.0, Calibration(20.0))
+PLAIN_ENCODER = AnswerConfig(True, 20.0, Calibration(20.0), passages=True)

@@ -31,6 +31,11 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.as_turns)
 
+    def plus(self, other: "Tokens") -> "Tokens":
+        return Tokens(
+            Ragged.joined([self.as_turns, other.as_turns]), Ragged.joined([self.as_candidates, other.as_candidates])
+        )
+
     def save(self, folder: Path) -> None:
         self.as_turns.save(folder, "tokens")
         if self.as_candidates is not self.as_turns:
@@ -49,6 +54,8 @@ class Texts:
     tokens: Ragged
     # For pairs: where segment 1 starts in each.
     label_starts: Ints | None = None
+    # Where each text is a turn: how many of them each context has.
+    turn_counts: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -88,6 +95,8 @@ class TextFormat:
     max_pair_tokens: int | None = field(default=None, kw_only=True)
     # As in ParlAI, a candidate that reaches its limit loses the special tokens that would end it.
     cuts_candidate_suffix: bool = field(default=False, kw_only=True)
+    # Each of a context's last so many turns is a text of its own. Otherwise they are joined.
+    turns: int | None = field(default=None, kw_only=True)
 
     @property
     def longest_single(self) -> int:
@@ -103,6 +112,8 @@ class TextFormat:
 
     def last_turns(self, turns: list[str]) -> list[str]:
         """Those of a context that may lie inside its limit. Tokenizing the others would be wasted."""
+        if self.turns:
+            return turns[-self.turns :]
         turns, limit = turns[-self.max_context_tokens - 1 :], self.max_context_tokens * _CHARACTERS_PER_TOKEN
         later = sum(length < limit for length in itertools.accumulate(map(len, reversed(turns))))
         return turns[-later - 1 :]
@@ -150,8 +161,12 @@ class TextFormat:
     def contexts(self, tokens: Tokens, contexts: Ragged) -> Texts:
         """`contexts` holds each context's turns as rows of `tokens`."""
         prefix = [*self.special.prefix, *self.prompts.context_tokens]
-        parts = (prefix, self._joined_turns(tokens.as_turns, contexts), self.special.single_suffix)
-        return Texts(side_by_side(parts, len(contexts)))
+        if not self.turns:
+            parts = (prefix, self._joined_turns(tokens.as_turns, contexts), self.special.single_suffix)
+            return Texts(side_by_side(parts, len(contexts)))
+        last = contexts.take(np.arange(len(contexts)), last=self.turns)
+        parts = (prefix, tokens.as_turns.take(last.values, last=self.max_context_tokens), self.special.single_suffix)
+        return Texts(side_by_side(parts, len(last.values)), turn_counts=last.lengths)
 
     def candidates(self, tokens: Tokens, rows: Ints) -> Texts:
         prefix = [*self.special.prefix, *self.prompts.candidate_tokens]
@@ -186,13 +201,18 @@ class TextFormat:
 
     def warn_of_cuts(self, where: object, tokens: Tokens, candidates: Ints, contexts: Ragged | None = None) -> None:
         """Say how many texts are longer than the model reads, if many are."""
-        sides = [("candidate", "first", self.max_candidate_tokens, tokens.as_candidates.lengths[np.unique(candidates)])]
+        lengths = tokens.as_candidates.lengths[np.unique(candidates)]
+        if cut := _many_cut("candidates", where, lengths, self.max_candidate_tokens):
+            cure = "To read more of them, train with a higher --max-candidate-tokens."
+            warn(f"{cut} first {self.max_candidate_tokens} tokens. {cure}")
         if contexts is not None:  # A separator stands between two turns.
             joined = np.add.reduceat(tokens.as_turns.lengths[contexts.values] + 1, contexts.bounds[:-1]) - 1
-            sides.insert(0, ("context", "last", self.max_context_tokens, joined))
-        for noun, end, limit, lengths in sides:
-            if (cut := int((lengths > limit).sum())) > _MANY_CUT * len(lengths):
-                warn(
-                    f"{cut:,} of the {len(lengths):,} {noun}s of {where} ({cut / len(lengths):.0%}) are cut to their "
-                    f"{end} {limit} tokens. To read more of them, train with a higher --max-{noun}-tokens."
-                )
+            lengths = tokens.as_turns.lengths[contexts.values[contexts.bounds[1:] - 1]] if self.turns else joined
+            if cut := _many_cut("contexts", where, lengths, self.max_context_tokens):
+                warn(f"{cut} last {self.max_context_tokens} tokens, which usually matter most.")
+
+
+def _many_cut(noun: str, where: object, lengths: Ints, limit: int) -> str | None:
+    if (cut := int((lengths > limit).sum())) <= _MANY_CUT * len(lengths):
+        return None
+    return f"{cut:,} of the {len(lengths):,} {noun} of {where} ({cut / len(lengths):.0%}) are cut to their"

@@ -6,10 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from finetune.model.head_config import HeadConfig, InferencePrecision
 from finetune.model.heads.head import ContextVectors, Cross, Dual, HeadOptions, Weights
+from finetune.model.heads.turns import prior_weights
 from finetune.model.outputs import Outputs
 from finetune.model.texts import TextFormat, Texts, Tokens
 from finetune.model.vectors import CandidateVectors
@@ -31,6 +33,14 @@ def pack(texts: Texts, device: torch.device) -> Packed:
 def _without_padding(vectors: Tensor, packed: Packed) -> Tensor:
     """[texts, longest, width] to [tokens, width]."""
     return vectors.flatten(0, 1).index_select(0, packed.text_of_token * vectors.shape[1] + packed.positions)
+
+
+def _weighted_turns(vectors: Tensor, counts: Ints, weights: NDArray[np.float32]) -> Tensor:
+    """[turns, 1, width] to [contexts, 1, width]. `weights` start with that of a context's last turn."""
+    back = np.arange(len(weights))
+    rows = counts.cumsum()[:, None] - 1 - np.minimum(back, counts[:, None] - 1)
+    turns: Tensor = vectors[:, 0].index_select(0, to_device(rows.ravel(), vectors.device)).unflatten(0, rows.shape)
+    return (to_device(weights * (back < counts[:, None]), vectors.device)[:, :, None] * turns).sum(1, keepdim=True)
 
 
 class HeadWeights(nn.Module):
@@ -124,10 +134,16 @@ class DualEncoder(RankingModel):
         """Both sides in one call, since DeepSpeed expects one forward pass for each backward pass."""
         return [self._context_side(contexts), self._candidate_side(candidates)]
 
-    def as_contexts(self, outputs: Sequence[Tensor], lengths: Ints) -> ContextVectors:
-        """From what `forward` gives for contexts of these lengths. A short one repeats its last token's vector."""
+    def as_contexts(
+        self, outputs: Sequence[Tensor], texts: Texts, turn_weights: Sequence[float] = ()
+    ) -> ContextVectors:
+        """From what `forward` gives for these texts. A short context repeats its last token's vector."""
+        if texts.turn_counts is not None:
+            weights = turn_weights or prior_weights(self.text_format.turns or 1)
+            return ContextVectors(_weighted_turns(outputs[0], texts.turn_counts, np.array(weights, np.float32)))
         if not self.scoring.per_token:
             return ContextVectors(*outputs)
+        lengths = texts.lengths
         positions = np.minimum(np.arange(lengths.max(initial=1)), lengths[:, None] - 1)
         rows = to_device(((lengths.cumsum() - lengths)[:, None] + positions).ravel(), outputs[0].device)
         vectors = outputs[0].index_select(0, rows).unflatten(0, positions.shape)
@@ -136,9 +152,16 @@ class DualEncoder(RankingModel):
     def as_candidates(self, rows: Tensor, lengths: Ints) -> CandidateVectors:
         return CandidateVectors.of(rows, lengths if self.scoring.per_token else None)
 
-    def encode_contexts(self, tokens: Tokens, contexts: Ragged, batch_tokens: int | None = None) -> ContextVectors:
+    def encode_contexts(
+        self, tokens: Tokens, contexts: Ragged, batch_tokens: int | None = None, turn_weights: Sequence[float] = ()
+    ) -> ContextVectors:
         texts = self.text_format.contexts(tokens, contexts)
-        return self.as_contexts(self._encode(self._context_side, texts, batch_tokens), texts.lengths)
+        if texts.turn_counts is None:
+            return self.as_contexts(self._encode(self._context_side, texts, batch_tokens), texts)
+        # The contexts of one conversation share their turns.
+        _, distinct, inverse = np.unique(texts.tokens.hashes(), return_index=True, return_inverse=True)
+        (vectors,) = self._encode(self._context_side, texts.take(distinct), batch_tokens)
+        return self.as_contexts([vectors[to_device(inverse, vectors.device)]], texts, turn_weights)
 
     def encode_candidates(self, tokens: Tokens, rows: Ints, batch_tokens: int | None = None) -> CandidateVectors:
         if not len(rows):

@@ -65,7 +65,7 @@ def _loss(step: Step, batch: Batch, encoded: list[Encoded]) -> tuple[Sequence[Te
     targets, excluded = (to_device(array, ranks.device) for array in batch.labels[1:])
     loss = in_batch_loss(ranks, score, config.global_batch_size, first, total, targets, lambda rows: excluded[rows])
     outputs = encoded[0][0].requires_grad_()
-    vectors, counts = model.as_contexts(encoded[0], batch.sides[0].lengths)
+    vectors, counts = model.as_contexts(encoded[0], batch.sides[0])
     (context_grad, candidate_grad), sums = loss([[vectors.detach(), *[counts] * (counts is not None)], encoded[1]])
     return (*torch.autograd.grad(vectors, outputs, context_grad), candidate_grad), sums
 

@@ -15,6 +15,9 @@ valid_examples: null
 patience: null
 freeze_embeddings: false
 shared_tower: false
+lexical: false
+passages: false
+start_competes: false
 # DEPARTURE: the released models multiply their outputs by 0.06, which suits only their weights. Here it is calibrated.
 max_context_tokens: 360
 max_candidate_tokens: 72

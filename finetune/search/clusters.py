@@ -16,7 +16,7 @@ from torch import Tensor
 from finetune.model.heads.head import ContextVectors, Dual
 from finetune.model.vectors import CandidateVectors
 from finetune.ragged import Ragged, mapped_as, slices
-from finetune.search.scoring import Best, best_among, exact_search
+from polyenc_core.arrays import Ints
 from polyenc_core.draws import key_of, permutation
 
 DEFAULT_SEARCH_SHARE = 0.2
@@ -104,16 +104,10 @@ class Clusters:
         rows = np.sort(found, axis=None)  # Several times quicker than np.unique, at this size.
         return rows[np.diff(rows, prepend=-1) > 0]
 
-    def search(
+    def proposals(
         self, scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int, fraction: float
-    ) -> Best:
-        """Each context vector looks through this `fraction` of the clusters."""
+    ) -> list[Ints] | None:
+        """For each context, the rows to score exactly; None for all. A vector reads this `fraction` of the clusters."""
         if len(candidates) < _FEWEST_CANDIDATES:
-            return exact_search(scoring, contexts, candidates, top)
-        found = []
-        for context in contexts.separate():
-            rows = self._proposals(context.vectors[0], top, fraction)
-            found.append(
-                best_among(scoring, context, candidates, rows if len(rows) >= top else np.arange(len(candidates)), top)
-            )
-        return Best.joined(found)
+            return None
+        return [self._proposals(context.vectors[0], top, fraction) for context in contexts.separate()]

@@ -36,6 +36,14 @@ def encode_texts(stored: StoredModel, texts: list[str]) -> CandidateVectors:
     return CandidateVectors.joined(parts)
 
 
+def build_index(stored: StoredModel, candidates: Mapping[Id, str], approximate: bool = False) -> Index:
+    """In memory."""
+    if approximate:
+        check_approximate(stored)
+    records = Records.of(candidates, stored.answers.matches_questions, stored.split)
+    return Index.of(records, encode_texts(stored, records.texts()), stored.fingerprint, approximate)
+
+
 def check_approximate(stored: StoredModel) -> None:
     if not isinstance(stored.model, DualEncoder):
         raise UserError("A cross-encoder has no vectors to search. Index with another head, and rerank.")
@@ -99,7 +107,7 @@ def _write_vectors(blocks: Iterable[CandidateVectors], path: Path) -> CandidateV
 def write_index(
     stored: StoredModel, candidates: Mapping[Id, str], out: Path, approximate: bool, overwrite: bool
 ) -> None:
-    records = Records.of(candidates, stored.answers.matches_questions)
+    records = Records.of(candidates, stored.answers.matches_questions, stored.split)
     earlier = None if overwrite else _earlier_index(stored, out)
     if approximate:
         check_approximate(stored)
@@ -109,8 +117,9 @@ def write_index(
     known = {text: row for row, text in enumerate(earlier.texts())} if earlier else {}
     texts, kept = records.texts(), work_folder(out, "encoded")
     sources = np.array([known.get(text, -1) for text in texts])
-    new = stored.tokenize(clean_text(texts[row]) for row in np.flatnonzero(sources < 0))
-    stored.model.text_format.warn_of_cuts(f"this update of {out}" if earlier else out, new, np.arange(len(new)))
+    if not stored.answers.passages:
+        new = stored.tokenize(clean_text(texts[row]) for row in np.flatnonzero(sources < 0))
+        stored.model.text_format.warn_of_cuts(f"this update of {out}" if earlier else out, new, np.arange(len(new)))
     with staged(out, INDEX) as folder:
         kept.mkdir(exist_ok=True)
         vectors = _write_vectors(_blocks(stored, texts, sources, earlier, kept), folder / VECTORS_FILE)

@@ -12,22 +12,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from finetune.data.faq import Id, field_names
+from finetune.data.faq import Id, conditions, field_names
 from finetune.model.head_config import InferencePrecision
 from finetune.model.prompts import NO_GIVEN_PROMPTS, GivenPrompts
-from finetune.model.texts import Tokens
 from finetune.model.towers import CrossEncoder, DualEncoder
-from finetune.ragged import Ragged
 from finetune.search.clusters import DEFAULT_SEARCH_SHARE
-from finetune.search.confidence import TOP_K, Floats
+from finetune.search.confidence import TOP_K
 from finetune.search.index import Index
-from finetune.search.indexing import check_approximate, encode_texts
-from finetune.search.records import Records
-from finetune.search.results import Found, results_of, search_candidates
-from finetune.search.scoring import Best, Scorer
+from finetune.search.indexing import build_index, encode_texts
+from finetune.search.lexical import sparse_vector
+from finetune.search.results import Found, results_of
+from finetune.search.searching import Search, encode_contexts, queries_of, reranked_scores, score_texts
 from finetune.sources import load_model
 from finetune.sources.source import StoredModel
-from polyenc_core.arrays import Ints
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 from shards.text.options import clean_text, valid_unicode
@@ -53,6 +50,13 @@ def _as_batch(context: object) -> tuple[list[list[str]], bool]:
     if isinstance(context, list | tuple) and any(isinstance(item, list | tuple) for item in context):
         return list(map(context_turns, context)), True
     return [context_turns(context)], False
+
+
+def _checked_contexts(contexts: Iterable[Context]) -> list[list[str]]:
+    is_list = isinstance(contexts, Iterable) and not isinstance(contexts, str | bytes | Mapping)
+    if not is_list or hasattr(contexts, "columns") or not (batch := list(map(context_turns, contexts))):
+        raise UserError('Give a list of one or more contexts, such as ["hi"] or [["hi", "hey"]].')
+    return batch
 
 
 def _check_type(name: str, value: object, kinds: Any, what: str) -> None:
@@ -104,7 +108,6 @@ class Ranker:
         self._stored, self._model = stored, stored.model
         # The folder or Hub id that it was loaded from, and the prompts that `load` was given.
         self.source, self.given_prompts = source, prompts
-        self._text_format = stored.model.text_format
         self._may_warn = not stored.answers.calibration.rows
 
     def __repr__(self) -> str:
@@ -136,7 +139,7 @@ class Ranker:
     def score(self, context: Context | Sequence[Context], candidates: Candidates) -> list[Any]:
         """A score for each candidate, in their order; of a dict, for each value. Higher is better."""
         contexts, is_batch = _as_batch(context)
-        scores = [row.tolist() for row in self._scores(contexts, _checked_texts(candidates))]
+        scores = [row.tolist() for row in score_texts(self._stored, contexts, _checked_texts(candidates))]
         return scores if is_batch else list(scores[0])
 
     def encode_contexts(self, contexts: Iterable[Context]) -> NDArray[Any]:
@@ -144,11 +147,7 @@ class Ranker:
 
         Where the number of vectors depends on the text, the result holds a [vectors, width] array for each context.
         """
-        model = self._dual_encoder()
-        is_list = isinstance(contexts, Iterable) and not isinstance(contexts, str | bytes | Mapping)
-        if not is_list or hasattr(contexts, "columns") or not (batch := list(map(context_turns, contexts))):
-            raise UserError('encode_contexts takes a list of one or more contexts, such as ["hi"] or [["hi", "hey"]].')
-        encoded = model.encode_contexts(*self._tokenized(batch))
+        encoded = encode_contexts(self._stored, self._dual_encoder(), _checked_contexts(contexts))
         vectors = encoded.vectors.cpu().numpy()
         if encoded.counts is None:
             return vectors
@@ -166,6 +165,23 @@ class Ranker:
         rows = vectors.rows.float().numpy()
         return rows if vectors.bounds is None else _unpadded(np.split(rows, vectors.bounds[1:-1]))
 
+    def sparse_contexts(self, contexts: Iterable[Context]) -> list[dict[int, float]]:
+        """Each context's terms and their weights. Its dot product with `sparse_candidates` is the lexical score."""
+        batch = _checked_contexts(contexts)
+        queries = queries_of(self._stored, batch)
+        return [dict(zip(terms.tolist(), weights.tolist(), strict=True)) for terms, weights, _ in queries] or [
+            {} for _ in batch
+        ]
+
+    def sparse_candidates(self, candidates: Candidates) -> list[dict[int, float]]:
+        """In their order. They are empty if the model has no lexical part."""
+        texts, lexicon = _checked_texts(candidates), self._stored.answers.lexicon
+        return [sparse_vector(lexicon, text) if lexicon else {} for text in texts]
+
+    def passages(self, candidates: Candidates) -> list[list[str]]:
+        """Each candidate as the passages of which the best gives its neural score."""
+        return self._stored.split(list(map(clean_text, _checked_texts(candidates))))
+
     def _dual_encoder(self) -> DualEncoder:
         if isinstance(self._model, CrossEncoder):
             raise UserError("A cross-encoder reads both texts together, so it has no vectors. Use `score` or `rank`.")
@@ -179,10 +195,7 @@ class Ranker:
         texts = _checked_texts(candidates)
         if not texts:
             raise UserError("There are no candidates. Give at least one.")
-        if approximate:
-            check_approximate(self._stored)
-        records = Records.of(_by_id(candidates, texts), self._stored.answers.matches_questions)
-        return Index.of(records, encode_texts(self._stored, records.texts()), self._stored.fingerprint, approximate)
+        return build_index(self._stored, _by_id(candidates, texts), approximate)
 
     def rank(
         self,
@@ -196,12 +209,14 @@ class Ranker:
         rerank_top: int = DEFAULT_RERANK_TOP,
         search_share: float = DEFAULT_SEARCH_SHARE,
         fields: str | Iterable[str] | None = None,
+        where: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """Up to `top` `Result`s, best first; none, if all are below `min_score` or `min_confidence`.
 
         `rerank` scores the best `rerank_top` again, and then gives the scores. In an approximate index, each
         context vector looks through `search_share` of the clusters; 1 makes the search exact. A result carries these
-        `fields`, or by default those that were named when the candidates were read.
+        `fields`, or by default those that were named when the candidates were read. `where`, such as
+        {"tenant": "acme"}, ranks only the rows whose fields have that value, or one of a list.
         """
         _check_type("search_share", search_share, Real, "a number")
         _check_type("min_score", min_score, Real | None, "a number")
@@ -219,13 +234,22 @@ class Ranker:
         index = candidates if isinstance(candidates, Index) else self.index(candidates)
         self.check_index(index)
         returned = index.records.returned_fields(None if fields is None else field_names(fields))
-        wanted = max(top, rerank_top) if rerank else max(top, TOP_K)
-        search = partial(self._best_rows, contexts, index)
-        found = search_candidates(search, index, wanted, search_share, self._stored.answers.logit_scale)
+        if wanted := conditions({} if where is None else where):
+            index.records.check_filter(wanted, returned)
+            if not (index := index.where(wanted)).candidate_count:
+                return [[] for _ in contexts] if is_batch else []
+        search = Search(self._stored, contexts)
+        found = search.best(index, max(top, rerank_top if rerank else TOP_K), search_share)
         if rerank is not None:
-            found = rerank._reranked(contexts, found, index)
+            matched = [search.matched(number, index, best) for number, best in enumerate(found)]
+            found = list(map(Found.rescored, found, reranked_scores(rerank._stored, contexts, matched)))
         calibration = (rerank or self)._stored.answers.calibration
-        ranked = (itertools.islice(results_of(best, index, calibration, returned), top) for best in found)
+        ranked = (
+            itertools.islice(
+                results_of(best, index, calibration, returned, partial(search.passage, number, index)), top
+            )
+            for number, best in enumerate(found)
+        )
         kept = [[result for result in results if result.reaches(min_score, min_confidence)] for results in ranked]
         return kept if is_batch else kept[0]
 
@@ -247,30 +271,3 @@ class Ranker:
                 f"The index {index.name} was made by another model or --candidate-prompt, so its vectors mean nothing "
                 "to this one. Index the candidates again with this model."
             )
-
-    def _tokenized(self, contexts: list[list[str]], candidates: Sequence[str] = ()) -> tuple[Tokens, Ragged]:
-        """The candidates' tokens and then the turns', and each context's rows among them."""
-        contexts = list(map(self._text_format.last_turns, contexts))
-        texts = [*map(clean_text, candidates), *(turn for turns in contexts for turn in turns)]
-        rows = Ragged.of(np.arange(len(candidates), len(texts)), list(map(len, contexts)))
-        return self._stored.tokenize(texts), rows
-
-    def _scores(self, contexts: list[list[str]], texts: list[str], lists: list[Ints] | None = None) -> list[Floats]:
-        """For each context, of all `texts`, or of those at the indices in its list."""
-        tokens, turns = self._tokenized(contexts, texts)
-        rows = np.arange(len(texts))
-        return Scorer(self._model, tokens, rows)(turns, lists or [rows] * len(contexts))
-
-    def _reranked(self, contexts: list[list[str]], found: list[Found], index: Index) -> list[Found]:
-        rows = np.unique(np.concatenate([best.rows for best in found]))
-        texts, lists = [index.record(row).text for row in rows], [rows.searchsorted(best.rows) for best in found]
-        return list(map(Found.rescored, found, self._scores(contexts, texts, lists)))
-
-    def _best_rows(self, contexts: list[list[str]], index: Index, top: int, fraction: float) -> Best:
-        if isinstance(self._model, CrossEncoder):
-            ordered = torch.from_numpy(np.stack(self._scores(contexts, index.texts()))).sort(
-                descending=True, stable=True
-            )
-            return Best(ordered.values[:, :top], ordered.indices[:, :top])
-        vectors = self._model.encode_contexts(*self._tokenized(contexts))
-        return index.search(self._model.scoring, vectors, top, fraction)

@@ -11,12 +11,8 @@ from finetune.data.faq import Fields, Id
 from finetune.model.head_config import Calibration
 from finetune.search.confidence import Floats, TopScores, confidences
 from finetune.search.index import Index
-from finetune.search.scoring import Best, pooled_scores
 from polyenc_core.arrays import Ints
 from polyenc_core.storage import Json
-
-# Of FAQ data with more texts, only the best so many count towards their answers' scores.
-_POOLED_TEXTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -30,12 +26,14 @@ class Result:
     question: str | None = field(default=None, compare=False)
     # The named columns of its row.
     fields: dict[str, str] = field(default_factory=dict, compare=False)
+    # Of a text that was split into passages: the best one.
+    passage: str | None = field(default=None, compare=False)
 
     def reaches(self, min_score: float | None, min_confidence: float | None) -> bool:
         return (min_score is None or self.score >= min_score) and self.confidence >= (min_confidence or 0)
 
     def to_json(self) -> Json:
-        """Without an empty `question` or `fields`."""
+        """Without an empty `question`, `fields` or `passage`."""
         return {key: value for key, value in asdict(self).items() if value not in (None, {})}
 
 
@@ -49,34 +47,21 @@ class Found(NamedTuple):
     questions: Ints = np.zeros(0, np.int64)
     out_of_scope: float = -math.inf
 
+    def questions_of(self, row: int, index: Index) -> Ints:
+        return self.questions.compress(index.records.answers[self.questions] == row)
+
     def rescored(self, scores: Floats) -> "Found":
         order = (-scores).argsort(kind="stable")
         return Found(self.rows[order], scores[order], len(order), self.questions)
 
 
-def search_candidates(
-    search: Callable[[int, float], Best], index: Index, top: int, fraction: float, logit_scale: float
-) -> list[Found]:
-    """An answer's score is the log-sum-exp over its text and its stored questions."""
-    count = index.candidate_count
-    if not index.records.has_questions:
-        scores, rows = (part.cpu().numpy() for part in search(min(top, count), fraction))
-        return [Found(*best, count) for best in zip(rows, scores, strict=True)]
-    texts = max(_POOLED_TEXTS, 10 * top)
-    best_texts = search(texts, fraction) if len(index) > texts else search(len(index), 1)
-    found = []
-    for scores, rows in zip(*(part.cpu().numpy() for part in best_texts), strict=True):
-        pooled = pooled_scores(scores, index.records.answers[rows], count, logit_scale)
-        best = (-pooled[:-1]).argsort(kind="stable")[:top]
-        best = best[pooled[best] > -math.inf]
-        found.append(Found(best, pooled[best], count, rows[rows >= count], float(pooled[-1])))
-    return found
-
-
-def _ids(index: Index, ids: dict[Id, Fields], questions: Ints) -> Iterator[tuple[Id, str | None, Fields]]:
-    """The `ids` of one text, nearest question first. An id, its question and its fields come from one row."""
-    for question, fields_by_id in map(index.record, questions):
-        for name, fields in fields_by_id.items():
+def _ids(index: Index, entries: list[tuple[Id, Fields]], questions: Ints) -> Iterator[tuple[Id, str | None, Fields]]:
+    """The ids of one text, nearest question first. An id, its question and its fields come from one row."""
+    ids: dict[Id, Fields] = {}
+    for name, fields in entries:
+        ids.setdefault(name, fields)
+    for question, asked_in in map(index.record, questions):
+        for name, fields in asked_in:
             if ids.pop(name, None) is not None:
                 yield name, question, fields
         if not ids:
@@ -84,13 +69,14 @@ def _ids(index: Index, ids: dict[Id, Fields], questions: Ints) -> Iterator[tuple
     yield from ((name, None, fields) for name, fields in ids.items())
 
 
-def results_of(found: Found, index: Index, calibration: Calibration, returned: Sequence[str]) -> Iterator[Result]:
+def results_of(
+    found: Found, index: Index, calibration: Calibration, returned: Sequence[str], passage: Callable[[int], str | None]
+) -> Iterator[Result]:
     """Best first, with the `returned` fields."""
     if not len(found.rows):
         return
     chances = confidences(calibration, TopScores(found.scores.astype(float), found.candidates, found.out_of_scope))
-    answers = index.records.answers[found.questions]
     for row, score, confidence in zip(found.rows.tolist(), found.scores.tolist(), chances.tolist(), strict=True):
-        text, ids = index.record(row)
-        for name, question, fields in _ids(index, ids, found.questions[answers == row]):
-            yield Result(name, text, score, confidence, question, {key: fields.get(key, "") for key in returned})
+        (text, entries), best = index.record(row), passage(row)
+        for name, question, fields in _ids(index, entries, found.questions_of(row, index)):
+            yield Result(name, text, score, confidence, question, {key: fields.get(key, "") for key in returned}, best)

@@ -1,6 +1,6 @@
 """Exact scores, for `Ranker`, `mine`, validation and `evaluate` alike: of given candidates, or of the best."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from finetune.data.faq import NO_ANSWER
 from finetune.model.heads.head import ContextVectors, Dual
-from finetune.model.texts import Tokens
-from finetune.model.towers import CrossEncoder, Model
+from finetune.model.towers import CrossEncoder
 from finetune.model.vectors import CandidateVectors
-from finetune.ragged import Ragged, slices
+from finetune.ragged import Ragged, side_by_side, slices
 from finetune.search.confidence import Floats
+from finetune.sources.source import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError
 from pretrain.model.packing import to_device
@@ -22,22 +22,50 @@ from pretrain.model.packing import to_device
 # The products of one block. On a CPU they should stay in the cache.
 _BLOCK_FLOATS = {"cpu": 2**19, "cuda": 2**26}
 _VECTORS_AT_ONCE = 512
+_LEXICAL_FLOATS = 2**24
+# From a context's number, what is added to each candidate's score.
+Lexical = Callable[[int], Floats]
 
 
 class Scorer:
-    """Candidates are rows of `tokens`. Each distinct one is encoded once, by one of the `ranks`."""
+    """The neural scores of candidates, which are rows of `texts`. Each distinct passage is encoded once, by one rank.
+
+    Those that are `whole` are split into passages, and the others cut. Vectors that the `earlier` scorer has are kept.
+    """
 
     def __init__(
-        self, model: Model, tokens: Tokens, candidates: Ints, batch_tokens: int | None = None, ranks: Any = None
-    ) -> None:
-        self._model, self._tokens, self._batch_tokens = model, tokens, batch_tokens
-        self._distinct, inverse = model.text_format.distinct_candidates(tokens, candidates)
-        self._index_of_row = np.zeros(len(tokens), np.int64)
-        self._index_of_row[candidates] = inverse
-        local = np.array_split(self._distinct, ranks.size)[ranks.rank] if ranks else self._distinct
-        self._vectors = model.encode_candidates(tokens, local, batch_tokens)
+        self, stored: StoredModel, texts: Iterable[str], candidates: Ints, whole: Ints,
+        batch_tokens: int | None = None, ranks: Any = None, earlier: "Scorer | None" = None,
+    ) -> None:  # fmt: skip
+        self._stored, self._batch_tokens, self.texts = stored, batch_tokens, list(texts)
+        model, tokens = stored.model, stored.tokenize(self.texts)
+        long = whole[tokens.as_candidates.lengths[whole] > model.text_format.max_candidate_tokens]
+        split, counts = stored.split([self.texts[row] for row in long]), np.zeros(len(tokens), np.int64)
+        counts[long] = [len(passages) - 1 for passages in split]
+        # For each text, the rows of its passages. The first is the text itself, which is then cut.
+        further = Ragged.of(len(tokens) + np.arange(counts.sum()), counts)
+        self.passages = side_by_side([Ragged(np.arange(len(tokens)), np.arange(len(tokens) + 1)), further], len(tokens))
+        self.texts += (added := [passage for passages in split for passage in passages[1:]])
+        self._tokens = tokens.plus(stored.tokenize(added)) if added else tokens
+        rows = self.passages.take(candidates).values
+        self._distinct, inverse = model.text_format.distinct_candidates(self._tokens, rows)
+        self._index_of_row = np.zeros(len(self._tokens), np.int64)
+        self._index_of_row[rows] = inverse
+        self._keys = model.text_format.candidate_keys(self._tokens, self._distinct)
+        self._vectors = self._encoded(ranks, earlier)
+
+    def _encoded(self, ranks: Any, earlier: "Scorer | None") -> CandidateVectors:
+        model, old, known = self._stored.model, np.zeros(0, np.int64), np.zeros(0, np.int64)
+        if earlier:
+            _, old, known = np.intersect1d(self._keys, earlier._keys, return_indices=True)
+        fresh = np.setdiff1d(np.arange(len(self._distinct)), old)
+        local = np.array_split(fresh, ranks.size)[ranks.rank] if ranks else fresh
+        vectors = model.encode_candidates(self._tokens, self._distinct[local], self._batch_tokens)
         if ranks:
-            self._vectors = CandidateVectors.joined(ranks.gather(self._vectors.to("cpu"))).to(model.device)
+            vectors = CandidateVectors.joined(ranks.gather(vectors.to("cpu"))).to(model.device)
+        if not earlier:
+            return vectors
+        return CandidateVectors.joined([earlier._vectors.take(known), vectors]).take(np.append(old, fresh).argsort())
 
     def _needed(self, rows: Ints) -> tuple[Ints, Ints]:
         """The distinct candidates to score, and the index of each row among them."""
@@ -48,8 +76,16 @@ class Scorer:
         return needed, inverse
 
     def __call__(self, contexts: Ragged, lists: Sequence[Ints]) -> list[Floats]:
-        """For each context, the scores of its list of candidates. A GPU is waited for once, not once a context."""
-        model, vectors, wanted = self._model, self._vectors, list(map(self._needed, lists))
+        """For each context, the scores of its list of candidates."""
+        if len(self.passages.values) == len(self.passages):
+            return self.of_passages(contexts, lists)
+        parts = [self.passages.take(rows) for rows in lists]
+        found = self.of_passages(contexts, [part.values for part in parts])
+        return [np.maximum.reduceat(scores, part.bounds[:-1]) for scores, part in zip(found, parts, strict=True)]
+
+    def of_passages(self, contexts: Ragged, lists: Sequence[Ints]) -> list[Floats]:
+        """A GPU is waited for once, not once a context."""
+        model, vectors, wanted = self._stored.model, self._vectors, list(map(self._needed, lists))
         needed = Ragged.from_rows([indices for indices, _ in wanted])
         if not len(needed.values):
             found = torch.zeros(0)
@@ -58,7 +94,8 @@ class Scorer:
             found = model.score_pairs(self._tokens, contexts, candidates, self._batch_tokens)
         else:
             listed = (vectors if len(indices) == len(vectors) else vectors.take(indices) for indices, _ in wanted)
-            separate = model.encode_contexts(self._tokens, contexts, self._batch_tokens).separate()
+            weights = self._stored.answers.turn_weights
+            separate = model.encode_contexts(self._tokens, contexts, self._batch_tokens, weights).separate()
             found = torch.cat(list(map(model.scoring.score, separate, listed)), 1)[0]
         scores = Ragged(found.cpu().numpy(), needed.bounds)
         return [scores[number][inverse] for number, (_, inverse) in enumerate(wanted)]
@@ -94,22 +131,26 @@ def _finite(scores: Tensor) -> Tensor:
     return scores
 
 
-def _search_group(scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int) -> Best:
+def _search_group(
+    scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int, offsets: Floats | None
+) -> Best:
     vectors, absent = contexts.vectors, contexts.absent()
     (count, codes, _), device = vectors.shape, vectors.device
     size = max(top, min(65_536, _BLOCK_FLOATS.get(device.type, 2**19) // (count * codes)))
     best = Best(vectors.new_zeros(count, 0), torch.zeros(count, 0, dtype=torch.long, device=device))
+    added = None if offsets is None else to_device(offsets.astype(np.float32), device)
     for start in range(0, len(candidates), size):
         block = candidates[start : start + size].to(device)
+        extra = vectors.new_zeros(1, 1).expand(count, len(block)) if added is None else added[:, start : start + size]
         if scoring.mean_of_products is None or block.per_token:
-            scores = _finite(scoring.score(contexts, block))
+            scores = _finite(scoring.score(contexts, block)) + extra
         else:
             products = (block.rows @ vectors.flatten(0, 1).T).unflatten(1, (count, codes))
-            scores = _finite(products.amax(2).T)  # [contexts, block]
+            scores = _finite(products.amax(2).T) + extra  # [contexts, block]
             if codes > 1:  # The mean is needed only where the largest product is not already too low.
                 context, row = (scores >= (best.scores[:, -1:] if start else -torch.inf)).nonzero(as_tuple=True)
                 exact = scoring.mean_of_products(products[row, context], 1, None if absent is None else absent[context])
-                scores = torch.full_like(scores, -torch.inf).index_put_((context, row), exact)
+                scores = torch.full_like(scores, -torch.inf).index_put_((context, row), exact + extra[context, row])
         local = scores.topk(min(top, scores.shape[1]))
         merged = torch.cat([best.scores, local.values], 1).sort(descending=True, stable=True)
         best = Best(
@@ -118,16 +159,16 @@ def _search_group(scoring: Dual, contexts: ContextVectors, candidates: Candidate
     return best
 
 
-def exact_search(scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int) -> Best:
+def exact_search(
+    scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int, lexical: Lexical | None = None
+) -> Best:
     """`candidates` may be on any device."""
     # With few candidates, more contexts fill a block. A GPU is waited for in each.
     filling = _BLOCK_FLOATS.get(contexts.vectors.device.type, 2**19) // len(candidates)
-    size = max(1, max(_VECTORS_AT_ONCE, filling) // contexts.vectors.shape[1])
-    groups = map(contexts.take, slices(len(contexts.vectors), size))
-    return Best.joined([_search_group(scoring, group, candidates, top) for group in groups])
-
-
-def best_among(scoring: Dual, context: ContextVectors, candidates: CandidateVectors, rows: Ints, top: int) -> Best:
-    """The exact search of one context, in the `rows` that an approximate one has proposed."""
-    best = exact_search(scoring, context, candidates.take(rows), top)
-    return Best(best.scores, to_device(rows, best.rows.device)[best.rows])
+    size = max(_VECTORS_AT_ONCE, filling) // contexts.vectors.shape[1]
+    size = max(1, min(size, _LEXICAL_FLOATS // len(candidates)) if lexical else size)
+    numbers, found = range(len(contexts.vectors)), []
+    for group in slices(len(numbers), size):
+        offsets = np.stack([lexical(number) for number in numbers[group]]) if lexical else None
+        found.append(_search_group(scoring, contexts.take(group), candidates, top, offsets))
+    return Best.joined(found)

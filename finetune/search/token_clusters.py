@@ -20,7 +20,7 @@ from torch.nn import functional
 from finetune.model.heads.head import ContextVectors, Dual
 from finetune.model.vectors import CandidateVectors
 from finetune.ragged import mapped_as, slices
-from finetune.search.scoring import Best, best_among, exact_search
+from polyenc_core.arrays import Ints
 from polyenc_core.draws import key_of, permutation
 
 _SAMPLES_PER_CLUSTER, _SAMPLE_SEED = 32, 0
@@ -92,18 +92,13 @@ class TokenClusters:
         scales: Tensor = contexts.vectors[:, 0].norm(dim=1, keepdim=True).cpu()
         return sums + _RESIDUAL_WEIGHT * scales * torch.from_numpy(self.spreads)
 
-    def search(
+    def proposals(
         self, scoring: Dual, contexts: ContextVectors, candidates: CandidateVectors, top: int, fraction: float
-    ) -> Best:
-        """`fraction` of the candidates is scored exactly."""
+    ) -> list[Ints] | None:
+        """For each context, the `fraction` of the rows to score exactly; None for all."""
         count = max(_FEWEST_PROPOSALS, 4 * top, math.ceil(fraction * len(candidates)))
         if count >= len(candidates):
-            return exact_search(scoring, contexts, candidates, top)
-        found = []
-        for group in map(contexts.take, slices(len(contexts.vectors), max(1, _ESTIMATES_AT_ONCE // len(candidates)))):
-            for context, estimates in zip(
-                group.separate(), self._estimates(scoring, group, candidates).numpy(), strict=True
-            ):
-                rows = np.sort(estimates.argpartition(-count)[-count:])
-                found.append(best_among(scoring, context, candidates, rows, top))
-        return Best.joined(found)
+            return None
+        groups = map(contexts.take, slices(len(contexts.vectors), max(1, _ESTIMATES_AT_ONCE // len(candidates))))
+        estimates = (row for group in groups for row in self._estimates(scoring, group, candidates).numpy())
+        return [np.sort(row.argpartition(-count)[-count:]) for row in estimates]

@@ -58,6 +58,8 @@ class FineTuned(Source):
             raise UserError(f"Cannot load {name}. {error}") from None
         except ValueError:
             raise damaged_model(folder, f"its {self.kind.marker} describes no model") from None
+        if len(self.answers.turn_weights) not in (0, design.text_format.turns):
+            raise damaged_model(folder, "its turn_weights do not fit its turns")
         prompts, pools_prompt = design.text_format.prompts.texts, not any(design.unpooled_tokens)
         self.parts = TrainedParts(
             design.reduction, design.modules, design.normalize, prompts, pools_prompt, design.classifier

@@ -16,6 +16,7 @@ from finetune.sources.source import ContrastivePretraining, Source, TrainedParts
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.fingerprints import fingerprint
+from polyenc_core.storage import Json
 from pretrain.formats import ENCODER
 from pretrain.model.model_files import (
     TEXT_LENGTH_FILE,
@@ -68,7 +69,7 @@ class HuggingFace(Source):
         self._is_dpr = self.encoder.get("model_type") == "dpr"
         self.parts, settings = self.read_parts(), self.description.get("settings", {})
         self._scores_by_cosine = self.parts.normalizes or self.parts.similarity == "cosine"
-        self.answers = PLAIN_ENCODER if self._scores_by_cosine else AnswerConfig(matches_questions=True)
+        self.answers = PLAIN_ENCODER if self._scores_by_cosine else AnswerConfig(True, passages=True)
         objectives = settings.get("objectives")  # Earlier releases recorded only these.
         if self.description.get("contrastive", objectives in MIXTURES and splits_pairs(objectives)):
             from_scratch = settings["encoder"] is not None
@@ -92,6 +93,9 @@ class HuggingFace(Source):
         # The tokenizer's class would build its usual normalizer again.
         config = {**json.loads(tokenizer.files[FILES[1]]), "tokenizer_class": "PreTrainedTokenizerFast"}
         return TextTokenizer({FILES[0]: backend.to_str().encode(), FILES[1]: json.dumps(config).encode()}, self.folder)
+
+    def arch(self, asked: Json) -> str | None:
+        return "turns" if self.matches_texts else None
 
     def fingerprint(self) -> str:
         return model_fingerprint(self.encoder_folder)

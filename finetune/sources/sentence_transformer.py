@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from finetune.model.heads.head import Activation, VectorModule
 from finetune.model.heads.vector_modules import weight_name
-from finetune.sources.hugging_face import HuggingFace, read_json
+from finetune.sources.hugging_face import USUAL_LENGTH, HuggingFace, read_json, trained_text_format
 from finetune.sources.source import TrainedParts
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.fingerprints import sha256_of
@@ -148,6 +148,14 @@ class SentenceTransformer(HuggingFace):
             unsupported=tuple(unsupported),
             unread_files=tuple(unread_weight_files(self.folder, [path.parent for path in self._weight_files.values()])),
         )
+
+    @property
+    def matches_texts(self) -> bool:
+        return self.parts.reduction is not None
+
+    def candidate_limit(self) -> int | None:
+        limit = trained_text_format(self.encoder_folder, self.tokenizer).max_candidate_tokens
+        return min(USUAL_LENGTH, limit) if self.matches_texts else None
 
     def weight_fingerprints(self) -> list[str]:
         return [self.fingerprint(), *map(sha256_of, self._weight_files.values())]

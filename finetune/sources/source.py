@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from finetune.formats import damaged_model
 from finetune.model.head_config import AnswerConfig, HeadConfig
 from finetune.model.heads.head import Classifier, VectorModule
 from finetune.model.heads.vector_modules import is_module_weight
+from finetune.model.passages import split_passages
 from finetune.model.prompts import GivenPrompts
 from finetune.model.texts import Tokens
 from polyenc_core.errors import UserError, first_line
@@ -89,6 +90,15 @@ class Source(ABC):
     def tokenizer(self) -> TextTokenizer:
         return TextTokenizer.read(self.encoder_folder)
 
+    @property
+    def matches_texts(self) -> bool:
+        """Whether it was trained so that the vectors of texts that belong together are near."""
+        return self.contrastive is not None
+
+    def candidate_limit(self) -> int | None:
+        """The tokens of a candidate that it was trained to read, if that is known."""
+        return None
+
     def arch(self, asked: Json) -> str | None:
         """The head that training continues, where the `asked` keys name none."""
         return self.design.arch if self.design else None
@@ -148,3 +158,9 @@ class StoredModel:
 
     def tokenize(self, texts: Iterable[str]) -> Tokens:
         return self.model.text_format.tokenize(self.tokenizer, texts)
+
+    def split(self, texts: Sequence[str]) -> list[list[str]]:
+        """Each candidate's passages."""
+        if not self.answers.passages:
+            return [[text] for text in texts]
+        return split_passages(self.tokenizer, self.model.text_format.max_candidate_tokens, texts)

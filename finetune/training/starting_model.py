@@ -74,7 +74,8 @@ def starting_model(start: Source, design: HeadConfig, tower: Any, config: Finetu
 
 def calibrated_scale(start: Source, design: HeadConfig, examples: ExampleSet, tokens: Tokens) -> float:
     """The paper's 0.06 belongs to its weights. This finds the scale for any others from their outputs' length."""
-    plain = dataclasses.replace(design, arch="bi", shared_tower=True, output_scale=1.0)
+    last_turn = dataclasses.replace(design.text_format, turns=design.text_format.turns and 1)
+    plain = dataclasses.replace(design, arch="bi", shared_tower=True, output_scale=1.0, text_format=last_turn)
     model = DualEncoder(plain, start.load_towers(start.tower_config())[0][:1]).eval()
     start.load_head(model, with_head=False)
     rows = permutation(key_of(_CALIBRATION_SEED), len(examples))[:_CALIBRATION_EXAMPLES]

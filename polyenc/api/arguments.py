@@ -79,6 +79,8 @@ class EvaluateArguments(_Common, TaskOptions):
     precision: Literal["auto", "fp32"] = Field(default="auto", description="auto is fp16 on a GPU, and fp32 on a CPU.")
     context_prompt: str | None = Field(default=None, description="Replaces that of a model that is not fine-tuned.")
     candidate_prompt: str | None = Field(default=None, description="Likewise.")
+    rerank: Location | None = Field(default=None, description='This model reorders the best results, under "reranked".')
+    rerank_top: int = Field(default=50, description="How many it reorders.")
     rankings: Location | None = Field(default=None, description="Write each example's ranking here, as JSON Lines.")
     mistakes: Location | None = Field(default=None, description="Write the wrong answers here: .xlsx, .csv or .tsv.")
     nproc: int = Field(default=1, description="Ranks to start on this machine.")

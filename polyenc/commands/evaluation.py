@@ -13,7 +13,7 @@ from finetune.data.readers.pairs import write_native
 from finetune.model.prompts import GivenPrompts
 from finetune.sources import load_model
 from polyenc.cli import Command
-from polyenc.commands.ranking import add_search_share, check_search_flags
+from polyenc.commands.ranking import add_rerank, add_search_share, check_search_flags, number
 from polyenc.flags import (
     add_output,
     add_precision,
@@ -50,6 +50,7 @@ def _define_evaluate(parser: argparse.ArgumentParser) -> None:
     add_precision(parser)
     add_prompts(parser)
     add_settings(parser, TaskOptions)
+    add_rerank(parser)
     parser.add_argument("--json", action="store_true", help="Print a JSON line for each model.")
     parser.add_argument(
         "--rankings", type=path, metavar="FILE", help="Write each example's ranking here, as JSON Lines."
@@ -79,12 +80,22 @@ def _run_evaluate(args: argparse.Namespace) -> int:
 
     from finetune.evaluation.evaluate import evaluate
     from finetune.evaluation.report import show_comparison, show_thresholds
+    from finetune.search.ranker import DEFAULT_RERANK_TOP
     from pretrain.engine.cluster.ranks import Ranks
 
     prompts = GivenPrompts(**given_prompts(args))
     with Ranks.join(placement, _TIMEOUT_MINUTES) as ranks:
         results, baselines = evaluate(
-            args.models, args.data, options, ranks, args.rankings, args.precision, prompts, args.mistakes
+            args.models,
+            args.data,
+            options,
+            ranks,
+            args.rankings,
+            args.precision,
+            prompts,
+            args.mistakes,
+            args.rerank,
+            args.rerank_top or DEFAULT_RERANK_TOP,
         )
     ranks.leave()
     if ranks.is_first and args.json:
@@ -93,8 +104,12 @@ def _run_evaluate(args: argparse.Namespace) -> int:
     elif ranks.is_first:
         show_comparison(results, baselines)
         for result in results:
-            show_thresholds(result)
+            show_thresholds(result.get("reranked", result))
     return 0
+
+
+def _margin(text: str) -> float | None:
+    return None if text == "none" else number(text)
 
 
 def _define_mine(parser: argparse.ArgumentParser) -> None:
@@ -105,6 +120,10 @@ def _define_mine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip-top", type=not_negative, default=0, metavar="N", help="Skip the N best, which may be right too."
     )
+    text = (
+        "Drop those that score within this fraction of the right answer, or above it; none keeps them. Default: 0.05."
+    )
+    parser.add_argument("--margin", type=_margin, default=0.05, metavar="FRACTION", help=text)
     add_search_share(parser, "How much of the candidates is searched; 1 is exact. Default: less of a larger file.")
     add_precision(parser)
     add_prompts(parser)
@@ -123,7 +142,10 @@ def _run_mine(args: argparse.Namespace) -> None:
     with writing(args.out):
         args.out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(args.out) as temporary:
-        write_native(with_hard_negatives(stored, examples, args.negatives, args.skip_top, args.search_share), temporary)
+        write_native(
+            with_hard_negatives(stored, examples, args.negatives, args.skip_top, args.margin, args.search_share),
+            temporary,
+        )
         # A file cannot say how it was made, so its content tells whether this is the same command again.
         if args.out.exists() and not args.overwrite and not filecmp.cmp(temporary, args.out, shallow=False):
             raise UserError(f"{args.out} holds something else. Choose another --out, or add --overwrite.")

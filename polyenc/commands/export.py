@@ -124,6 +124,8 @@ def _run(args: argparse.Namespace) -> None:
         check_not_of_a_run(args.out)
         if args.to:
             _convert(run, args)
+        elif run and args.step is None and run.description().get("finished") and run.exported_step() == 0:
+            _copy_model(run.model, args)  # The start was delivered, and it has no checkpoint.
         elif run:
             _export_run(run, args)
         else:

@@ -42,7 +42,7 @@ def _run(args: argparse.Namespace) -> None:
     check_search_flags(args)
     config, token = ServeConfig.build(given_settings(args, ServeConfig)), _token()
     patterns = ReadOptions.build({"redact": args.redact}).redact
-    check_extra("serve", "serve", "fastapi", "fastapi_offline", "regex", "uvicorn")
+    check_extra("serve", "serve", "fastapi", "fastapi_offline", "uvicorn")
     with listen(config.host, config.port) as listener:
         if not (local := is_loopback(listener.getsockname()[0])) and not token:
             warn(f"Anyone who can reach {config.host} can read the candidates. Set {TOKEN_VARIABLE} to need a token.")
@@ -51,7 +51,7 @@ def _run(args: argparse.Namespace) -> None:
         from finetune.search.ranker import Ranker
         from finetune.search.results import Result
         from polyenc.serving.app import build_app
-        from polyenc.serving.batching import Batcher
+        from polyenc.serving.batching import Batcher, Options
         from polyenc.serving.live_index import LiveIndex
         from polyenc.serving.server import run_until_stopped
 
@@ -60,11 +60,12 @@ def _run(args: argparse.Namespace) -> None:
         (second or ranker).warn_if_uncalibrated()
         given = {name: value for name in ("rerank_top", "search_share") if (value := getattr(args, name))}
 
-        def rank(index: Index, contexts: list[list[str]], top: int) -> list[list[Result]]:
-            return ranker.rank(contexts, index, top, rerank=second, fields=args.fields, **given)
+        def rank(index: Index, contexts: list[list[str]], options: Options) -> list[list[Result]]:
+            top, where = options
+            return ranker.rank(contexts, index, top, rerank=second, fields=args.fields, where=where, **given)
 
-        live = LiveIndex(args.index, lambda index: rank(index, [["hello"]], 1))
-        batcher = Batcher(lambda contexts, top: rank(live.index, contexts, top), config.max_batch, config.max_waiting)
+        live = LiveIndex(args.index, lambda index: rank(index, [["hello"]], Options(1, {})))
+        batcher = Batcher(lambda *request: rank(live.index, *request), config.max_batch, config.max_waiting)
         log(f"Ranking {live.index.contents}. Open the URL in a browser, or POST to /rank. Ctrl-C stops it.")
         app = build_app(batcher, live, patterns, config, token, local)
         run_until_stopped(app, listener, config.stop_seconds, args.verbose)

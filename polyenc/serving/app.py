@@ -17,12 +17,14 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from finetune.data.faq import conditions
 from finetune.search.ranker import DEFAULT_TOP
+from finetune.search.records import UnknownField
 from finetune.search.results import Result
 from polyenc import __version__
 from polyenc.answering import answer_json, error_json
 from polyenc.serving.addresses import host_in, is_loopback
-from polyenc.serving.batching import Batcher
+from polyenc.serving.batching import Batcher, Options
 from polyenc.serving.config import TOKEN_VARIABLE, ServeConfig
 from polyenc.serving.live_index import LiveIndex
 from polyenc.serving.requests import RankRequest, RequestReader
@@ -116,12 +118,17 @@ def build_app(
                 raise asyncio.QueueFull
             async with reading:
                 asked, turns = await in_thread(read_request, body)
+                options = Options(
+                    asked.top or min(DEFAULT_TOP, config.max_top), await in_thread(conditions, asked.where)
+                )
         except TimeoutError:
             return refuse(408, {"Connection": "close"})
         except (UserError, ClientDisconnect) as error:
             return _json(error_json(str(error)), 400)
         try:
-            results = await batcher.rank(turns, asked.top or min(DEFAULT_TOP, config.max_top), request.is_disconnected)
+            results = await batcher.rank(turns, options, request.is_disconnected)
+        except UnknownField as error:
+            return _json(error_json(str(error)), 400)
         except UserError as error:  # Such as a damaged index, whose path is not for clients.
             warn(str(error))
             return _json(error_json("The server cannot rank. Its log says why."), 500)

@@ -8,17 +8,26 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from finetune.search.records import Where
 from finetune.search.results import Result
 
-# From contexts and `top` to each context's results.
-RankBatch = Callable[[list[list[str]], int], list[list[Result]]]
+
+class Options(NamedTuple):
+    """These decide what is searched, reranked or proposed, so only requests with the same ones share a pass."""
+
+    top: int
+    where: Where
+
+
+RankBatch = Callable[[list[list[str]], Options], list[list[Result]]]
 
 
 @dataclass(frozen=True)
 class _Waiting:
     turns: list[str]
-    top: int
+    options: Options
     client_has_left: Callable[[], Awaitable[bool]]
     results: asyncio.Future[list[Result]]
 
@@ -28,9 +37,11 @@ class Batcher:
         self._rank, self._max_batch = rank, max_batch
         self._queue = asyncio.Queue[_Waiting](max_waiting)
 
-    async def rank(self, turns: list[str], top: int, client_has_left: Callable[[], Awaitable[bool]]) -> list[Result]:
+    async def rank(
+        self, turns: list[str], options: Options, client_has_left: Callable[[], Awaitable[bool]]
+    ) -> list[Result]:
         """Raises `asyncio.QueueFull` at once if too many are waiting."""
-        request = _Waiting(turns, top, client_has_left, asyncio.get_running_loop().create_future())
+        request = _Waiting(turns, options, client_has_left, asyncio.get_running_loop().create_future())
         self._queue.put_nowait(request)
         return await request.results
 
@@ -58,10 +69,11 @@ class Batcher:
     async def _answer_forever(self, thread: ThreadPoolExecutor) -> None:
         while True:
             batch = await self._next_batch()
-            # `top` decides what is reranked and what an approximate search proposes, so each value has its own pass.
-            for top in dict.fromkeys(request.top for request in batch):
-                group = [request for request in batch if request.top == top]
-                found = asyncio.wrap_future(thread.submit(self._rank, [request.turns for request in group], top))
+            while batch:
+                options = batch[0].options
+                group = [request for request in batch if request.options == options]
+                batch = [request for request in batch if request.options != options]
+                found = asyncio.wrap_future(thread.submit(self._rank, [request.turns for request in group], options))
                 try:
                     for request, results in zip(group, await found, strict=True):
                         _finish(request, results)

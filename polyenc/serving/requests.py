@@ -30,6 +30,9 @@ class RankRequest(BaseModel):
         description="A text, or turns with the oldest first."
     )
     top: int | None = Field(default=None, ge=1, description=f"The most results. Default: {DEFAULT_TOP}.")
+    where: dict[str, str | int | list[str | int]] = Field(
+        default={}, description="Rank only the rows whose fields have these values, or one of a list."
+    )
     min_score: float | None = Field(default=None, description="Give no result with a lower score.")
     min_confidence: float | None = Field(
         default=None, ge=0, le=1, description="Give no result that is less likely than this to be right."

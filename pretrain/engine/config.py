@@ -47,7 +47,7 @@ class _Optimization(Settings):
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        if self.steps and self.epochs:
+        if self.steps is not None and self.epochs:
             raise ValueError("--steps and --epochs both set the length. Give one of them")
         return self
 

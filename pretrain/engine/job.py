@@ -130,4 +130,4 @@ class Job(JobPlan, ABC):
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None: ...
 
     def final_report(self, run: RunFolder) -> None:
-        """Report on the run's model. The run counts as finished only afterwards."""
+        """Report on the run's model, or write it if the run took no step. Only then is the run finished."""

@@ -235,8 +235,12 @@ class _Loop:
         elif progress.step < self.job.total_steps:
             reason = " --max-hours was reached."
         log(f"Finished at step {progress.step:,}.{reason} The model of step {chosen:,} is in {run.model}.")
-        retrying(partial(self.job.final_report, run))
-        run.update(finished={"step": progress.step, "seconds": progress.seconds, "stopped_early": self.stopped_early})
+        _report(self.job, run, progress, self.stopped_early)
+
+
+def _report(job: Job, run: RunFolder, progress: TrainingState, stopped_early: bool) -> None:
+    retrying(partial(job.final_report, run))
+    run.update(finished={"step": progress.step, "seconds": progress.seconds, "stopped_early": stopped_early})
 
 
 def _raise_if_error(batch: object) -> None:
@@ -274,6 +278,10 @@ def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
     else:
         reuse_freed_memory()
     with opened(job, run, ranks) as lease, ExitStack() as stack:
+        if not job.total_steps and not ranks.on_first(run.checkpoints.steps):
+            ranks.on_first(partial(run.confirm, job))
+            ranks.on_first(partial(_report, job, run, TrainingState(), False))
+            return 0
         watch = StartWatch(run, ranks, config, stack)
         task = _build_task(job, run, ranks)
         # DeepSpeed asks for full collections, each of which would walk the libraries' million objects.

@@ -58,6 +58,14 @@ def bi(context, candidates, head, head_config):
     return text_vectors(candidates, head, head_config) @ text_vectors([context], head, head_config)[0]
 
 
+def turns(context, candidates, head, head_config):
+    """`context` has the outputs of each turn."""
+    weights = head_config.get("turn_weights") or [1, 0.25, 0.167, 0.125]
+    return sum(
+        weight * bi(turn, candidates, head, head_config) for weight, turn in zip(weights, context[::-1], strict=False)
+    )
+
+
 def poly(context, candidates, head, head_config):
     vectors = context_vectors(context, head_config, head.get("codes"))
     return second_attention(after_modules(vectors, head, head_config), text_vectors(candidates, head, head_config))
@@ -79,12 +87,15 @@ def cross(pairs, head, head_config):
 
 
 # Every row of `HEADS` needs one.
-FORMULAS = {"bi": bi, "poly": poly, "late": late, "cross": cross}
+FORMULAS = {"turns": turns, "bi": bi, "poly": poly, "late": late, "cross": cross}
 
 
 def dual_scores(towers, head, head_config, contexts, candidates):
     scale, formula = head_config["output_scale"], FORMULAS[head_config["arch"]]
     outputs = [scale * own for own in outputs_of(towers[-1], candidates)]
+    if kept := head_config["layout"].get("turns"):  # Each context is a list of its turns.
+        read = ([scale * turn for turn in outputs_of(towers[0], context[-kept:])] for context in contexts)
+        return torch.stack([formula(context, outputs, head, head_config) for context in read])
     return torch.stack([formula(scale * own, outputs, head, head_config) for own in outputs_of(towers[0], contexts)])
 
 

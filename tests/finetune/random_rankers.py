@@ -22,7 +22,9 @@ def random_tower(encoder, tokenizer, **keys):
 def save_ranker(folder, tokenizer, arch, encoder="bert", tower=(), prompts=("", ""), stored=(), **design):
     """A context keeps 30 tokens, and a candidate 20."""
     torch.manual_seed(0)
-    text_format = TextFormat(tokenizer.special_tokens, 30, 20, prompts=Prompts.of(tokenizer, *prompts))
+    text_format = TextFormat(
+        tokenizer.special_tokens, 30, 20, prompts=Prompts.of(tokenizer, *prompts), turns=2 if arch == "turns" else None
+    )
     usual = {"codes": 3, "code_kind": "learnt", "reduction": "mean", "reduction_tokens": 4, "output_scale": 0.7}
     config = HeadConfig.from_json({"arch": arch, "shared_tower": False, **usual, **design, "layout": text_format})
     towers = [random_tower(encoder, tokenizer, **dict(tower)) for _ in config.tower_names]

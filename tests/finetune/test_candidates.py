@@ -56,8 +56,10 @@ def test_only_named_columns_are_stored_and_returned(ranker, tmp_path, header):
         stored = stored_bytes(ranker.index(read_candidates(path, fields=fields)), tmp_path / "index")
         assert b"private" not in stored and (b"/on cats" in stored) == bool(fields)
         results = ranker.rank("cats", index := Index.open(tmp_path / "index"))
-        assert [result.fields for result in results] == [{"url": f"/{r.text}"} if fields else {} for r in results]
-    assert len(results) == 4 and not ranker.rank("cats", index, fields=[])[0].fields
+        assert [result.fields for result in results] == [
+            {"url": "/" + r.text.splitlines()[-1]} if fields else {} for r in results
+        ]
+    assert len(results) == (5 if "title" in header else 4) and not ranker.rank("cats", index, fields=[])[0].fields
     with pytest.raises(UserError, match="no field 'email'; it has url"):
         ranker.rank("cats", index, fields=["email"])
     with pytest.raises(UserError, match=r"no such column\. Did you mean 'email'"):
@@ -167,7 +169,8 @@ def test_a_document_is_indexed_whole_under_its_id(table):
     path = table("id title text", [("a", "Cats", "They purr."), ("b", "", "No title."), ("c", "A list", '["x", "y"]')])
     expected = {"a": "Cats\nThey purr.", "b": "No title.", "c": 'A list\n["x", "y"]'}
     assert read_candidates(path, columns="text=title+text") == expected
-    assert read_candidates(path)["c"] == '["x", "y"]'
+    assert read_candidates(path) == expected
+    assert read_candidates(path, columns="text=text")["c"] == '["x", "y"]'
 
 
 @pytest.mark.parametrize("model", ["faq/model", "onnx"])

@@ -65,10 +65,11 @@ def test_a_sheet_is_noticed_unless_the_command_names_a_model(tmp_path, sheet, sm
 
     single = write_sheet(tmp_path / "single.csv", [(f"{topic}?", f"{topic}!", "") for topic in TOPICS])
     assert kind(sheet) == kind(single) == (True, "bi", True, True)
-    assert kind(sheet, codes=8) == kind(sheet, faq=False) == (False, "poly", False, True)
+    assert kind(sheet, codes=8) == (False, "poly", False, True)
+    assert kind(sheet, faq=False) == (False, "late", True, True)
     assert kind(sheet, "convai2", global_batch_size=8) == (False, "poly", False, True)
     assert kind(sheet, arch="bi") == (False, "bi", False, True)
-    assert kind(task_files[0]) == (False, "poly", False, False)
+    assert kind(task_files[0]) == (False, "late", True, False)
 
 
 def test_mistaken_settings_and_sheets_are_refused(tmp_path, sheet, small_encoder, task_files):

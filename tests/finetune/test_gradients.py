@@ -38,6 +38,7 @@ FORMAT = TextFormat(SpecialTokens([1], [1, 1], [1], [1], 1, 1, 2), 14, 6)
 MAIN_HEADS = tuple(heads.HEADS)
 HEADS = {
     **{name: {"arch": name} for name in MAIN_HEADS},
+    "turns": {"arch": "turns", "turns": 2, "shared_tower": True},
     "bi, first": {"arch": "bi", "reduction": "first"},
     "bi, shared": {"arch": "bi", "reduction": "mean-first", "shared_tower": True},
     "poly, first": {"arch": "poly", "code_kind": "first", "codes": 8, "freeze_embeddings": True},
@@ -79,9 +80,9 @@ def tokens_of(text):
     return list(map(int, text.split()))
 
 
-def training_set(examples, held_out=0):
+def training_set(examples, held_out=0, text_format=FORMAT):
     tokens = Ragged.from_rows([tokens_of(text) for text in examples.all_texts()])
-    return TrainingSet(examples, Tokens(tokens, tokens), FORMAT, held_out=held_out)
+    return TrainingSet(examples, Tokens(tokens, tokens), text_format, held_out=held_out)
 
 
 def config_of(keys):
@@ -105,7 +106,7 @@ def set_up(keys, count, dropout=0.0):
         4,
         config.shared_tower,
         0.7,
-        FORMAT,
+        replace(FORMAT, turns=config.turns),
         token_width=config.token_width,
     )
     if config.keep_modules:
@@ -128,7 +129,12 @@ def set_up(keys, count, dropout=0.0):
             torch.nn.init.normal_(value, std=0.3)
     for tower in model.towers.values():
         tune_for_training(tower, config.activation_checkpointing, config.cpu_kernels)
-    return config, model, original, batches_of(training_set(ExampleSet.of(make_examples(count))), config)
+    return (
+        config,
+        model,
+        original,
+        batches_of(training_set(ExampleSet.of(make_examples(count)), 0, head_config.text_format), config),
+    )
 
 
 def plain_gradient(model, original, count):
@@ -147,7 +153,9 @@ def plain_gradient(model, original, count):
         texts = [example.responses[0] for example in examples] + [
             text for example in examples for text in example.negatives
         ]
-        sequences = ([[1, *own, 1] for own in side] for side in (contexts, map(tokens_of, texts)))
+        sequences = [[[1, *own, 1] for own in side] for side in (contexts, map(tokens_of, texts))]
+        if model.text_format.turns:
+            sequences[0] = [[[1, *tokens_of(turn), 1] for turn in example.context] for example in examples]
         scores = paper.dual_scores(list(towers.values()), head, head_config, *sequences)
         for row, example in enumerate(examples):
             right = {other.responses[0] for other in examples if other.context == example.context}
@@ -265,7 +273,7 @@ def compare_replayed_dropout():
             lengths = np.concatenate([batch.sides[1].lengths for batch in own_batches])
             candidates = reference.as_candidates(torch.cat([vectors for _, (vectors,) in outputs]), lengths)
             contexts = (
-                reference.as_contexts(side, batch.sides[0].lengths)
+                reference.as_contexts(side, batch.sides[0])
                 for (side, _), batch in zip(outputs, own_batches, strict=True)
             )
             scores = torch.cat([reference.scoring.score(side, candidates) for side in contexts])

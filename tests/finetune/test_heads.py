@@ -15,7 +15,7 @@ from tests.corpora import topic_pairs, write_lines
 from tests.finetune import paper
 from tests.finetune.test_ranker import REPLIES
 from tests.polyenc.test_manual import blocks
-from tests.processes import refusal, started, wait_for_all
+from tests.processes import ONLY_NEURAL, refusal, started, wait_for_all
 
 
 def with_the_manuals_rows(commands):
@@ -47,7 +47,7 @@ def test_a_row_alone_adds_a_head_to_every_command(small_encoder, task_files, tmp
     replies = write_lines(tmp_path / "replies.jsonl", ({"text": text} for text in REPLIES))
     finetune = [
         "finetune", "--train", task_files[0], "--valid", task_files[1], "--init", small_encoder, "--out", run,
-        "--arch", "distance", "--set", "stretch=0.5", "--steps", 3, "--zero-stage", 3,
+        "--arch", "distance", "--set", "stretch=0.5", "--steps", 3, "--zero-stage", 3, *ONLY_NEURAL,
     ]  # fmt: skip
     with started(with_the_manuals_rows, [finetune], ranks=2) as children:
         ended = wait_for_all(children)

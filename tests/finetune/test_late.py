@@ -11,12 +11,11 @@ from finetune.model.heads.head import ContextVectors
 from finetune.model.vectors import CandidateVectors
 from finetune.search import indexing
 from finetune.search import scoring as exact
-from finetune.search.records import Records
 from finetune.search.token_clusters import TokenClusters
 from finetune.sources import load_model
 from polyenc import Index, Ranker, UserError
 from pretrain.engine.saving.run_folder import read_log
-from tests.finetune.test_ranker import CONTEXTS, REPLIES, is_mapped, plain_scores
+from tests.finetune.test_ranker import CONTEXTS, REPLIES, index_of, is_mapped, plain_scores
 from tests.processes import refusal
 
 LATE = HEADS["late"].scoring
@@ -44,7 +43,7 @@ def test_both_searches_find_the_plain_best(monkeypatch, tmp_path):
     monkeypatch.setattr(exact, "_BLOCK_FLOATS", {"cpu": 20_000})
     monkeypatch.setattr(vectors, "_BLOCK_TOKENS", {"cpu": 501})
     contexts, stored, plain = made_up(3000)
-    Index.of(Records.blank(3000), stored, "model", approximate=True).save(tmp_path)
+    index_of(stored, TokenClusters.of(stored)).save(tmp_path)
     index, scored = Index.open(tmp_path), []
     assert is_mapped(index)
     take = CandidateVectors.take
@@ -72,7 +71,7 @@ def test_a_rare_word_is_found_though_its_centre_scores_no_more_than_the_others()
         ContextVectors(torch.tensor([[[0.6, 0.8]]]), torch.tensor([1])),
     )
     clusters = TokenClusters(rows[:1], np.zeros(1000, np.int32), np.hypot(*rows.T), rows[:, 1].copy())
-    assert clusters.search(LATE, context, stored, 1, 0.01).rows.tolist() == [[999]]
+    assert index_of(stored, clusters).search(LATE, context, 1, 0.01).rows.tolist() == [[999]]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +90,7 @@ def test_a_rare_word_is_found_though_its_centre_scores_no_more_than_the_others()
 )
 def test_damage_that_keeps_a_files_size_is_named(tmp_path, name, damage):
     contexts, stored, _ = made_up(30)
-    Index.of(Records.blank(30), stored, "model", approximate=True).save(tmp_path)
+    index_of(stored, TokenClusters.of(stored)).save(tmp_path)
     np.save(tmp_path / f"{name}.npy", damage(np.load(tmp_path / f"{name}.npy")))
     with pytest.raises(UserError, match="damaged"):
         Index.open(tmp_path).search(LATE, contexts, 3)

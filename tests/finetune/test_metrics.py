@@ -3,7 +3,12 @@ import itertools
 import numpy as np
 import pytest
 from scipy.stats import binomtest
-from sklearn.metrics import average_precision_score, label_ranking_average_precision_score, top_k_accuracy_score
+from sklearn.metrics import (
+    average_precision_score,
+    label_ranking_average_precision_score,
+    ndcg_score,
+    top_k_accuracy_score,
+)
 
 from finetune.data.evaluation_set import EvaluationSet
 from finetune.data.example_set import ExampleSet
@@ -37,9 +42,16 @@ def test_ties_give_the_mean_over_every_order():
                     *(ranked[:k].sum() / answers for k in CUTOFFS),
                     1 / (ranked.argmax() + 1),
                     average_precision_score(right, untied),
+                    ndcg_score([right], [untied], k=10),
                 ]
             )
         assert example_metrics(scores, answers) == pytest.approx(np.mean(table, 0))
+
+
+def test_ndcg_stops_at_ten_and_counts_the_answers_that_the_pool_lacks():
+    scores = np.random.default_rng(0).normal(size=30)
+    expected = ndcg_score([np.arange(32) < 7], [[-9, -9, *scores]], k=10)
+    assert Outcome.of(scores, 7, missed=2).metrics[-1] == pytest.approx(expected) and 0 < expected < 1
 
 
 def test_constant_scores_give_chance():

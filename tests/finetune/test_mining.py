@@ -41,7 +41,7 @@ def test_past_a_bound_few_candidates_are_scored_and_most_of_the_best_are_found(t
     ]:
         monkeypatch.setattr(module, name, value)
     stored, examples, scored, select = load_model(trained(arch)), examples_of(400), [], CandidateVectors.take
-    best_of_all = mined(stored, examples, 3, 0, 1)
+    best_of_all = mined(stored, examples, 3, 0, None, 1)
     monkeypatch.setattr(
         CandidateVectors, "take", lambda vectors, rows: scored.append(len(rows)) or select(vectors, rows)
     )

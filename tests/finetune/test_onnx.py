@@ -23,6 +23,7 @@ from pretrain.model.packing import Packed
 from shards.tokenizer import TextTokenizer
 from tests.corpora import topic_pairs
 from tests.finetune.random_rankers import save_ranker
+from tests.finetune.test_lexical import LEXICON
 from tests.processes import polyenc, refusal
 
 LONG = " ".join(["you want many new trains today often here"] * 6)
@@ -72,7 +73,8 @@ def test_padding_changes_no_pooling(pooling):
 @pytest.mark.parametrize("arch", MODELS)
 def test_every_head_gives_its_own_scores(tokenizer, tmp_path, monkeypatch, arch):
     monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
-    model, out = save_ranker(tmp_path / "model", tokenizer, arch, **MODELS[arch]), tmp_path / "onnx"
+    fitted = {"answers": {"lexicon": vars(LEXICON), "turn_weights": [1, 0.6] * (arch == "turns")}}
+    model, out = save_ranker(tmp_path / "model", tokenizer, arch, stored=fitted, **MODELS[arch]), tmp_path / "onnx"
     convert(model, "model", "onnx", out, False)
     expected = scores(model)
     assert expected.std() > 0.01

@@ -20,18 +20,18 @@ SOURCES = {"start": None, "sentence": None, "reranker": "cross", "finetune": "po
 RUN_DATA = {"finetune": "pairs.jsonl", "late": "pairs.jsonl", "faq": "sheet.jsonl"}
 # A key, a value that is not its usual one, and the heads or objectives that use it.
 KEYS = [
-    ("seed", 3, {"bi", "poly", "late", "cross"}),
+    ("seed", 3, {"turns", "bi", "poly", "late", "cross"}),
     ("codes", 5, {"poly"}),
     ("code_kind", "first", {"poly"}),
     ("token_width", 3, {"late"}),
-    ("reduction", "max", {"bi", "poly", "cross"}),
+    ("reduction", "max", {"turns", "bi", "poly", "cross"}),
     ("hard_negatives", 2, {"objective=in-batch", "objective=cross"}),
     ("drawn_negatives", 3, {"objective=cross"}),
     ("token_dropout", 0.4, {"objective=faq"}),
 ]
 MODEL_KEYS = ("codes", "code_kind", "token_width", "reduction")
-TRAINS = {"in-batch": {"bi", "poly", "late"}, "cross": {"cross"}, "faq": {"bi"}}
-RATES = {"bi": 0.01, "poly": 0.02, "late": 0.03, "cross": 0.04}
+TRAINS = {"in-batch": {"turns", "bi", "poly", "late"}, "cross": {"cross"}, "faq": {"bi"}}
+RATES = {"turns": 0.005, "bi": 0.01, "poly": 0.02, "late": 0.03, "cross": 0.04}
 RECIPES = {"rate.yaml": {"lr": 0.5}, "sections.yaml": {head: {"lr": rate} for head, rate in RATES.items()}}
 
 
@@ -61,18 +61,20 @@ def expected_model(source, data, arch, objective, key, is_branch):
     if not arch and not objective and data == "sheet.jsonl" and source in ("start", "sentence", "faq"):
         objective = "faq"
     if not arch:
-        arch = SOURCES[source] or "poly"
+        # Late interaction has no pooling, so a reduction asks for the next head.
+        plain = "turns" if source == "sentence" or (key == "reduction" and source == "start") else "late"
+        arch = SOURCES[source] or plain
         arch = (
             arch
             if not objective or arch in TRAINS[objective]
-            else {"in-batch": "poly", "faq": "bi"}.get(objective, "cross")
+            else {"in-batch": plain, "faq": "bi"}.get(objective, "cross")
         )
     return arch, objective or ("cross" if arch == "cross" else "in-batch")
 
 
 def test_each_plan_is_what_was_asked_for_or_a_true_refusal():
     rng, outcomes = random.Random(0), set()
-    for _ in range(200):
+    for _ in range(240):
         source, data = rng.choice(list(SOURCES)), rng.choice(["pairs.jsonl", "sheet.jsonl"])
         given_arch, given_objective = rng.choice([None] * 4 + list(RATES)), rng.choice([None] * 6 + list(TRAINS))
         (key, value, users), recipe = rng.choice(KEYS[:1] * 3 + KEYS), rng.choice(["", *RECIPES])
@@ -109,6 +111,19 @@ def test_each_plan_is_what_was_asked_for_or_a_true_refusal():
 def test_the_settings_of_a_stored_run_serve_as_a_recipe(run):
     config = planned(f"{run}/config.yaml")
     assert (config.arch, config.faq) == (SOURCES[run], run == "faq")
+
+
+def test_a_recipes_only_section_chooses_its_head():
+    Path("poly.yaml").write_text("poly: {lr: 0.5}")
+    config = planned("poly.yaml --init start --train pairs.jsonl")
+    assert (config.arch, config.lr) == ("poly", 0.5)
+
+
+def test_the_papers_recipes_keep_the_papers_models():
+    sizes = "--global-batch-size 2 --max-context-tokens 9 --max-candidate-tokens 9"
+    config = planned(f"convai2 --init sentence --train pairs.jsonl {sizes}")
+    assert config.arch == "poly" and config.code_range == 1
+    assert not (config.lexical or config.passages or config.start_competes or config.shared_tower or config.normalize)
 
 
 def test_a_recipe_cannot_set_a_key_that_the_model_ignores():

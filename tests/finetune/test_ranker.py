@@ -43,10 +43,8 @@ def ranker(trained):
 def plain_scores(run):
     """Of CONTEXTS and REPLIES, by the paper's equations on Hugging Face's own towers."""
     folder = run / "model"
-    head_config, head = (
-        json.loads((folder / "polyenc.json").read_text())["design"],
-        load_file(folder / "head.safetensors"),
-    )
+    description, head = json.loads((folder / "polyenc.json").read_text()), load_file(folder / "head.safetensors")
+    head_config = description["design"] | {"turn_weights": description.get("answers", {}).get("turn_weights")}
     loaded = [
         AutoModel.from_pretrained(folder / name, output_loading_info=True)
         for name in ("context", "candidate")
@@ -64,9 +62,15 @@ def plain_scores(run):
             return torch.stack(
                 [paper.cross_scores(towers[0], head, head_config, *both) for both in zip(pairs, segments, strict=True)]
             )
-        return paper.dual_scores(
-            towers, head, head_config, *([[s, *own, s] for own in side] for side in (contexts, labels))
-        )
+        sides = [[[s, *own, s] for own in side] for side in (contexts, labels)]
+        if head_config["layout"].get("turns"):
+            turns = (tokenizer(context, add_special_tokens=False).input_ids for context in CONTEXTS)
+            sides[0] = [[[s, *turn[-24:], s] for turn in context] for context in turns]
+        return paper.dual_scores(towers, head, head_config, *sides)
+
+
+def index_of(vectors, clusters=None):
+    return Index(Records.of({row: str(row) for row in range(len(vectors))}, False), vectors, "model", clusters, "test")
 
 
 def is_mapped(index):
@@ -112,12 +116,11 @@ def test_approximate_search_gives_exact_scores_from_a_share_of_the_candidates(tm
     clusters, context = Clusters.open(tmp_path, vectors), topics[:codes]
     plain = paper.second_attention(context, candidates).topk(10)
     assert len(clusters._proposals(context, 10, 0.2)) <= 1000
-    found = clusters.search(POLY, ContextVectors(context[None]), vectors, 10, fraction=0.2)
+    index = index_of(vectors, clusters)
+    found = index.search(POLY, ContextVectors(context[None]), 10, fraction=0.2)
     assert found.rows[0].tolist() == plain.indices.tolist()
     assert torch.allclose(found.scores[0], plain.values, atol=1e-4)
-    assert (
-        clusters.search(POLY, ContextVectors(context[None]), vectors, 6000, fraction=0.01).rows.unique().numel() == 6000
-    )
+    assert index.search(POLY, ContextVectors(context[None]), 6000, fraction=0.01).rows.unique().numel() == 6000
     for name, damage in (("members", lambda a: a + 1), ("members.bounds", np.flip), ("codes", lambda a: a[:, 1:])):
         whole = np.load(tmp_path / f"{name}.npy")
         np.save(tmp_path / f"{name}.npy", damage(whole))
@@ -155,7 +158,7 @@ def test_odd_input_has_a_defined_result(ranker, trained, monkeypatch):
     with pytest.raises(UserError, match="auto or fp32"):
         Ranker.load(trained("poly"), precision="int8")
     tokenizer, seen = ranker._stored.tokenizer, []
-    typed = ranker._text_format.tokenize(tokenizer, ["[S] [MASK] [PAD]"]).as_turns.values
+    typed = ranker._model.text_format.tokenize(tokenizer, ["[S] [MASK] [PAD]"]).as_turns.values
     assert not set(typed) & set(tokenizer.special_ids)
     encode = tokenizer.encode_flat
     monkeypatch.setattr(tokenizer, "encode_flat", lambda texts: seen.extend(map(len, texts)) or encode(texts))

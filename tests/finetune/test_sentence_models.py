@@ -63,12 +63,8 @@ def their_scores(model):
 
 
 def our_vectors(ranker):
-    model, (tokens, turns) = ranker._model, ranker._tokenized([[CONTEXT]], REPLIES)
-    sides = (
-        model.encode_contexts(tokens, turns).vectors[0],
-        model.encode_candidates(tokens, np.arange(len(REPLIES))).rows,
-    )
-    return torch.cat(sides).numpy() / model.config.output_scale
+    sides = ranker.encode_contexts([CONTEXT])[0], ranker.encode_candidates(REPLIES)
+    return np.concatenate(sides) / ranker._model.config.output_scale
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -76,8 +72,9 @@ def test_it_ranks_and_starts_with_its_own_vectors(save, tmp_path, capsys, case):
     save("bert")
     model = sentence_model(tmp_path / "init", case)
     assert Ranker.load(tmp_path / "init").score(CONTEXT, REPLIES) == pytest.approx(their_scores(model), abs=1e-4)
-    ranker, _ = at_step_zero(tmp_path, arch="bi")
-    assert our_vectors(ranker) == pytest.approx(their_vectors(model), abs=1e-4)
+    ranker, _ = at_step_zero(tmp_path)
+    is_cosine = model.similarity_fn_name == "cosine"
+    assert our_vectors(ranker) == pytest.approx(their_vectors(model, normalize_embeddings=is_cosine), abs=1e-4)
     assert "warning" not in capsys.readouterr().err
 
 
@@ -184,7 +181,7 @@ def test_lower_casing_is_kept(save, tmp_path):  # noqa: F811
     (tmp_path / "init/sentence_bert_config.json").write_text('{"do_lower_case": true}')
     model = library(str(tmp_path / "init"), device="cpu")
     assert Ranker.load(tmp_path / "init").score(CONTEXT, REPLIES) == pytest.approx(their_scores(model), abs=1e-4)
-    assert our_vectors(at_step_zero(tmp_path, arch="bi")[0]) == pytest.approx(their_vectors(model), abs=1e-4)
+    assert our_vectors(at_step_zero(tmp_path, normalize=False)[0]) == pytest.approx(their_vectors(model), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from transformers import (
     AutoTokenizer,
 )
 
+from finetune.model.head_config import AnswerConfig
 from finetune.plan import plan_finetuning
 from finetune.search.ranker import Ranker
 from finetune.sources import open_source
@@ -64,7 +65,8 @@ def at_step_zero(folder, **keys):
     job.prepare(run)
     head_config, tower = read_configs(run.model_config)
     model = ranker_start.starting_model(open_source(init), head_config, tower, job.config)
-    stored = StoredModel(model.for_inference(torch.device("cpu")), TextTokenizer.read(run.model_config), "")
+    answers = AnswerConfig(turn_weights=open_source(init).answers.turn_weights)
+    stored = StoredModel(model.for_inference(torch.device("cpu")), TextTokenizer.read(run.model_config), "", answers)
     return Ranker(stored), head_config
 
 
@@ -200,7 +202,7 @@ def test_a_model_leaves_in_fp32_and_with_what_transformers_4_reads(save, saved, 
     polyenc("pretrain", "--data", small_shards, "--init", init, "--out", tmp_path / "a", *flags,
             "--global-batch-tokens", 128)  # fmt: skip
     polyenc("finetune", "--train", tmp_path / "pairs.jsonl", "--init", init, "--out", tmp_path / "b", *flags,
-            "--global-batch-size", 4)  # fmt: skip
+            "--global-batch-size", 4, "--arch", "bi")  # fmt: skip
     for folder in (tmp_path / "a/model", tmp_path / "b/model/context", tmp_path / "b/model/candidate"):
         weights = load_file(folder / "model.safetensors").values()
         assert all(value.dtype == torch.float32 for value in weights)
@@ -242,7 +244,7 @@ def test_max_pooling_is_kept(save, tmp_path):
     model = save("bert")
     pool(tmp_path, pooling_mode_max_tokens=True, pooling_mode_mean_tokens=False)
     expected = dot_products(lambda ids: model(ids).last_hidden_state.amax(1), tmp_path)
-    ranker, _ = at_step_zero(tmp_path, arch="bi", output_scale=1)
+    ranker, _ = at_step_zero(tmp_path, arch="bi", output_scale=1, normalize=False)
     assert ranker.score(CONTEXT, REPLIES) == pytest.approx(expected, abs=1e-4)
 
 

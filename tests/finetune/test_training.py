@@ -21,7 +21,7 @@ from shards.tokenizer import TextTokenizer
 from tests.corpora import topic_pairs, write_conversations, write_lines
 from tests.finetune import paper
 from tests.pretrain.test_encoder import OWN_KEYS
-from tests.processes import polyenc, refusal, start_polyenc
+from tests.processes import ONLY_NEURAL, polyenc, refusal, start_polyenc
 
 
 def weights(run):
@@ -134,6 +134,7 @@ def test_other_encoders_train_and_score_as_their_padded_selves(tmp_path, small_e
         8,
         "--set",
         "top_layers=1",
+        *("--arch", "poly", "--set", "shared_tower=false", "--set", "code_range=8", *ONLY_NEURAL),
     )
     head_config = json.loads((run / "model/polyenc.json").read_text())["design"]
     assert head_config["reduction"] == "first"
@@ -252,5 +253,5 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, small_encoder
         "finetune", "--init", small_encoder, "--out", tmp_path / "run", "--train", talks, "--valid", talks, "--dry-run"
     )
     assert "overlap" in plan.err
-    assert "poly-encoder with 64 codes" in plan.out
+    assert "late-interaction model" in plan.out
     assert not (tmp_path / "run").exists()

@@ -93,7 +93,7 @@ def test_the_command_trains_and_resumes_offline_as_on_a_cpu(
             "schedule=constant",
             "warmup_steps=0",
             "log_steps=1",
-            "valid_examples=8",
+            "valid_examples=20",
             *["drawn_negatives=3"] * (arch == "cross"),
             "compile=false",
         ]

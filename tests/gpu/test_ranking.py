@@ -3,6 +3,7 @@
 import io
 import json
 from contextlib import redirect_stderr
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,12 +12,12 @@ import torch
 from finetune.data.evaluation_set import EvaluationSet
 from finetune.data.example_set import ExampleSet
 from finetune.data.examples import Example
-from finetune.evaluation.scoring import model_scores
+from finetune.evaluation.scoring import ModelScorer
 from finetune.model import towers
-from finetune.model.texts import Tokens
 from finetune.ragged import Ragged
 from finetune.search import clusters, token_clusters
 from finetune.sources import load_model
+from finetune.sources.source import StoredModel
 from polyenc import Index, Ranker
 from tests.corpora import write_lines
 from tests.finetune.test_gradients import HEADS, set_up
@@ -101,14 +102,15 @@ def check_syncs(runs):
     syncs(lambda count: poly.score([[text] for text in REPLIES[:count]], REPLIES[:2]))
     syncs(lambda count: poly.rank([[text] for text in REPLIES[:count]], REPLIES[:2], rerank=cross))
     examples = ExampleSet.of(Example([f"{row + 3} 4"], [f"{row + 3}"], ["40"]) for row in range(30))
-    tokens = Ragged.from_rows([list(map(int, text.split())) for text in examples.all_texts()])
-    for head in ("bi", "poly, first", "late", "cross"):
-        scorer = set_up(HEADS[head], 2)[1].for_inference(torch.device("cuda"))
-        syncs(
-            lambda count, scorer=scorer: list(
-                model_scores(scorer, Tokens(tokens, tokens), EvaluationSet(examples, limit=count))
-            )
-        )
+
+    def spelt(texts):
+        tokens = Ragged.from_rows([list(map(int, text.split())) for text in texts])
+        return tokens.values, tokens.lengths
+
+    for head in ("turns", "bi", "poly, first", "late", "cross"):
+        model = set_up(HEADS[head], 2)[1].for_inference(torch.device("cuda"))
+        stored = StoredModel(model, SimpleNamespace(encode_flat=spelt), "")
+        syncs(lambda count, stored=stored: list(ModelScorer(stored)(EvaluationSet(examples, limit=count))))
 
 
 @simulated_only
@@ -156,7 +158,20 @@ def test_index_rank_and_mine_give_the_papers_scores_with_an_index_from_either_de
         "rank": [*rank, tmp_path / "gpu"],
         "rank fp32": [*rank, tmp_path / "cpu", "--precision", "fp32"],
         "rerank": [*rank, tmp_path / "cpu", "--rerank", trained("cross")],
-        "mine": ["mine", run, "--data", task, "--candidates", replies, "--negatives", 5, "--out", tmp_path / "hard"],
+        "mine": [
+            "mine",
+            run,
+            "--data",
+            task,
+            "--candidates",
+            replies,
+            "--negatives",
+            5,
+            "--margin",
+            "none",
+            "--out",
+            tmp_path / "hard",
+        ],
     }
     ran = on_gpus(1, run_commands, commands, "".join(f"{json.dumps(turns)}\n" for turns in CONTEXTS))
     for name in commands:

@@ -23,7 +23,7 @@ from tests.fixtures.write import FINETUNE, PRETRAIN
 from tests.processes import polyenc
 
 HERE = Path(__file__).parent
-# What polyenc 0.1.0 made of each command, but for the warm-up, which follows the run's length.
+# What polyenc 0.1.0 made of each command, but for the warm-up, and for what keeps a sentence encoder's vectors.
 RECORDED = [json.loads(line) for line in (HERE / "resolved_settings.jsonl").read_text().splitlines()]
 BARE = {
     PretrainConfig: "pretrain --data shards --out o",
@@ -130,11 +130,12 @@ def test_fine_tuning_follows_how_its_encoder_was_pretrained():
     assert embeddings.std() == pytest.approx(0.1, rel=0.05)
     pair = json.loads(Path("shards/manifest.json").read_text())["max_tokens"]
 
-    def resolved(words=""):
+    def resolved(words="--arch poly"):
         config = planned(f"finetune {words} --train pairs.jsonl --init chat --out o").config
         keys = "shared_tower", "max_context_tokens", "normalize", "code_range", "freeze_embeddings"
         return tuple(getattr(config, key) for key in keys)
 
+    assert planned("finetune --train pairs.jsonl --init chat --out o").config.arch == "turns"
     assert resolved() == (True, 2 * pair, True, 0.1, False)
     assert resolved("convai2 --global-batch-size 2") == (False, 360, True, 1, False)
     edit_json(Path("chat/model/polyenc.json"), lambda origin: origin.update(tokens=10**10))

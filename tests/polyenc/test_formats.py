@@ -81,6 +81,12 @@ def test_a_model_of_version_3_gives_the_same_scores():
     assert scores == pytest.approx(expected(FIXTURES / "version-3")["scores"], abs=1e-4)
 
 
+def test_a_fitted_model_and_its_index_of_version_3_give_the_same_answers():
+    found, before = write_version_3.ranked(FIXTURES / "version-3/fitted"), expected(FIXTURES / "version-3/fitted")
+    assert [result.pop("fields") for result in found + before] == [{"tenant": "a"}] * 6
+    assert found == [pytest.approx(result, abs=1e-3) for result in before]
+
+
 def test_a_newer_format_is_refused(stored):
     commands = {
         "shards/manifest.json": f"{PRETRAIN} --steps 3",

@@ -159,8 +159,8 @@ def test_every_kind_of_data_gives_the_same_examples(tmp_path):
         ([("q", "a")], "row 1 of train: it is a tuple"),
         ([ROWS[0], {"context": b"bytes"}], "row 2 of train: it holds a bytes"),
         ({"question": ["q"], "answer": ["a"]}, "pandas.DataFrame"),
-        (pd.DataFrame([["q", "a"]]), "needs a name"),
-        (pd.DataFrame([["q", "a"]], columns=["text", "text"]), "needs a name"),
+        (pd.DataFrame([["q", "a"]]), "needs a unique name"),
+        (pd.DataFrame([["q", "a"]], columns=["text", "text"]), "needs a unique name"),
     ],
 )
 def test_data_that_cannot_be_read_is_refused(data, words, tmp_path):
@@ -230,10 +230,10 @@ def test_a_frame_trains_as_its_file_does_and_resumes(forked, small_encoder, tmp_
 @pytest.mark.slow
 def test_the_python_page_runs_and_qdrant_ranks_exactly(forked, small_encoder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, rows in (("faq.csv", topic_pairs(200)), ("test.csv", topic_pairs(20))):
-        pd.DataFrame([{"question": row["context"][0], "answer": row["response"]} for row in rows]).to_csv(
-            name, index=False
-        )
+    for name, rows in (("faq.csv", topic_pairs(400)), ("test.csv", topic_pairs(20))):
+        pairs = [{"question": row["context"][0], "answer": row["response"]} for row in rows]
+        pairs[0]["answer"] += " and so on" * 50
+        pd.DataFrame(pairs).to_csv(name, index=False)
     with Path("chats.csv").open("w", newline="") as file:
         turns = (
             (number, turn) for number, row in enumerate(topic_pairs(300)) for turn in (*row["context"], row["response"])
@@ -245,6 +245,7 @@ def test_the_python_page_runs_and_qdrant_ranks_exactly(forked, small_encoder, tm
         exec(re.sub(r'(out="runs/\w+")', r"\1, steps=3", code), page)
     assert Path("runs/replies/model/polyenc.json").exists() and page["figures"]["examples"] == 20
     ranker = page["ranker"]
+    assert ranker.sparse_contexts(["cats"])[0] and len(page["points"]) > len(page["texts"])
     for context, top in (("we like cats", 1), (["old trains", "good soup"], 5), ("rain", 500)):
         expected = {result.text: result.score for result in ranker.rank(context, page["texts"], top)}
         assert dict(page["search"](context, top)) == pytest.approx(expected, abs=1e-4)

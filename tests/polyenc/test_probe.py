@@ -89,7 +89,10 @@ def test_an_encoder_keeps_its_own_pooling_prompts_and_length(config, pool, encod
     write_json(encoder / "config_sentence_transformers.json", {"prompts": {"query": "you ", "passage": "i see "}})
     write_json(encoder / "sentence_bert_config.json", {"max_seq_length": 6})
     expected = cosines(encoder, ["you like the cats", "i see i see", "i see old trains", "i see good"], pool)
-    assert Ranker.load(encoder).score(CONTEXT, REPLIES) == pytest.approx(expected, abs=1e-5)
+    ranker = Ranker.load(encoder)  # A longer candidate has further passages, which its vector leaves out.
+    assert ranker.encode_candidates(REPLIES) @ ranker.encode_contexts([CONTEXT])[0, 0] == pytest.approx(
+        expected, abs=1e-5
+    )
 
 
 @pytest.mark.parametrize(

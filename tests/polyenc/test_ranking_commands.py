@@ -183,7 +183,7 @@ def test_mined_negatives_are_the_models_best_wrong_answers_and_train(trained, sm
     rows = list(topic_pairs(40, 4))
     rows[1]["context"] = rows[0]["context"]
     data, out = write_lines(tmp_path / "task.jsonl", rows), tmp_path / "mined.jsonl"
-    command = ["mine", trained("poly"), "--data", data, "--out", out, "--negatives", 3]
+    command = ["mine", trained("poly"), "--data", data, "--out", out, "--negatives", 3, "--margin", "none"]
     polyenc(*command)
     mined, ranker = json_lines(out.read_text()), Ranker.load(trained("poly"))
     for number in (0, 1, 7):

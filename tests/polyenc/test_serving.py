@@ -18,7 +18,7 @@ from urllib.parse import urljoin
 
 import pytest
 
-from polyenc import Ranker
+from polyenc import Index, Ranker, read_candidates
 from polyenc.cli import main
 from polyenc.serving.live_index import LiveIndex
 from tests.corpora import TOPICS, topic_pairs
@@ -105,7 +105,7 @@ def serving(folder, *argv, env=None):
 
 
 def assert_same(results, expected):
-    expected = [own if isinstance(own, dict) else own.to_json() for own in expected]
+    expected = [item if isinstance(item, dict) else item.to_json() for item in expected]
     assert [list(own) for own in results] == [list(own) for own in expected]
     for one, other in zip(results, expected, strict=True):
         for key, value in other.items():
@@ -120,20 +120,23 @@ def ranker(trained):
 @pytest.fixture(scope="module")
 def index(ranker, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served") / "index"
-    ranker.index(REPLIES).save(folder)
+    rows = [{"text": text, "half": str(row % 2)} for row, text in enumerate(REPLIES)]
+    ranker.index(read_candidates(rows, fields="half")).save(folder)
     return folder
 
 
 @pytest.fixture(scope="module")
 def server(trained, index):
     limits = ("--set", "max_waiting=6", "--set", "max_batch=4", "--set", "max_body_bytes=2000", "--set", "max_top=50")
-    with serving(index.parent, trained("poly"), "--index", index, "--redact", r"\S+@\S+", *limits) as own:
-        yield own
+    with serving(index.parent, trained("poly"), "--index", index, "--redact", r"\S+@\S+", *limits) as running:
+        yield running
 
 
 def test_it_answers_as_rank_does(server, trained, index):
     messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "good soup"}]
-    bodies = [{"context": own} for own in ("we like cats", ["old trains", "고양이 me@example.org"], messages, " ", [])]
+    bodies = [
+        {"context": context} for context in ("we like cats", ["old trains", "고양이 me@example.org"], messages, " ", [])
+    ]
     flags = ("--index", index, "--redact", r"\S+@\S+")
     lines = polyenc("rank", trained("poly"), *flags, stdin="".join(json.dumps(body) + "\n" for body in bodies)).out
     for body, expected in zip(bodies, map(json.loads, lines.splitlines()), strict=True):
@@ -143,7 +146,7 @@ def test_it_answers_as_rank_does(server, trained, index):
     assert "example.org" not in str(server.batches())
 
 
-def test_waiting_requests_share_batches_and_too_many_are_refused_at_once(server, ranker):
+def test_waiting_requests_share_batches_and_too_many_are_refused_at_once(server, ranker, index):
     best = ranker.rank("dogs", REPLIES)
     bodies = [{"context": topic} for topic in TOPICS[:6]]
     bodies[1]["min_score"], bodies[2]["top"] = (best[1].score + best[2].score) / 2, 9
@@ -156,8 +159,19 @@ def test_waiting_requests_share_batches_and_too_many_are_refused_at_once(server,
     answers = [answer_on(connection)[1]["results"] for connection in (first, *waiting)][1:]
     assert [len(results) for results in answers] == [5, 2, 9, 1, 5, 5]
     for body, results in zip(bodies, answers, strict=True):
-        assert_same(results, ranker.rank(**body, candidates=REPLIES))
+        assert_same(results, ranker.rank(**body, candidates=Index.open(index)))
     assert server.batches()[-3:] == [[["cats"], ["dogs"], ["boats"]], [["trains"]], [["apples"], ["bread"]]]
+
+
+def test_requests_with_different_filters_wait_together_and_keep_their_rows(server):
+    first = server.occupy()
+    waiting = [server.queue({"context": "cats", "where": {"half": half}}) for half in ("0", 1, "7")]
+    unknown = server.queue({"context": "cats", "where": {"tenant": "0"}})
+    server.gate.unlink()
+    answers = [answer_on(connection)[1]["results"] for connection in (first, *waiting)][1:]
+    assert [[result["id"] % 2 for result in results] for results in answers] == [[0] * 5, [1] * 5, []]
+    status, refused = answer_on(unknown)
+    assert status == 400 and "no field 'tenant'" in refused["error"]
 
 
 def test_no_work_is_done_for_a_client_that_has_left_and_a_fault_ends_nothing(server):
@@ -216,8 +230,8 @@ def test_the_pages_need_no_other_host(server):
     spec = server.ask(None, "/openapi.json")[1]
     operation = spec["paths"]["/rank"]["post"]
     (example,) = operation["requestBody"]["content"]["application/json"]["schema"]["examples"]
-    keys = [*server.ask(example)[1]["results"][0], "question", "fields"]  # Those two come from sheets.
-    assert keys == list(spec["components"]["schemas"]["Result"]["properties"])
+    keys = [*server.ask(example)[1]["results"][0], "question", "passage"]  # Only some results have those.
+    assert sorted(keys) == sorted(spec["components"]["schemas"]["Result"]["properties"])
     assert "2,000 bytes" in operation["responses"]["413"]["description"]
 
 
@@ -262,7 +276,7 @@ def test_a_token_a_reranker_and_a_clean_stop(trained, ranker, index, tmp_path):
 
 def test_the_index_reloads_under_load_and_a_bad_one_is_left_alone(trained, ranker, tmp_path):
     editions = [{f"{edition}/{row}": text for row, text in enumerate(REPLIES[edition::4])} for edition in range(4)]
-    expected = [[result.id for result in ranker.rank("cats", own)] for own in editions]
+    expected = [[result.id for result in ranker.rank("cats", texts)] for texts in editions]
     folder, seen = tmp_path / "index", []
     ranker.index(editions[0]).save(folder)
     with serving(tmp_path, trained("poly"), "--index", folder, "--set", "reload_seconds=0.02") as server:
@@ -282,8 +296,8 @@ def test_the_index_reloads_under_load_and_a_bad_one_is_left_alone(trained, ranke
             for number in (1, 2):
                 eventually(lambda number=number: number - 1 in seen)
                 ranker.index(editions[number]).save(folder)
-            for own in clients:
-                own.result()
+            for running in clients:
+                running.result()
         assert set(seen) == {0, 1, 2}
 
         def half_copied():

@@ -18,7 +18,7 @@ def _qrels(source: InputFile) -> Table | None:
 
 
 def _texts(source: InputFile, name: str, role: str, wanted: Collection[str], stats: ReadStats) -> dict[str, str]:
-    """A title is left out, as it is when the corpus is given to `index` or as --candidates."""
+    """A document starts with its title, as it does when the corpus is given to `index` or as --candidates."""
     folder = source.path.absolute().parent.parent
     path = beir_file(folder, name)
     table = path and open_table(InputFile(path, source.options), lambda table: {"_id", "text"} <= set(table.header))
@@ -27,12 +27,13 @@ def _texts(source: InputFile, name: str, role: str, wanted: Collection[str], sta
             f"{source.path} holds BEIR's ids, whose texts must be in {folder / name}.jsonl, under _id and text. "
             "Give the whole BEIR folder."
         )
-    stats.mappings[path] = ColumnMapping(table.header, {"id": ["_id"], role: ["text"]})
+    used = ["title"] * (role == "response" and "title" in table.header) + ["text"]
+    stats.mappings[path] = ColumnMapping(table.header, {"id": ["_id"], role: used})
     texts = {}
     for line, row in table.rows(stats):
         with stats.record_at(path, line):
             if (key := cell_text(row.get("_id"), "the id")) in wanted:
-                texts[key] = cell_text(row.get("text") or row.get("title"), "the text")
+                texts[key] = "\n".join(filter(None, (cell_text(row.get(name), f"the {name}") for name in used)))
     return texts
 
 

@@ -58,7 +58,7 @@ class JobPlan:
     @property
     def total_steps(self) -> int:
         by_epochs = (self.config.epochs or 1) * self.steps_per_epoch - self.steps_ahead
-        return self.config.steps or max(1, math.ceil(round(by_epochs, 6)))
+        return max(1, math.ceil(round(by_epochs, 6))) if self.config.steps is None else self.config.steps
 
     @property
     def first_step(self) -> int:
