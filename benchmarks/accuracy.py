@@ -1,14 +1,15 @@
-"""R@1 of 20 for polyenc's heads, sentence-transformers and TF-IDF, on one budget: 2 epochs, batch 64, 128 tokens.
+"""R@1 of 20 for polyenc's heads and sentence-transformers, on one budget: 2 epochs, batch 64, 128 tokens.
 
-A contender is NAME or NAME:KEY=VALUE,... where NAME is a head, tf-idf, st (sentence-transformers' bi-encoder) or
-st-late (its multi-vector encoder). All train on the same nine tenths of the training file. Settings are chosen by the
-other tenth, and judged by the test file.
+A contender is NAME or NAME:KEY=VALUE,... where NAME is a head, default (no --arch), lexical (our lexical part alone),
+st (sentence-transformers' bi-encoder) or st-late (its multi-vector encoder). All train on the same nine tenths of the
+training file. The other tenth fits the same lexical part for each, and chooses settings. The test file judges.
 """
 
 import argparse
 import json
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -19,7 +20,9 @@ from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
 from finetune.data.splitting import TaskData, TrainingFile
 from finetune.evaluation.report import collect, mean_metrics, metric_cell
-from finetune.evaluation.scoring import Scores
+from finetune.evaluation.scoring import ModelScorer, Scores
+from finetune.sources.source import StoredModel
+from finetune.training.score_weights import counted_lexicon, fit_weights
 from polyenc.commands.demo import write_conversations
 from polyenc_core.console import say, show_table
 from polyenc_core.processes import polyenc_command
@@ -38,31 +41,32 @@ def chit_chat(folder):
     return str(train), str(test)
 
 
-def dot_products(context, vectors, rows):
-    scores = vectors[rows] @ context.T
-    return np.ravel(scores.toarray() if hasattr(scores, "toarray") else scores)
-
-
-def by_vectors(evaluation_set, encode_contexts, encode_candidates, score=dot_products):
-    examples, texts = evaluation_set.examples, evaluation_set.all_candidates
-    contexts = encode_contexts([examples.strings(examples.contexts[row]) for row in evaluation_set.rows])
-    vectors = encode_candidates(examples.strings(texts))
-
-    def scored():
-        for position, row in enumerate(evaluation_set.rows):
-            candidates = evaluation_set.candidates(row)
-            yield Scores(row, candidates, score(contexts[position], vectors, texts.searchsorted(candidates)))
-
-    return mean_metrics(collect(scored(), evaluation_set), evaluation_set)
-
-
-def tf_idf(keys, train, parts):
-    from sklearn.feature_extraction.text import TfidfVectorizer
-
-    words = TfidfVectorizer(sublinear_tf=True, stop_words=keys.get("stop_words")).fit(train.all_texts())
+def by_vectors(task, encode_contexts, encode_candidates, score=lambda context, vectors, rows: vectors[rows] @ context):
+    """Cosines, times the 20 that they were trained with."""
+    examples, texts = task.examples, task.all_candidates
+    contexts = encode_contexts([examples.strings(examples.contexts[row]) for row in task.rows])
+    vectors, lists = encode_candidates(examples.strings(texts)), map(task.candidates, task.rows)
     return [
-        by_vectors(part, lambda contexts: words.transform(map(" ".join, contexts)), words.transform) for part in parts
+        Scores(row, candidates, 20 * score(context, vectors, texts.searchsorted(candidates)))
+        for row, context, candidates in zip(task.rows, contexts, lists, strict=True)
     ]
+
+
+def with_lexical(neural, train, parts):
+    """A peer's metrics for each part, with a lexical part fitted on the first as `polyenc finetune` does it."""
+    peer = SimpleNamespace(text_format=SimpleNamespace(turns=None))
+    scorer = ModelScorer(StoredModel(peer, None, ""))
+    answers = fit_weights(scorer, neural[0], parts[0], counted_lexicon(train, scorer, parts[0]))
+    scorer.stored = StoredModel(peer, None, "", answers)
+    return [
+        mean_metrics(collect(scorer.with_lexical(scored, part), part), part)
+        | {"neural": mean_metrics(collect(scored, part), part)}
+        for scored, part in zip(neural, parts, strict=True)
+    ]
+
+
+def no_model(args, keys, train, parts):
+    return [by_vectors(part, *[lambda texts: np.zeros((len(texts), 1))] * 2) for part in parts]
 
 
 def train_peer(model, keys, train):
@@ -139,13 +143,14 @@ def ours(args, arch, keys, run):
     }
     if "steps" in keys:
         del keys["epochs"]
+    head = [] if arch == "default" else ["--arch", arch]
     settings = (word for key, value in keys.items() for word in ("--set", f"{key}={value}"))
-    polyenc("finetune", "--train", args.train, "--init", args.init, "--arch", arch, "--out", run, *settings)
-    held_out = json.loads((run / "model/polyenc.json").read_text())["validation"]
+    polyenc("finetune", "--train", args.train, "--init", args.init, *head, "--out", run, *settings)
+    held_out = json.loads((run / "model/polyenc.json").read_text())["held_out"]
     return [held_out, *([json.loads(polyenc("evaluate", run, "--data", args.test, "--json"))] if args.test else [])]
 
 
-PEERS = {"st": sentence_transformers, "st-late": multi_vector_encoder}
+PEERS = {"lexical": no_model, "st": sentence_transformers, "st-late": multi_vector_encoder}
 
 
 def results_of(contender, seed, args, train, parts):
@@ -154,10 +159,8 @@ def results_of(contender, seed, args, train, parts):
     keys = {**dict(item.split("=") for item in settings.split(",") if item), "seed": seed}
     kept = args.out / f"{contender}-{seed}.json"
     if not kept.exists() or len(json.loads(kept.read_text())) != len(parts):
-        if name == "tf-idf":
-            results = tf_idf(keys, train, parts)
-        elif name in PEERS:
-            results = PEERS[name](args, keys, train, parts)
+        if name in PEERS:
+            results = with_lexical(PEERS[name](args, keys, train, parts), train, parts)
         else:
             results = ours(args, name, keys, args.out / f"{contender}-{seed}")
         kept.write_text(json.dumps(results))
@@ -168,13 +171,13 @@ def cell(by_seed):
     """One seed with its interval, or else the mean with each seed's figure."""
     if len(by_seed) == 1:
         return metric_cell(by_seed[0], "recall@1")
-    each = [100 * own["recall@1"] for own in by_seed]
+    each = [100 * result["recall@1"] for result in by_seed]
     return f"{np.mean(each):.1f} ({', '.join(f'{figure:.1f}' for figure in each)})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contenders", nargs="*", default=["tf-idf", "st", "bi", "poly", "late"])
+    parser.add_argument("contenders", nargs="*", default=["lexical", "st", "default"])
     parser.add_argument("--train", required=True, help="A task file, or chit-chat, which brings its own test.")
     parser.add_argument("--test")
     parser.add_argument("--seeds", type=int, default=1)
@@ -192,10 +195,17 @@ def main():
     rows = []
     for contender in args.contenders:
         by_seed = [results_of(contender, seed, args, data.train, parts) for seed in range(args.seeds)]
-        rows.append([contender, *map(cell, zip(*by_seed, strict=True))])
+        alone = [results[-1].get("neural", results[-1]) for results in by_seed]
+        rows.append([contender, *map(cell, zip(*by_seed, strict=True)), cell(alone)])
         say("  ".join(rows[-1]))
     show_table(
-        rows, ["R@1", f"held out ({len(data.valid):,})", *([f"test ({len(parts[1].rows):,})"] if args.test else [])]
+        rows,
+        [
+            "R@1",
+            f"held out ({len(data.valid):,})",
+            *([f"test ({len(parts[1].rows):,})"] if args.test else []),
+            "its neural part",
+        ],
     )
 
 

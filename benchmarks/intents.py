@@ -1,6 +1,6 @@
 """Few-shot intents: `polyenc finetune` with no settings, against the untrained encoder and SetFit.
 
-    python -m benchmarks.intents --train SHEET... --test FILE... --out DIR untrained polyenc:0 setfit:0
+    python -m benchmarks.intents --train FILE... --test FILE... --out DIR untrained polyenc:0 setfit:0
 
 A contender is NAME:SEED. Each trains in a process of its own on one thread, and is timed by its CPU time, from the
 start of Python to the trained model. DIR keeps a file for each finished contender, and the same command does the rest.
@@ -36,7 +36,7 @@ def timed(command):
     return out, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
-def join_sheets(paths, out):
+def join_tables(paths, out):
     rows = [row for path in paths for row in csv.DictReader(path.read_text(encoding="utf-8").splitlines(True))]
     with out.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(rows[0]))
@@ -76,7 +76,7 @@ def setfit(args, seed):
 
 
 def train_setfit(folder, init, seed, steps, lr):
-    """It has no use for out-of-scope questions."""
+    """Out-of-scope training questions are one more class. As for polyenc, the accuracy counts only the answers."""
     import time
 
     from datasets import Dataset
@@ -84,8 +84,12 @@ def train_setfit(folder, init, seed, steps, lr):
     from sklearn.linear_model import LogisticRegressionCV
 
     def columns(name):
-        examples = [own for own in read_examples(f"{folder}/{name}.csv", TaskOptions(), TEST) if own.responses]
-        return {"text": [own.context[0] for own in examples], "label": [own.responses[0] for own in examples]}
+        examples = read_examples(f"{folder}/{name}.csv", TaskOptions(), TEST)
+        examples = [row for row in examples if row.responses or name == "train"]
+        return {
+            "text": [row.context[0] for row in examples],
+            "label": [row.responses[0] if row.responses else "" for row in examples],
+        }
 
     give_peers_our_matrix_library()
     # With num_iterations, half of the pairs are positives, and they are drawn without listing all of them first.
@@ -97,7 +101,8 @@ def train_setfit(folder, init, seed, steps, lr):
     trainer = Trainer(model, arguments, Dataset.from_dict(columns("train")))
     trainer.train()
     seconds, test = time.process_time(), columns("test")
-    hits = [found == label for found, label in zip(trainer.model.predict(test["text"]), test["label"], strict=True)]
+    labels, chances = model.model_head.classes_, model.predict_proba(test["text"], as_numpy=True)
+    hits = labels[(chances * (labels != "")).argmax(1)] == test["label"]
     print("\n" + json.dumps({"accuracy": statistics.mean(map(float, hits)), "seconds": seconds}))
 
 
@@ -110,13 +115,13 @@ def main():
     parser.add_argument("--train", type=Path, nargs="+", required=True, help="CSV files with the same header.")
     parser.add_argument("--test", type=Path, nargs="+", required=True)
     parser.add_argument("--init", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--setfit-steps", type=int, default=600, help="Of 16 pairs each. Default: 600.")
+    parser.add_argument("--setfit-steps", type=int, default=-1, help="Of 16 pairs each. Default: a full epoch.")
     parser.add_argument("--setfit-lr", type=float, default=5e-5)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    join_sheets(args.train, args.out / "train.csv")
-    join_sheets(args.test, args.out / "test.csv")
+    join_tables(args.train, args.out / "train.csv")
+    join_tables(args.test, args.out / "test.csv")
     results = defaultdict(list)
     for contender in args.contenders:
         name, _, seed = contender.partition(":")
@@ -125,13 +130,13 @@ def main():
             write_json(path, CONTENDERS[name](args, seed or 0))
         results[name].append(json.loads(path.read_bytes()))
 
-    def cell(own, key, scale, digits):
-        values = [scale * result[key] for result in own if key in result]
+    def cell(runs, key, scale, digits):
+        values = [scale * result[key] for result in runs if key in result]
         each = f" ({', '.join(f'{value:.{digits}f}' for value in values)})" if len(values) > 1 else ""
         return f"{statistics.mean(values):.{digits}f}{each}" if values else ""
 
     keys = (("accuracy", 100, 1), ("seconds", 1, 0), ("precision", 100, 1), ("coverage", 100, 1))
-    rows = ([name, *(cell(own, *key) for key in keys)] for name, own in results.items())
+    rows = ([name, *(cell(runs, *key) for key in keys)] for name, runs in results.items())
     show_table(rows, ("", "accuracy", "CPU seconds", f"right above {CONFIDENCE}", "coverage"))
 
 

@@ -1,7 +1,7 @@
 """The paper's timing table, exact scoring against the plain attentions, approximate search, encoding and mining.
 
 Times do not depend on the weights, so `table` and `encoding` use a BERT-base-sized tower with random ones. Recall does,
-so `approximate` and `mining` take a trained model and real texts. `late` needs both.
+so `approximate`, `lexical` and `mining` take a trained model and real texts. `late` needs both.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import itertools
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +32,7 @@ from finetune.search.index import Index
 from finetune.search.indexing import encode_texts
 from finetune.search.ranker import Ranker
 from finetune.search.records import Records
-from finetune.search.scoring import exact_search
+from finetune.search.searching import encode_contexts
 from finetune.sources import load_model
 from finetune.sources.source import StoredModel
 from polyenc_core.console import format_bytes, say, show_table
@@ -56,7 +57,7 @@ def interleaved(functions, items):
     for function in functions.values():
         function(items[0])
     times = [{name: seconds(function, item) for name, function in functions.items()} for item in items]
-    return {name: statistics.mean(own[name] for own in times) for name in functions}
+    return {name: statistics.mean(turn[name] for turn in times) for name in functions}
 
 
 def base_ranker(tower, arch, codes=1):
@@ -66,7 +67,7 @@ def base_ranker(tower, arch, codes=1):
 
 
 def context_vectors(ranker, turns):
-    return ranker._model.encode_contexts(*ranker._tokenized([turns]))
+    return encode_contexts(ranker._stored, ranker._model, [turns])
 
 
 def two_attentions(vectors, candidates):
@@ -88,14 +89,17 @@ def table(args, examples):
     rankers = {"bi": base_ranker(tower, "bi"), **{f"poly {m}": base_ranker(tower, "poly", m) for m in (16, 64, 360)}}
     replies = [example.responses[0] for example in examples[:256]]
     many = mixed_vectors(rankers["bi"], replies)
-    indexes = {n: Index.of(Records.blank(n), many[:n], "base", False) for n in (1000, 100_000)}
+    indexes = {
+        n: Index.of(Records.of({row: str(row) for row in range(n)}, False), many[:n], "base", False)
+        for n in (1000, 100_000)
+    }
     vectors = {name: [context_vectors(ranker, turns) for turns in contexts] for name, ranker in rankers.items()}
     work = {}
     for name, ranker in rankers.items():
         work[name, "encoding"] = lambda row, ranker=ranker: context_vectors(ranker, contexts[row])
         for count, index in indexes.items():
-            work[name, count] = lambda row, own=vectors[name], index=index, scoring=ranker._model.scoring: index.search(
-                scoring, own[row], TOP
+            work[name, count] = lambda row, encoded=vectors[name], index=index, scoring=ranker._model.scoring: (
+                index.search(scoring, encoded[row], TOP)
             )
         work[name, "request"] = lambda row, ranker=ranker: ranker.rank(contexts[row], indexes[100_000], TOP)
     placed = many.rows.to(DEVICE)
@@ -132,7 +136,7 @@ def encoding(args, examples):
         assert np.allclose(0.2 * peer.encode(texts[:8]), encode_texts(ranker._stored, texts[:8]).rows, atol=1e-3)
         work = {
             "ours": ranker.index,
-            **{size: lambda own, size=size: peer.encode(own, batch_size=size) for size in (32, 128)},
+            **{size: lambda texts, size=size: peer.encode(texts, batch_size=size) for size in (32, 128)},
         }
         times = interleaved(work, [texts])
     say(
@@ -163,20 +167,17 @@ def real_texts(count):
 
 def approximate(args, examples):
     ranker, texts = Ranker.load(args.model), real_texts(max(args.sizes))
-    everything, scoring = ranker.index(texts).vectors, ranker._model.scoring
+    everything, scoring = encode_texts(ranker._stored, texts), ranker._model.scoring
     contexts = [context_vectors(ranker, example.context).separate()[0] for example in examples[:: len(examples) // 200]]
     rows = []
     for size in args.sizes:
         started, clusters = time.perf_counter(), Clusters.of(everything[:size])
-        built, candidates = time.perf_counter() - started, everything[:size].to(DEVICE)
-        work = {1: lambda own, candidates=candidates: exact_search(scoring, own, candidates, TOP)}
+        built, candidates = time.perf_counter() - started, everything[:size]
+        index = Index(Records.of(dict(enumerate(texts[:size])), False), candidates, "", clusters, "")
+        work = {share: partial(index.search, scoring, top=TOP, fraction=share) for share in (1, *args.shares)}
+        times, exact = interleaved(work, contexts[::4]), [work[1](context).rows[0].tolist() for context in contexts]
         for share in args.shares:
-            work[share] = lambda own, share=share, clusters=clusters, candidates=candidates: clusters.search(
-                scoring, own, candidates, TOP, share
-            )
-        times, exact = interleaved(work, contexts[::4]), [set(work[1](own).rows[0].tolist()) for own in contexts]
-        for share in args.shares:
-            recall = found_of(exact, [work[share](own).rows[0].tolist() for own in contexts])
+            recall = found_of(exact, [work[share](context).rows[0].tolist() for context in contexts])
             extra = clusters.centroids.nbytes + clusters.codes.nbytes + clusters.members.values.nbytes
             sizes = f"{format_bytes(candidates.rows.nbytes)} + {format_bytes(extra)}"
             rows.append(
@@ -214,7 +215,7 @@ def stored_bytes(index):
 
 
 def found_of(exact, found):
-    return np.mean([len(set(best) & set(own)) / len(best) for best, own in zip(exact, found, strict=True)])
+    return np.mean([len(set(best) & set(rows)) / len(best) for best, rows in zip(exact, found, strict=True)])
 
 
 def late(args, examples):
@@ -225,7 +226,7 @@ def late(args, examples):
     batch = [example.context for example in examples[:: len(examples) // 100]]
 
     def best(share):
-        return [[result.id for result in own] for own in trained.rank(batch, index, TOP, search_share=share)]
+        return [[result.id for result in results] for results in trained.rank(batch, index, TOP, search_share=share)]
 
     exact = best(1)
     for share in args.shares:
@@ -242,10 +243,43 @@ def late(args, examples):
         },
     }
     contexts = batch[:: len(batch) // args.contexts]
-    times = [interleaved(work, own) for own in (contexts, [turns[-1:] for turns in contexts])]
-    rows = [[name, *(f"{1000 * own[name]:.0f} ({own[name] / own['bi, exact']:.2f})" for own in times)] for name in work]
+    times = [interleaved(work, asked) for asked in (contexts, [turns[-1:] for turns in contexts])]
+    rows = [
+        [name, *(f"{1000 * part[name]:.0f} ({part[name] / part['bi, exact']:.2f})" for part in times)] for name in work
+    ]
     show_table(rows, ["ms for a request (times bi's)", "whole context", "last turn alone"])
     say(f"With their texts, the indexes take {stored_bytes(index)} for late, and {stored_bytes(bi_index)} for bi.")
+
+
+def lexical(args, examples):
+    """Whole requests to a model with its lexical part and without it, and the time to index."""
+    ranker, rows = Ranker.load(args.model), []
+    neural = Ranker(replace(ranker._stored, answers=replace(ranker._stored.answers, lexicon=None)))
+    contexts = [example.context for example in examples[:: len(examples) // 100]]
+    for size in args.sizes:
+        texts, started = real_texts(size), time.process_time()
+        index = ranker.index(texts, approximate=True)
+        len(index.bags)  # An index in memory makes them on first use.
+        built = time.process_time() - started
+        exact = [[result.id for result in results] for results in ranker.rank(contexts, index, TOP, search_share=1)]
+        for share in (1, *args.shares):
+            work = {
+                model: partial(model.rank, candidates=index, top=TOP, search_share=share) for model in (ranker, neural)
+            }
+            whole, alone = interleaved(work, contexts).values()
+            found = found_of(exact, [[result.id for result in results] for results in work[ranker](contexts)])
+            rows.append(
+                [
+                    size,
+                    f"{built:.0f}",
+                    str(share),
+                    f"{1000 * alone:.1f}",
+                    f"{1000 * whole:.1f}",
+                    f"{whole / alone:.2f}",
+                    f"{found:.1%}",
+                ]
+            )
+    show_table(rows, ["candidates", "CPU s to index", "share", "ms without", "ms with", "ratio", "of exact top 10"])
 
 
 def mining(args, _):
@@ -260,23 +294,31 @@ def mining(args, _):
     stored, rows = load_model(args.model), []
     for count in args.rows:
         examples, started = ExampleSet.of(pairs[:count]), time.process_time()
-        mined = [example.negatives for example in with_hard_negatives(stored, examples, 15, 0)]
+        mined = [example.negatives for example in with_hard_negatives(stored, examples, 15, 0, 0.05)]
         taken = time.process_time() - started
         exact = [
-            example.negatives for example in itertools.islice(with_hard_negatives(stored, examples, 15, 0, 1), 256)
+            example.negatives
+            for example in itertools.islice(with_hard_negatives(stored, examples, 15, 0, 0.05, 1), 256)
         ]
         rows.append([len(examples), f"{taken:.1f}", f"{found_of(exact, mined[:256]):.1%}"])
     show_table(rows, ["rows", "CPU s", "of the exact 15 negatives"])
 
 
 def main():
-    parts = {"table": table, "encoding": encoding, "approximate": approximate, "late": late, "mining": mining}
+    parts = {
+        "table": table,
+        "encoding": encoding,
+        "approximate": approximate,
+        "late": late,
+        "lexical": lexical,
+        "mining": mining,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument(
         "--data", required=True, help="A task file, such as ConvAI2's validation set, for contexts and replies."
     )
-    parser.add_argument("--model", type=Path, help="A trained model, for `approximate`, `late` and `mining`.")
+    parser.add_argument("--model", type=Path, help="A trained model, for all parts but `table` and `encoding`.")
     parser.add_argument("--contexts", type=int, default=10)
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--rows", type=int, nargs="+", default=[1000, 10_000, 100_000], help="For `mining`.")
