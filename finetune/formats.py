@@ -44,3 +44,9 @@ def is_finished(out: Path, kind: FolderKind, overwrite: bool, wanted: Json, othe
     refuse_changes(out, [f"it holds {other}"] * any(stored.get(key) != value for key, value in wanted.items()))
     log(f"{out} is already finished.")
     return True
+
+
+def has_seen_held_out(model: Json) -> bool:
+    """From a model's polyenc.json."""
+    first = model.get("settings", {}).get("all_rows_from")
+    return first is not None and model["step"] > first

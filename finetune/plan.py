@@ -129,7 +129,10 @@ def plan_finetuning(
     settings, flags = with_added_rows(), values if flags is None else flags
     resumed = run.inherited(FinetuneJob.kind, settings)
     top, sections = read_sections(recipe, RECIPES, settings, HEADS)
-    if not (asked := settings.build(overlay(resumed, values))).train:
+    asked = settings.build(overlay(resumed, values))
+    if (run.earlier() or {}).get("total_steps") == 0 and not asked.is_only_fitted:
+        raise UserError(f"{run.path} was set up for --steps 0. To train, choose another --out, or add --overwrite.")
+    if not asked.train:
         values = {**values, **data_for_recalibration(asked)}
 
     # The source, the objective and the head.

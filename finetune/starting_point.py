@@ -4,6 +4,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from finetune.config import FinetuneConfig, text_room
+from finetune.formats import has_seen_held_out
 from finetune.model.head_config import HeadConfig
 from finetune.model.prompts import Prompts
 from finetune.model.texts import TextFormat
@@ -38,22 +39,31 @@ def continued_values(start: Source, asked: Values) -> Values:
 
 def data_for_recalibration(asked: FinetuneConfig) -> Values:
     """In place of a missing --train. A model that matches questions needs those that it is served with."""
-    start = open_source(str(asked.init))
-    if start.design and start.answers.matches_questions and not asked.candidates:
-        run = RunFolder(start.folder.parent)
-        trained_on = RUN.is_at(run.path) and Path(
-            run.description().get("started_in", ""), run.last_settings().get("train", "")
+    start, values = open_source(str(asked.init)), {"train": asked.valid}
+    if start.description.get("settings", {}).get("redact") and not asked.redact:
+        raise UserError(f"{start.name} was trained with --redact patterns, which it does not store. Give them again.")
+    if asked.candidates or not (start.design and start.answers.matches_questions):
+        return values
+    run = RunFolder(start.folder.parent)
+    last = run.last_settings() if RUN.is_at(run.path) else {}
+    name = None if last.get("columns") else last.get("candidates") or last.get("train")
+    if not name or not (served := Path(run.description().get("started_in", ""), name)).exists():
+        raise UserError(
+            f"{start.name} finds answers by their stored questions. Give the FAQ that it serves as --candidates."
         )
-        if not trained_on or not trained_on.is_file():
-            raise UserError(
-                f"{start.name} finds answers by their stored questions, and the file that it was trained on is gone. "
-                "Give the questions and answers that it is served with as --candidates."
-            )
-        return {"train": str(trained_on)}
-    return {"train": asked.valid}
+    return values | {"candidates": str(served)}
+
+
+def may_know_held_out(start: Source, config: FinetuneConfig) -> bool:
+    """Whether the start has trained on all rows of a file, which may be this run's."""
+    return bool(start.design) and has_seen_held_out(start.description) and not config.has_validation_set
 
 
 def _check(start: Source, config: FinetuneConfig) -> None:
+    if config.is_only_fitted and may_know_held_out(start, config):
+        raise UserError(
+            f"{start.name} may have trained on every row of --train. Give other rows to fit on, as --valid."
+        )
     if config.keep_head and not start.parts.classifier:
         raise UserError("keep_head needs an --init that is a reranker with one output. Leave it out.")
     if "+" in config.reduction and config.uses("reduction") and not config.uses("keep_modules"):

@@ -114,7 +114,7 @@ def _from_pairs(source: InputFile, options: TaskOptions, stats: ReadStats) -> It
             if example.is_out_of_scope:
                 if options.skip_bad_rows or not context:
                     raise BadRecord("the response is empty")
-                yield Found(example.line, None, "", context=context)
+                yield Found(example.line, None, "", row=row, context=context)
             stats.skip(_WRONG, bool(example.negatives and not example.responses))
             yield from _in_row(example.line, row, columns, example.responses, context)
 

@@ -11,6 +11,7 @@ from finetune.data.faq import Candidate, CandidateDict, Fields, Id, StoredQuesti
 from finetune.data.readers import check_answered, report_reading
 from polyenc_core.console import log
 from polyenc_core.errors import UserError, suggestion
+from polyenc_core.settings import setting
 from shards.text.files.inputs import InputFile, expand_inputs
 from shards.text.files.splits import DOCUMENTS
 from shards.text.options import composed, valid_unicode
@@ -42,6 +43,14 @@ def _field(cell: object, options: RowOptions) -> str:
     return _stored(cell_text(cell, "a field"), options)
 
 
+class _WithFields(TaskOptions):
+    fields: list[str] = setting([], "The columns to store.")
+
+    @property
+    def field_columns(self) -> Sequence[str]:
+        return self.fields
+
+
 class _Collector:
     """Texts are keyed by their cleaned form. Each of the user's ids is a candidate, even if another has its text."""
 
@@ -53,7 +62,7 @@ class _Collector:
         self._text_of_id: dict[Id, str] = {}
         self._questions: dict[tuple[str, Id | None], list[StoredQuestion]] = {}
         self._other_fields: dict[tuple[str, Id | None], dict[object, Fields]] = {}
-        self.out_of_scope: list[str] = []
+        self.out_of_scope: list[StoredQuestion] = []
         self.contexts = self._conversations = 0
 
     @property
@@ -63,15 +72,15 @@ class _Collector:
     def add(self, found: Found) -> None:
         self.contexts += bool(found.context)
         self._conversations += len(found.context) > 1
+        fields: Fields = {name: _field(found.row.get(name), self._options) for name in self._fields}
         if found.context and not found.text:
-            self.out_of_scope.append(_stored(found.context[0], self._options))
+            self.out_of_scope.append(StoredQuestion(_stored(found.context[0], self._options), fields))
         elif key := self._options.clean(found.text):
-            self._add_text(key, found)
+            self._add_text(key, found, fields)
         elif found.text.strip():
             self._tally.skip("nothing left by --redact")
 
-    def _add_text(self, key: str, found: Found) -> None:
-        fields: Fields = {name: _field(found.row.get(name), self._options) for name in self._fields}
+    def _add_text(self, key: str, found: Found, fields: Fields) -> None:
         if found.id is not None and self._text_of_id.setdefault(found.id, key) != key:
             raise BadRecord(
                 f"the id {self._options.clean(str(found.id))} already belongs to another text "
@@ -90,27 +99,30 @@ class _Collector:
         if self._with_questions and (question := _stored("\n".join(found.context), self._options)):
             self._questions.setdefault((key, found.id), []).append(StoredQuestion(question, fields))
 
-    def _take_other_fields(self, key: str, name: Id | None) -> list[Fields]:
-        """Rows without an id join the first that has their text."""
-        others = [*self._other_fields.pop((key, name), {}).values(), *self._other_fields.pop((key, None), {}).values()]
-        unnamed = self.texts[key].pop(None, None) if name is not None else None
-        return [*others, unnamed.fields] if isinstance(unnamed, Candidate) and unnamed.fields else others
+    def _rows(self, key: str, name: Id | None) -> list[Fields]:
+        """The distinct fields of the rows with this text and id."""
+        if (first := self.texts[key].get(name)) is None:
+            return []
+        return [first.fields if isinstance(first, Candidate) else {}, *self._other_fields.get((key, name), {}).values()]
 
     def candidates(self, min_count: int) -> CandidateDict:
         names, texts = list[Id | None](), list[str]()
-        out_of_scope = list(filter(None, self.out_of_scope))
+        out_of_scope = [question for question in self.out_of_scope if question.text]
         for position, (key, ids) in enumerate(self.texts.items()):
             if max(1, self.counts[key]) < min_count:
                 self._tally.skip(f"said fewer than {min_count} times")
                 continue
-            for name in [name for name in ids if name is not None] or [None]:  # type: ignore[list-item]
+            # Rows without an id join the first that has their text, unless they may be another tenant's.
+            named = [name for name in ids if name is not None]
+            joins = bool(named) and all(row in self._rows(key, named[0]) for row in self._rows(key, None))
+            for name in named if joins else ids:
                 text = ids[name]
                 if isinstance(text, Candidate):
-                    text.other_fields = self._take_other_fields(key, name)
+                    text.other_fields = self._rows(key, name)[1:]
                 if self.keeps_questions:
                     text = text if isinstance(text, Candidate) else Candidate(text)
-                    # Rows without an id join the first that has their text.
-                    text.questions = self._questions.pop((key, name), []) + self._questions.pop((key, None), [])
+                    joined = self._questions.pop((key, None), []) if joins else []
+                    text.questions = self._questions.pop((key, name), []) + joined
                     text.out_of_scope = out_of_scope
                 names.append(name if self._text_of_id else position)
                 texts.append(text)
@@ -132,7 +144,7 @@ def read_candidates(
     name: str, given: RowOptions, min_count: int = 1, fields: Sequence[str] = (), with_questions: bool = False
 ) -> dict[Id, str]:
     """Each text by its id, which is the user's, or else its index among the distinct texts, from 0."""
-    options = TaskOptions.build(given.model_dump())
+    options = _WithFields.build({**given.model_dump(), "fields": list(fields)})
     stats = TaskReadStats(strict=not options.skip_bad_rows)
     collector, first_blank = _Collector(options, fields, with_questions, stats), ""
     for path in expand_inputs([name], DOCUMENTS, log):
@@ -202,5 +214,5 @@ def read_pool(options: TaskOptions, with_questions: bool = False) -> tuple[list[
     questions: list[tuple[str, str | None]] = [
         (options.clean(question.text), options.clean(answer)) for answer in answers for question in answer.questions
     ]
-    questions += [(options.clean(question), None) for question in out_of_scope_questions(texts)]
+    questions += [(options.clean(question.text), None) for question in out_of_scope_questions(texts)]
     return [_as_pooled(options.clean(text), text) for text in texts], questions

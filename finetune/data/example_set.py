@@ -68,12 +68,14 @@ class ExampleSet:
             return numbers[key]
 
         # A task file may give a document of the pool without its title.
-        titled = {text.body: text for text in pool if isinstance(text, Candidate) and text.body}
+        titled: dict[str, list[str]] = {}
+        for text in pool:
+            if isinstance(text, Candidate) and text.body:
+                titled.setdefault(text.body, []).append(text)
         for example in examples:
             contexts.add(list(map(number, example.context)))
-            responses.add(
-                [number(text) for text in dict.fromkeys(titled.get(text, text) for text in example.responses)]
-            )
+            right = (text for given in example.responses for text in titled.get(given, [given]))
+            responses.add(list(map(number, dict.fromkeys(right))))
             negatives.add(list(map(number, example.negatives)))
             ids.add(example.id.encode(errors="replace"))
             dialogues.append(int.from_bytes(digest(example.dialogue)[:7]))

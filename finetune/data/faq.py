@@ -30,7 +30,7 @@ class Candidate(str):
     body: str | None = None
     questions: Sequence[StoredQuestion] = ()
     # The questions without an answer. All the candidates of a file share one list.
-    out_of_scope: Sequence[str] = ()
+    out_of_scope: Sequence[StoredQuestion] = ()
 
 
 class CandidateDict(dict[Id, str]):
@@ -42,7 +42,7 @@ class CandidateDict(dict[Id, str]):
         super().__setitem__(key, text)
 
 
-def out_of_scope_questions(texts: Iterable[str]) -> list[str]:
+def out_of_scope_questions(texts: Iterable[str]) -> list[StoredQuestion]:
     lists = {id(text.out_of_scope): text.out_of_scope for text in texts if isinstance(text, Candidate)}
     return [question for questions in lists.values() for question in questions]
 

@@ -173,15 +173,16 @@ def _validation_set(
     else:
         examples = list(read_examples(str(config.valid or config.train), config, VALID_OR_TEST))
     pool, questions = read_pool(config, with_questions)
+    is_all_valid = config.is_only_fitted and config.valid == config.train
     if config.all_answers and not pool:
         known = train.strings(np.unique(train.responses.values))
         pool = known + (asked_for := [text for example in examples for text in example.responses])
         # Otherwise the wrong answers would have stored questions, and the right ones none.
-        if file.shape.is_faq and 2 * sum(map(set(known).__contains__, asked_for)) > len(asked_for):
+        if file.shape.is_faq and not is_all_valid and 2 * sum(map(set(known).__contains__, asked_for)) > len(asked_for):
             questions = list(train.questions_and_answers())
     if not is_held_out:
         valid = ExampleSet.of(examples, pool, questions)
-        return valid if config.is_only_fitted and config.valid == config.train else _unseen(valid, train, config)
+        return valid if is_all_valid else _unseen(valid, train, config)
     asked = {example.context[-1] for example in examples}
     questions = [question for question in questions if question[0] not in asked]
     return ExampleSet.of(examples if pool else _with_enough_candidates(examples, train), pool, questions)

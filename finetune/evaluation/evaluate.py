@@ -21,8 +21,8 @@ from finetune.evaluation.baselines import baseline_metrics
 from finetune.evaluation.mistakes import Mistake, mistake_in, write_mistakes
 from finetune.evaluation.report import Outcomes, mean_metrics, write_ranking
 from finetune.evaluation.reranking import reranked
-from finetune.evaluation.scoring import SEEN_ALL_ROWS, ModelScorer, has_seen_held_out, saved_scores
-from finetune.formats import HELD_OUT_SCORES
+from finetune.evaluation.scoring import SEEN_ALL_ROWS, ModelScorer, saved_scores
+from finetune.formats import HELD_OUT_SCORES, has_seen_held_out
 from finetune.model.head_config import InferencePrecision
 from finetune.model.prompts import NO_GIVEN_PROMPTS, GivenPrompts
 from finetune.search.ranker import DEFAULT_RERANK_TOP

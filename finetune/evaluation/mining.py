@@ -106,9 +106,15 @@ def with_hard_negatives(
                     wrong = np.append(wrong, drawn[order[scores[order] < ceiling]])
             yield texts[wrong[:count]]
 
+    without = 0
     with ProgressBar("Mining", len(examples)) as bar:
         for block in slices(len(examples), _CONTEXTS_AT_ONCE):
             rows = np.arange(*block.indices(len(examples)))
             for row, wrong in zip(rows, best_wrong(rows, skip + count * (1 if margin is None else 3) + 1), strict=True):
+                without += not len(wrong)
                 yield dataclasses.replace(examples.example(row), negatives=examples.strings(wrong))
             bar.advance(len(rows))
+    if without and margin is not None:
+        log(
+            f"{without:,} examples get no negative, since the model ranks their answers last. --margin none gives some."
+        )

@@ -20,7 +20,7 @@ from finetune.search.terms import Bags
 from finetune.sources.source import StoredModel
 from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, replacing
+from polyenc_core.storage import replacing
 
 SEEN_ALL_ROWS = (
     "The model has trained on all rows. These metrics are from before the held-out ones joined, and without them "
@@ -154,9 +154,3 @@ def saved_scores(path: Path, task: EvaluationSet) -> Iterator[Scores]:
         raise UserError(f"{path} is missing or damaged. Evaluate the model on a task file, with --data.")
     for row, number in zip(task.local_rows.tolist(), task.rows.searchsorted(task.local_rows), strict=True):
         yield Scores(row, task.candidates(row), scores[number], float(out_of_scope[number]))
-
-
-def has_seen_held_out(model: Json) -> bool:
-    """From a model's polyenc.json."""
-    first = model["settings"].get("all_rows_from")
-    return first is not None and model["step"] > first

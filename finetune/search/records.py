@@ -31,7 +31,7 @@ class UnknownField(UserError):
 
 class Record(NamedTuple):
     text: str
-    # The id and the fields of each row that has this text. A passage and an out-of-scope question have none.
+    # The id and the fields of each row that has this text. A passage has none, and an out-of-scope question no id.
     entries: list[tuple[Id, Fields]]
 
     def to_bytes(self) -> bytes:
@@ -114,8 +114,9 @@ class Records:
                 stored = questions.setdefault((clean_text(question), row), Record(question, []))
                 if (name, fields) not in stored.entries:
                     stored.entries.append((name, fields))
-        for question in out_of_scope_questions(candidates.values()) if with_questions else ():
-            questions.setdefault((clean_text(question), NO_ANSWER), Record(question, []))
+        for question, fields in out_of_scope_questions(candidates.values()) if with_questions else ():
+            stored = questions.setdefault((clean_text(question), NO_ANSWER), Record(question, []))
+            stored.entries.extend([(NO_ANSWER, fields)] * bool(fields and (NO_ANSWER, fields) not in stored.entries))
         passages = [(row, Record(text, [])) for row, texts in enumerate(split(list(distinct))) for text in texts[1:]]
         answers, records = zip(
             *distinct.values(), *passages, *((row, record) for (_, row), record in questions.items()), strict=True
@@ -171,7 +172,7 @@ class Records:
     @cached_property
     def _rows_by_value(self) -> dict[tuple[str, str], list[int]]:
         rows = defaultdict(list)
-        for row in range(len(self)):
+        for row in np.flatnonzero(self.answers != NO_ANSWER).tolist():
             for item in {item for _, fields in self[row].entries for item in fields.items()}:
                 rows[item].append(row)
         return dict(rows)
@@ -192,11 +193,14 @@ class Records:
         candidates = np.array(sorted(entries), np.int64)
         related = self.by_answer.take(candidates).values
         passages = related[(related >= self.candidate_count) & (related < self.first_question)]
-        rows = np.sort(np.concatenate([np.array(list(kept), np.int64), passages, self.by_answer[self.candidate_count]]))
+        # An out-of-scope question with a blank field is that for everyone.
+        or_blank = {name: values | {""} for name, values in wanted.items()}
+        unanswered = ((row, self[row]) for row in self.by_answer[self.candidate_count].tolist())
+        kept |= {row: record for row, record in unanswered if not record.entries or record.where(or_blank).entries}
+        rows = np.sort(np.concatenate([np.array(list(kept), np.int64), passages]))
         answers = np.where(self.answers[rows] == NO_ANSWER, NO_ANSWER, candidates.searchsorted(self.answers[rows]))
-        return Records(
-            _joined(kept.get(row) or self[row] for row in rows.tolist()), answers, self.fields, len(passages)
-        ), rows
+        records = _joined(kept.get(row) or self[row] for row in rows.tolist())
+        return Records(records, answers, self.fields, len(passages)), rows
 
     def equals(self, other: "Records") -> bool:
         same_rows = np.array_equal(self.rows.values, other.rows.values)

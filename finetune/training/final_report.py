@@ -17,17 +17,17 @@ from finetune.evaluation.scoring import (
     SEEN_ALL_ROWS,
     ModelScorer,
     Scores,
-    has_seen_held_out,
     nearest_question_scores,
     saved_scores,
 )
-from finetune.formats import HELD_OUT_SCORES, RANKER
+from finetune.formats import HELD_OUT_SCORES, RANKER, has_seen_held_out
 from finetune.model.head_config import PLAIN_ENCODER, AnswerConfig, InferencePrecision, Lexicon
 from finetune.model.prompts import GivenPrompts
 from finetune.model.towers import Model, cosine_encoder
 from finetune.objectives import OBJECTIVES
 from finetune.sources import load_model, open_source
 from finetune.sources.source import StoredModel
+from finetune.starting_point import may_know_held_out
 from finetune.training.calibration import FEWEST_ROWS, calibrate
 from finetune.training.model_folder import write_ranker
 from finetune.training.score_weights import counted_lexicon, fit_weights, fitted_turns
@@ -66,7 +66,9 @@ class _Judge:
     def __init__(self, config: FinetuneConfig, run: RunFolder, limit: int | None) -> None:
         self.config, self.run, self.source = config, run, open_source(str(config.init))
         self.valid = EvaluationSet(cached_validation(run.cache), config.candidate_count, limit)
-        self.has_enough_rows = np.count_nonzero(self.valid.examples.responses.lengths[self.valid.rows]) >= FEWEST_ROWS
+        self.is_unseen = not may_know_held_out(self.source, config)
+        answered = np.count_nonzero(self.valid.examples.responses.lengths[self.valid.rows])
+        self.can_fit = self.is_unseen and answered >= FEWEST_ROWS
         self.precision: InferencePrecision = "fp32" if config.precision == "fp32" else "auto"
         self._lexicon: Lexicon | None = None
 
@@ -78,12 +80,13 @@ class _Judge:
         return StoredModel(model, TextTokenizer.read(self.run.model_config), "", answers)
 
     def unfitted(self) -> AnswerConfig:
-        """The weights of a start with the same head stay, until rows are enough to fit them again."""
+        """What was fitted for a start with the same head stays, unless the rows can fit it again."""
         config, design, earlier = self.config, self.source.design, self.source.answers
         answers = AnswerConfig(OBJECTIVES[config.objective].matches_questions, passages=config.passages)
         if not design or (design.arch, design.text_format.turns) != (config.arch, config.turns):
             return answers
-        return replace(answers, turn_weights=earlier.turn_weights, lexicon=earlier.lexicon if config.lexical else None)
+        lexicon = earlier.lexicon if config.lexical else None
+        return replace(answers, calibration=earlier.calibration, turn_weights=earlier.turn_weights, lexicon=lexicon)
 
     def start(self) -> Model:
         """The model as the run began with it."""
@@ -98,9 +101,9 @@ class _Judge:
 
     def contender(self, name: str, stored: StoredModel, saved: Iterable[Scores] | None = None) -> _Contender:
         scorer, valid = ModelScorer(stored), self.valid
-        has_turns = self.has_enough_rows and fitted_turns(scorer, valid)  # Then its scores follow from the fit.
+        has_turns = self.can_fit and fitted_turns(scorer, valid)  # Then its scores follow from the fit.
         neural = [] if has_turns else list(scorer.neural(valid) if saved is None else saved)
-        if self.has_enough_rows:
+        if self.can_fit:
             scorer.stored = replace(stored, answers=fit_weights(scorer, neural, valid, self._counted(scorer)))
         alone = collect(neural := neural or list(scorer.neural(valid)), valid)
         outcomes = collect(scored := list(scorer.with_lexical(neural, valid)), valid)
@@ -132,9 +135,9 @@ def _warn_if_beaten(delivered: Json, untrained: dict[str, float], baselines: dic
 
     if worse := beaten_by(untrained):
         cure = "Try more examples or a lower --lr, or rank with the model of --init as it is."
-        warn(f"The trained model ranks worse than the untrained one: {worse}. {cure}")
+        warn(f"The model ranks worse than the untrained one: {worse}. {cure}")
     if worse := beaten_by(baselines):
-        warn(f"The trained model is no better than a baseline: {worse}. Try more examples, or another --init.")
+        warn(f"The model is no better than a baseline: {worse}. Try more examples, or another --init.")
 
 
 def _say_what_is_measured(config: FinetuneConfig, best: _Contender, valid: EvaluationSet) -> None:
@@ -169,14 +172,16 @@ def deliver(config: FinetuneConfig, run: RunFolder, is_trained: bool) -> None:
             log(SEEN_ALL_ROWS)
         saved = saved_scores(run.path / HELD_OUT_SCORES, valid) if is_from_before else None
         trained = judge.contender("trained", replace(judge.loaded(run.model), answers=untrained), saved)
-    if not trained or (config.start_competes and judge.has_enough_rows):
+    if not trained or (config.start_competes and judge.can_fit):
         start = judge.contender("the start, fitted", judge.ready(judge.start(), untrained))
     best = start if not trained or (start and is_clearly_better(start.outcomes, trained.outcomes)) else trained
     assert best
     stored = best.scorer.stored
-    calibration = calibrate(best.scored, valid, None if stored.model.config.head.reads_pairs else best.scorer)
+    calibration = untrained.calibration
+    if judge.is_unseen and len(best.scored) >= FEWEST_ROWS:
+        calibration = calibrate(best.scored, valid, None if stored.model.config.head.reads_pairs else best.scorer)
     rivals = [other.metrics for other in (trained, start) if other and other is not best]
-    as_it_is, baselines = judge.init_as_it_is() if trained else [], baseline_metrics(valid)
+    as_it_is, baselines = judge.init_as_it_is() if trained and judge.can_fit else [], baseline_metrics(valid)
 
     recalls = {other["model"]: other["recall@1"] for other in as_it_is}
     simple = {BASELINE_NAMES[name]: baseline["recall@1"] for name, baseline in baselines.items()}
@@ -193,10 +198,13 @@ def deliver(config: FinetuneConfig, run: RunFolder, is_trained: bool) -> None:
         write_ranker(run, judge.start(), description | findings, run.model)
         reason = "The start ranks the held-out rows better than the trained model, so it" if trained else "The start"
         log(f"{reason} is in {run.model}, with its fitted score.")
-    if not judge.has_enough_rows:
+    if not judge.can_fit:
+        cause = f"Fewer than {FEWEST_ROWS} answered examples are held out"
+        cause = cause if judge.is_unseen else f"{config.init} may have trained on the held-out rows"
+        state = "are those of --init" if calibration is untrained.calibration else "rest on few rows"
         warn(
-            f"Fewer than {FEWEST_ROWS} examples are held out, too few to measure the model or to fit its score, and "
-            "confidences are not calibrated. Add examples, or give --valid."
+            f"{cause}, so they cannot measure the model or fit its score, and its confidences "
+            f"{state if calibration.rows else 'are not calibrated'}. Give {FEWEST_ROWS} or more new ones as --valid."
         )
         return
     few = best.metrics["examples"] < _ROWS_FOR_A_FIGURE

@@ -24,8 +24,8 @@ _HELD_OUT_EVERY = 25
 _CONTEXTS = ("Hi! How are you today?", "What are you studying?", "What is your favorite movie?")
 _SHARD = "--max-tokens 48 --set valid_share=0.02"
 _PRETRAIN = (
-    "dialogue --size tiny --steps 1000 --nproc 2 --zero-stage 2 --save-steps 100 "
-    "--set valid_steps=500 --set valid_tokens=10000"
+    "dialogue --size tiny --steps 600 --nproc 2 --zero-stage 2 --save-steps 100 "
+    "--set valid_steps=300 --set valid_tokens=10000"
 )
 _TASK_EXAMPLES, _TASK_TURNS = 1000, 6
 
@@ -89,8 +89,8 @@ def _run(args: argparse.Namespace) -> None:
 
     out: Path = args.out
     train, held_out, task = out / "train.jsonl", out / "held-out.jsonl", out / "task.jsonl"
-    tokenizer, shards, pretrained, bert, poly, index = (
-        out / name for name in ("tokenizer", "shards", "pretrain", "bert", "poly", "index")
+    tokenizer, shards, pretrained, bert, ranker, index = (
+        out / name for name in ("tokenizer", "shards", "pretrain", "bert", "ranker", "index")
     )
     overwrite = " --overwrite" if args.overwrite else ""
     default_device()  # A GPU that torch cannot use would otherwise stop the demo minutes later.
@@ -112,21 +112,21 @@ def _run(args: argparse.Namespace) -> None:
     say("\n3. Exporting it as a standard Hugging Face model.")
     _run_command("export", pretrained, "--out", bert, flags=overwrite)
 
-    say("\n4. Fine-tuning a poly-encoder, and measuring it on the held-out conversations.")
+    say("\n4. Fine-tuning a ranker, and measuring it on the held-out conversations.")
     _write_task(train, task)
-    _run_command("finetune", "--train", task, "--init", bert, "--out", poly, flags=overwrite)
-    _run_command("evaluate", poly, "--data", held_out)
+    _run_command("finetune", "--train", task, "--init", bert, "--out", ranker, flags=overwrite)
+    _run_command("evaluate", ranker, "--data", held_out)
     say("\nA model this small, trained for a few minutes, shows the pipeline and not its quality.")
     say("Pre-training has already matched replies in the same corpus, so here fine-tuning has little to add.")
 
     say("\n5. Indexing the replies that were said twice or more, and ranking them.")
-    _run_command("index", poly, train, "--out", index, flags="--min-count 2" + overwrite)
-    answers = _run_command("rank", poly, "--index", index, flags="--top 3", stdin="\n".join(_CONTEXTS))
+    _run_command("index", ranker, train, "--out", index, flags="--min-count 2" + overwrite)
+    answers = _run_command("rank", ranker, "--index", index, flags="--top 3", stdin="\n".join(_CONTEXTS))
     for context, answer in zip(_CONTEXTS, answers.splitlines(), strict=True):
         say(context)
         for result in json.loads(answer)["results"]:
             say(f"  {result['score']:6.2f}  {result['text'][:100]}")
-    quoted = [shlex.quote(str(path)) for path in (poly, index, out)]
+    quoted = [shlex.quote(str(path)) for path in (ranker, index, out)]
     say(
         f"\nTry next:\n  polyenc rank {quoted[0]} --index {quoted[1]}    # chat with it\n"
         f"  tensorboard --logdir {quoted[2]}    # see both runs' curves\n"

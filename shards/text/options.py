@@ -4,7 +4,7 @@ import codecs
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -102,6 +102,11 @@ class ReadOptions(Settings):
     def named_columns(self) -> dict[str, str]:
         items = (item.partition("=") for item in self.columns.split(",")) if self.columns else ()
         return {role.strip(): column_key(name) for role, _, name in items}
+
+    @property
+    def field_columns(self) -> Sequence[str]:
+        """Those that the user has named as plain data."""
+        return ()
 
     @cached_property
     def _removers(self) -> list[Callable[[str], str]]:

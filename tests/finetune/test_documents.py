@@ -58,7 +58,7 @@ def test_a_document_is_found_by_its_title_and_its_depths_and_comes_once(model, t
     assert all("ndcg@10" in baseline for baseline in found["baselines"].values())
 
 
-@pytest.mark.parametrize("kind", ["documents", "ids", "faq"])
+@pytest.mark.parametrize("kind", ["documents", "ids", "some ids", "faq"])
 def test_a_filter_gives_what_that_tenants_rows_give_alone(model, tmp_path, kind):
     texts = [*REPLIES[:12], LONG]
     rows = [{"tenant": "big", "text": text, "note": "theirs"} for text in texts]
@@ -67,10 +67,16 @@ def test_a_filter_gives_what_that_tenants_rows_give_alone(model, tmp_path, kind)
         rows = [{"id": f"{row['tenant']}/{number}", **row} for number, row in enumerate(rows)]
     if kind == "faq":
         rows = [{"question": f"{row['note']} {row['text'][:9]}", "answer": row.pop("text"), **row} for row in rows]
-        rows.append({"question": "who won", "answer": "", "tenant": "7", "note": ""})
+        rows.append({"question": "who won", "answer": "", "tenant": "", "note": ""})
+        rows.insert(0, {"question": "theirs cats", "answer": "", "tenant": "big", "note": ""})
+    if kind == "some ids":
+        rows = [{"id": f"big/{number}" if row["tenant"] == "big" else None, **row} for number, row in enumerate(rows)]
     ranker = Ranker.load(model)
     ranker.index(api.read_candidates(rows, fields="tenant,note")).save(tmp_path / "index")
-    index, alone = Index.open(tmp_path / "index"), api.read_candidates(rows[len(texts) :], fields="tenant,note")
+    index, alone = (
+        Index.open(tmp_path / "index"),
+        api.read_candidates([row for row in rows if row["tenant"] != "big"], fields="tenant,note"),
+    )
     for _ in range(2):  # The second time it is remembered.
         found, expected = ranker.rank("theirs cats", index, where={"tenant": 7}), ranker.rank("theirs cats", alone)
         assert [(r.text, r.question, r.passage, r.fields) for r in found] == [
@@ -79,6 +85,7 @@ def test_a_filter_gives_what_that_tenants_rows_give_alone(model, tmp_path, kind)
         assert np.allclose(
             [(r.score, r.confidence) for r in found], [(r.score, r.confidence) for r in expected], atol=1e-4
         )
+    assert not any("big" in str(result.id) for result in found)
     assert len(found) == 3 and ranker.rank([["cats"]], index, where={"tenant": "7", "note": "theirs"}) == [[]]
     assert len({r.text for r in ranker.rank("cats", index, 99, where={"Tenant": ["7", "big"]})}) == 14
     for wrong in ({"tenat": "7"}, {"tenant": None}, "tenant=7", []):
@@ -95,6 +102,17 @@ def test_rank_filters_by_a_column_that_it_does_not_return(model, tmp_path):
     assert results(model, "--candidates", path, stdin='{"context": "b1", "where": {"tenant": "a"}}\n') == [[]]
     polyenc("index", model, path, "--out", tmp_path / "index")
     assert "--fields" in refusal("rank", model, "--index", tmp_path / "index", "--where", "tenant=a")
+
+
+def test_a_named_field_is_not_taken_for_a_label():
+    rows = [
+        {"question": text, "answer": f"{name} {text}", "tenant": name}
+        for text in REPLIES[:9]
+        for name in ("acme", "beta")
+    ]
+    with pytest.raises(UserError, match="may say which rows are right"):
+        api.read_candidates(rows)
+    assert len(api.read_candidates(rows, fields="tenant")) == 18
 
 
 def test_a_reranker_reads_what_the_first_stage_matched_and_evaluate_shows_both(model, cross, tmp_path):

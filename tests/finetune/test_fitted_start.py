@@ -47,10 +47,7 @@ def test_with_no_steps_a_run_is_its_start_with_a_fitted_score(sentence_encoder, 
     polyenc("export", run, "--out", tmp_path / "copy")
     assert Ranker.load(tmp_path / "copy").score("cats", REPLIES) == ranker.score("cats", REPLIES)
     assert "both set the length" in refusal(*words, "--steps", 0, "--epochs", 1, "--out", tmp_path / "other")
-    ended = polyenc(*words, "--steps", 2, "--out", run)
-    assert (
-        "Finished at step 2" in ended.err and "Training will take roughly" in ended.err and "stopped" not in ended.err
-    )
+    assert "--overwrite" in refusal(*words, "--steps", 2, "--out", run)  # It would train on half of the rows.
 
 
 def test_a_model_that_training_made_worse_is_not_delivered(sentence_encoder, tmp_path):
@@ -63,6 +60,7 @@ def test_a_model_that_training_made_worse_is_not_delivered(sentence_encoder, tmp
     assert (
         "The start ranks the held-out rows better" in ended.err and "too few for more than 95% intervals" in ended.out
     )
+    assert "Training will take roughly" in ended.err
     assert description(run)["step"] == 0 and description(run)["held_out"]["recall@1"] == 1
     for name, flags, step in (("best", (), 0), ("last", ("--step", 6), 6)):
         polyenc("export", run, *flags, "--out", tmp_path / name / "model")
@@ -90,7 +88,7 @@ def test_a_finished_model_is_calibrated_again_on_traffic_and_keeps_its_index(sen
 
     faq, run = write_lines(tmp_path / "faq.jsonl", questions(120, 0)), tmp_path / "run"
     assert (
-        "too few to measure"
+        "are not calibrated"
         in polyenc("finetune", "--train", faq, "--init", sentence_encoder, "--steps", 0, "--out", run).err
     )
     polyenc("index", run, faq, "--out", tmp_path / "index")
@@ -106,3 +104,24 @@ def test_a_finished_model_is_calibrated_again_on_traffic_and_keeps_its_index(sen
     assert "--candidates" in refusal(*words, tmp_path / "third")
     polyenc(*words, tmp_path / "third", "--candidates", moved)
     assert description(tmp_path / "third")["held_out"] == description(again)["held_out"]
+    polyenc(*words[:2], tmp_path / "third", *words[3:], tmp_path / "fourth")  # Its traffic is not its FAQ.
+    assert description(tmp_path / "fourth")["held_out"] == description(again)["held_out"]
+    few = write_lines(tmp_path / "few.jsonl", questions(12, 2))
+    polyenc("finetune", "--init", tmp_path / "third", "--steps", 0, "--valid", few, "--out", tmp_path / "fifth")
+    assert description(tmp_path / "fifth")["answers"] == description(tmp_path / "third")["answers"]
+
+
+def test_rows_that_a_model_has_seen_or_stores_do_not_measure_it(sentence_encoder, tmp_path):
+    rows = [
+        {"question": f"{row['response']} me@secret", "answer": REPLIES[n % 5]} for n, row in enumerate(topic_pairs(250))
+    ]
+    noise, run, redact = write_lines(tmp_path / "noise.jsonl", rows), tmp_path / "run", ("--redact", r"\S+@\S+")
+    polyenc("finetune", "--init", sentence_encoder, "--steps", 0, "--valid", noise, "--out", tmp_path / "alone")
+    assert description(tmp_path / "alone")["held_out"]["recall@1"] < 0.4
+    polyenc("finetune", "--init", sentence_encoder, "--train", noise, "--steps", 3, "--out", run, *redact)
+    further = "finetune", "--init", run, "--out", tmp_path / "further"
+    assert "--valid" in refusal(*further, "--train", noise, "--steps", 0)
+    assert "--redact" in refusal(*further, "--valid", noise, "--steps", 0)
+    ended = polyenc(*further, "--train", noise, "--steps", 3, *redact)
+    assert "may have trained on the held-out rows" in ended.err and not ended.out
+    assert description(tmp_path / "further")["answers"] == description(run)["answers"]

@@ -60,7 +60,7 @@ def opened(job: Job, run: RunFolder, ranks: Ranks) -> Iterator[Lease | None]:
         if not run.description()["saved_step"]:
             if job.lineage:
                 retrying(partial(copy_from_parent, job, run))
-            if not is_new and not run.checkpoints.steps() and not run.description().get("finished"):
+            if not is_new and not run.checkpoints.steps():
                 warn(f"{run.path} was stopped before its first checkpoint, so it starts from step 0.")
         retrying(partial(job.prepare, run))
 

@@ -169,6 +169,7 @@ def _may_be_label(table: Table, name: str) -> bool:
 
 def _find_label(source: InputFile, table: Table, columns: Columns, context_of: ContextOf, asks: bool) -> None:
     names = [name for name in columns.unused[:_MOST_COLUMNS] if _may_be_label(table, name)]
+    names = [name for name in names if looks_like_a_label(name) or name not in source.options.field_columns]
     if not names:
         return
     names.sort(key=lambda name: name not in COLUMN_NAMES["label"])
