@@ -22,6 +22,7 @@ def describe_shards(shard_set: ShardSet) -> Json:
         "kind": shard_set.kind,
         **{key: sum(split[key] for split in splits.values()) for key in ("pairs", "tokens")},
         **splits,
+        "text_tokens": shard_set.text_tokens,
         "shards": len(shard_set.shards),
         "bytes": sum(shard.bytes for shard in shard_set.shards),
         **{key: sum(source[key] for source in manifest["sources"].values()) for key in ("read", "kept")},
@@ -42,6 +43,7 @@ def show_counts(shard_set: ShardSet) -> None:
         rows += [("", f"skipped: {reason}", count) for reason, count in source["skipped"].items()]
     for name, label in (("train", "training"), ("valid", "validation")):
         rows += [(label, "pairs", summary[name]["pairs"]), ("", "tokens", summary[name]["tokens"])]
+        rows += [("", "tokens of text, without repeats", shard_set.text_tokens)] * (name == "train")
     show_table(rows)
     say(f"{shard_set.location}: {shard_set.kind}, {summary['shards']} tars, {format_bytes(summary['bytes'])}")
     for source in manifest["sources"].values():

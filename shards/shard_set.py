@@ -67,6 +67,13 @@ class ShardSet:
         checksums = [shard.sha256 for shard in self.shards]
         return fingerprint([checksums, self.max_tokens, self._tokenizer_checksums[FILES[0]]])
 
+    @property
+    def text_tokens(self) -> int:
+        """Of training. A text counts once, though it is a label in one pair and context in the next ones."""
+        counts, train, valid = self.manifest["counts"], *(self.manifest[name]["tokens"] for name in ("train", "valid"))
+        of_older_set = counts.get("text_tokens", train + valid) * train // (train + valid)
+        return int(max(1, min(train, counts.get("train_text_tokens", of_older_set))))
+
     @cached_property
     def tokenizer(self) -> TextTokenizer:
         tokenizer = TextTokenizer({name: self._tokenizer_file(name) for name in FILES}, self.location)

@@ -134,7 +134,7 @@ def describe_input(path: Path, given: Json) -> Json:
         refused["finetune"] = _strict_refusal(read_stats["finetune"])
         counts |= dict.fromkeys(task.keys() & counts.keys())
     if corpus and not corpus["pairs"]:
-        refused["shard"] = "No pair can be made: a document needs two sentences, and a conversation two turns."
+        refused["shard"] = "No pair can be made: a document needs two words, and a conversation two turns."
     stats = read_stats[command]
     mappings = list(stats.mappings.values())
     return {

@@ -62,6 +62,7 @@ def build_bucket(worker: Worker, bucket: Bucket) -> None:
                 pair_lengths = block.pair_lengths(budget) + specials
                 lengths += np.bincount(pair_lengths, minlength=len(lengths))
                 counts[f"{kind}_pairs"] += len(pair_lengths)
+                counts[f"{split}_text_tokens"] += len(block.tokens)
                 members = {
                     name: [file.tell(), file.write(data), zlib.crc32(data)] for name, data in block.to_sample().items()
                 }

@@ -126,5 +126,5 @@ def _no_pairs(workspace: Workspace, source_stats: dict[str, ReadStats]) -> UserE
     others = f" and {len(inputs) - 1} more files" if len(inputs) > 1 else ""
     return UserError(
         f"No pair could be made from {inputs[0].path}{others}, read as {inputs[0].format} ({reasons}). "
-        "A document needs two sentences and a conversation two turns. Check the filters, and --format."
+        "A document needs two words and a conversation two turns. Check the filters, and --format."
     )

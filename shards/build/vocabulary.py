@@ -86,7 +86,7 @@ def train_tokenizer(names: Sequence[str], out: Path, config: TokenizerConfig, ov
     texts = sample_from_files(inputs, config)
     if (first := next(texts, None)) is None:
         raise UserError(
-            f"{', '.join(names)} holds no document of two sentences and no conversation of two turns. "
+            f"{', '.join(names)} holds no document of two words and no conversation of two turns. "
             "Check the path, and --format."
         )
     tokenizer = TextTokenizer.train(itertools.chain([first], texts), config.vocab_size, config.cased)

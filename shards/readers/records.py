@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import regex
+
 from shards.config import CorpusOptions
 from shards.text.files.inputs import InputFile
 from shards.text.read_stats import ColumnMapping, ReadStats
@@ -23,6 +25,9 @@ NO_PAIR = "no parent or reply"
 # Where a template or a formula stood. It is Unicode's mark for an object that cannot be shown.
 HOLE = "\ufffc"
 _PARENTHESIS = re.compile(r"( ?)\(([^()]*)\)")
+_BETWEEN_WORDS = regex.compile(
+    r"(?V1) |(?<=\S)(?=[[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]&&\p{L}])"
+)
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,17 @@ def _without_parts_with_holes(parenthesis: re.Match[str]) -> str:
     return f"{space}({';'.join(kept).strip(' ,')})" if kept else ""
 
 
+def halves(sentence: str) -> list[str]:
+    """A pair from a text of one sentence, unless it is one word.
+
+    >>> halves("Where is my new card?"), halves("我的卡在哪里"), halves("Thanks!")
+    (['Where is my', 'new card?'], ['我的卡', '在哪里'], ['Thanks!'])
+    """
+    middle = len(sentence) // 2
+    cut = _BETWEEN_WORDS.search(sentence, middle) or _BETWEEN_WORDS.search(sentence, 1)
+    return [sentence[: cut.start()], sentence[cut.end() :]] if cut else [sentence]
+
+
 def prose(
     paragraphs: Iterable[str], options: CorpusOptions, stats: ReadStats, title: str = "", has_holes: bool = False
 ) -> Document | None:
@@ -87,10 +103,12 @@ def prose(
     if has_holes:
         paragraphs = (_PARENTHESIS.sub(_without_parts_with_holes, text) for text in paragraphs)
     sentences = [part for text in paragraphs for part in split_sentences(options.clean(text), options.language)]
+    if len(sentences) == 1 and not has_holes:
+        sentences = halves(sentences[0])
     runs = itertools.groupby(sentences, lambda sentence: has_holes and HOLE in sentence)
     chains = [chain for is_broken, run in runs if not is_broken and len(chain := list(run)) > 1]
     if not chains:
-        stats.skip("fewer than two sentences" if len(sentences) < 2 else "no two whole sentences in a row")
+        stats.skip("no two whole sentences in a row" if has_holes else "fewer than two words")
         return None
     stats.kept += 1
     return chained(chains, options.clean(title))

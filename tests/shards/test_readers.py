@@ -190,7 +190,7 @@ def test_a_page_of_brackets_that_never_close_is_skipped(saved, opening):
 def test_wikiextractor_titles_are_not_sentences(saved):
     stub = '<doc id="1" url="u" title="A &quot;B&quot;">\nA "B"\n\n\n</doc>\n'
     _, documents, stats = read(saved(stub + FORMS["doc-blocks"].write(DOCUMENTS)))
-    assert ([d.texts for d in documents], stats.skipped) == (DOCUMENTS, {"fewer than two sentences": 1})
+    assert ([d.texts for d in documents], stats.skipped) == (DOCUMENTS, {"no two whole sentences in a row": 1})
 
 
 @pytest.mark.parametrize("fields", [{}, {"conversation_id": "1"}], ids=["roots-found", "roots-named"])
