@@ -240,7 +240,7 @@ def test_the_manuals_request_works(server):
     (body,) = re.findall(r"curl .*-d '(.*?)'", manual)
     shown = json.loads(re.search(r"```json\n(.*)", manual)[1])
     status, answer = server.ask(body, **{"Content-Type": "application/x-www-form-urlencoded"})
-    assert status == 200 and list(map(list, answer["results"])) == list(map(list, shown["results"]))
+    assert status == 200 and list(map(list, answer["results"])) == [[*row, "fields"] for row in shown["results"]]
 
 
 def test_a_token_a_reranker_and_a_clean_stop(trained, ranker, index, tmp_path):
@@ -264,10 +264,10 @@ def test_a_token_a_reranker_and_a_clean_stop(trained, ranker, index, tmp_path):
 
         eventually(is_closed)
         server.gate.unlink()
-        cross = Ranker.load(trained("cross"))
+        cross, stored = Ranker.load(trained("cross")), Index.open(index)
         for top, connection in zip((2, 20, 3), pending, strict=True):
             assert_same(
-                answer_on(connection)[1]["results"], ranker.rank("cats", REPLIES, top, rerank=cross, rerank_top=6)
+                answer_on(connection)[1]["results"], ranker.rank("cats", stored, top, rerank=cross, rerank_top=6)
             )
         ended = server.child.wait()
     assert ended.code == 0 and "POST /rank" in ended.err
