@@ -23,13 +23,12 @@ from finetune.objectives import OBJECTIVES
 from finetune.objectives.cross import DrawnNegativeKeys
 from finetune.objectives.faq import FaqKeys, all_rows_from
 from finetune.objectives.sampling import NegativeKeys
-from finetune.sources.hugging_face import USUAL_LENGTH
 from finetune.sources.source import Source
 from polyenc_core.errors import UserError
 from polyenc_core.settings import Rule, Settings, one_of
 from pretrain.engine.config import ENGINE_RULES
 from pretrain.engine.recipes import Values
-from pretrain.model.model_files import usable_positions
+from pretrain.model.model_files import USUAL_LENGTH, usable_positions
 from shards.text.options import valid_unicode
 
 # A rule of thumb: released encoders have seen many times more tokens than this.

@@ -76,7 +76,7 @@ class FinetuneJob(Job):
         tokens = context * (candidates if config.head.reads_pairs else 1) + response * candidates
         return float(tokens * config.global_batch_size)
 
-    def epochs_by_input(self) -> list[tuple[str, float]]:
+    def readings_by_input(self) -> list[tuple[str, float]]:
         return [(str(self.config.train), (self.total_steps + self.steps_ahead) / self.steps_per_epoch)]
 
     def batch_flag(self, tokens: int) -> str | None:

@@ -7,6 +7,7 @@ from typing import Self
 from pydantic import field_validator, model_validator
 
 from finetune.data.example_set import TaskShape
+from finetune.data.examples import RowOptions
 from finetune.data.splitting import MAIN_HEADING, SplitOptions, TaskFiles
 from finetune.model.heads import HEADS
 from finetune.model.heads.head import Head
@@ -85,6 +86,10 @@ class CommonKeys(SplitOptions, TrainingConfig, _ModelKeys, TaskFiles):
     @property
     def is_only_fitted(self) -> bool:
         return self.steps == 0
+
+    def held_out_keys(self, is_given: bool) -> list[object]:
+        reading = self.model_dump(mode="json", include=RowOptions.model_fields.keys() - {"redact"})
+        return [reading, self.candidate_count, self.all_answers, self.valid_examples, is_given or self.valid_share]
 
     def length_in_steps(self, facts: Facts) -> float:
         return self.steps or (self.epochs or 1) * (facts.examples / self.global_batch_size)

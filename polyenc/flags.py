@@ -13,7 +13,7 @@ from polyenc_core.settings import Settings
 from polyenc_core.urls import local_path
 
 # Several values follow these flags. Other list flags are repeated, so that they cannot swallow an input.
-_SEVERAL_VALUES = ("data", "weights")
+_SEVERAL_VALUES = ("data", "weights", "valid")
 
 
 def help_of(settings: type[Settings], key: str) -> str:

@@ -98,7 +98,7 @@ class Settings(BaseModel):
         """The value in `--set KEY=VALUE`. Commas separate a list, and `null` unsets an optional key."""
         cls.check_key(key, "--set")
         if cls.is_list(key):
-            return [item.strip() for item in text.strip("[]").split(",") if item.strip()]
+            return [item.strip() for item in text.strip("[]").split(",") if item.strip() and text != "null"]
         optional = types.NoneType in typing.get_args(cls.model_fields[key].annotation)
         return None if optional and text in ("null", "") else text
 

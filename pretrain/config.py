@@ -4,13 +4,13 @@ from collections import ChainMap
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from polyenc_core.settings import Rule, one_of, setting
 from pretrain.engine.config import ENGINE_RULES, TrainingConfig
 from pretrain.engine.schedules import SCHEDULES
 from pretrain.model.encoders import NEW_CONFIGS
-from pretrain.objectives import MIXTURES, OBJECTIVES
+from pretrain.objectives import MIXTURES, OBJECTIVES, trained_by
 from shards.remote import DEFAULT_CACHE_GB, ShardCache
 from shards.shard_set import ShardSet
 
@@ -23,7 +23,8 @@ SIZES: dict[Size, tuple[int, int]] = {
     "base": (12, 768),
     "large": (24, 1024),
 }
-_EPOCHS, _MOST_STEPS = 10, 2_000_000
+_EPOCHS, _MOST_STEPS, _MOST_READINGS = 10, 2_000_000, 50
+_ANCHOR = 100.0
 # From scratch, by width. Narrow models tolerate higher learning rates.
 _LEARNING_RATES = {128: 2e-3, 256: 1e-3, 512: 5e-4, 768: 2e-4, 1024: 1e-4}
 
@@ -33,13 +34,19 @@ class Facts:
     """What the rules know of the shards and the model."""
 
     tokens: int
+    text_tokens: int  # Without the repeats of a text in several pairs.
     longest_pair: int
     width: int
     predicts_next: bool  # Whether the encoder has a head for that.
+    is_sentence_encoder: bool  # Whether --init is.
+
+
+def _usual_epochs(facts: Facts) -> int:
+    return max(1, min(_EPOCHS, _MOST_READINGS * facts.text_tokens // facts.tokens))
 
 
 def _usual_steps(config: "PretrainConfig", facts: Facts) -> int:
-    return _EPOCHS * facts.tokens // config.global_batch_tokens
+    return _usual_epochs(facts) * facts.tokens // config.global_batch_tokens
 
 
 def _warmup_steps(config: "PretrainConfig", facts: Facts) -> int:
@@ -56,6 +63,13 @@ def _learning_rate(config: "PretrainConfig", facts: Facts) -> float:
 # The paper's recipe, scaled down where the corpus or the model is small.
 RULES: dict[str, Rule["PretrainConfig", Facts]] = {
     **ENGINE_RULES,
+    "weigh_by": Rule("text", lambda *_: "text"),
+    "exclude_self": Rule("true", lambda *_: True),
+    "anchor": Rule(
+        f"{_ANCHOR:g} if --init is a sentence-transformers model, or else 0",
+        lambda _, facts: _ANCHOR if facts.is_sentence_encoder else 0.0,
+    ),
+    "dropout": Rule("0.1, or 0 with an anchor", lambda config, _: 0.0 if config.anchor else 0.1),
     "encoder": Rule("bert, or that of --init", lambda config, _: None if config.init else "bert"),
     "objectives": Rule(
         "alternate, or mlm if the encoder has no head for next prediction",
@@ -68,16 +82,16 @@ RULES: dict[str, Rule["PretrainConfig", Facts]] = {
         lambda _, facts: min(32_000, max(4096, facts.tokens // 1000, 4 * facts.longest_pair)),
     ),
     "epochs": Rule(
-        f"{_EPOCHS}, if that is under {_MOST_STEPS:,} steps",
-        lambda config, facts: _EPOCHS if _usual_steps(config, facts) < _MOST_STEPS else None,
+        f"{_EPOCHS}, or fewer so that a text is read at most {_MOST_READINGS} times",
+        lambda config, facts: _usual_epochs(facts) if _usual_steps(config, facts) < _MOST_STEPS else None,
     ),
     "steps": Rule(
-        f"set by --epochs, or {_MOST_STEPS:,} if {_EPOCHS} epochs are more",
+        f"set by --epochs, but at most {_MOST_STEPS:,}",
         lambda config, facts: None if _usual_steps(config, facts) < _MOST_STEPS else _MOST_STEPS,
     ),
     "warmup_steps": Rule("2% of the run, from 20 to 4,000 steps, but at most a tenth of it", _warmup_steps),
     "valid_steps": Rule(
-        f"5% of {_EPOCHS} epochs, from 100 to 1,000",
+        "5% of the default length, from 100 to 1,000",
         lambda config, facts: min(1000, max(100, _usual_steps(config, facts) // 20)),
     ),
 }
@@ -92,15 +106,28 @@ class PretrainConfig(TrainingConfig):
     init: str | None = setting(
         None, "Start from this encoder or earlier run, instead of from scratch.", flag="MODEL", runtime=True
     )
-    weights: list[float] = setting([], "Each set's weight in a batch's tokens.", auto="its size", flag="W")
+    weights: list[float] = setting([], "Each set's weight in a batch's tokens.", auto="see weigh_by", flag="W")
+    weigh_by: Literal["pairs", "text"] = setting(
+        "pairs", "Without --weights, a set counts by the tokens of its text, or of its pairs, which repeat that text."
+    )
+    valid: list[str] = setting(
+        [], "Validate on these shard sets, alike in every run.", auto="those of --data", flag="SHARDS", runtime=True
+    )
     encoder: str | None = one_of(NEW_CONFIGS, "bert", "The architecture of a model from scratch.", flag="NAME")
     size: Size | None = setting(None, "tiny, mini, small, base or large.", flag="NAME")
     layers: int | None = setting(None, "The number of layers.", auto="that of --size", flag="N", ge=1)
     width: int | None = setting(None, "The hidden size.", auto="that of --size", flag="N", ge=8)
     heads: int | None = setting(None, "The number of attention heads.", auto="the width over 64", flag="N", ge=1)
     positions: int | None = setting(
-        None, "The most tokens in a text.", auto="512, or the shards' longest pair if that is more", flag="N", ge=1
+        None,
+        "The most tokens in a text. Rotary positions may grow, with --from or --init.",
+        auto="512 or those of the model, or the shards' longest pair if that is more",
+        flag="N",
+        ge=1,
     )
+    rope_base: float | None = setting(None, "The base of rotary positions, in the layers without a window.", gt=1)
+    anchor: float = setting(0.0, "The weight of a loss that holds each text's vector near that of --init.", ge=0)
+    exclude_self: bool = setting(False, "In the contrastive loss, a text is never its own negative.")
     embedding_std: float | None = setting(
         None, "The standard deviation of new word embeddings, if it differs from that of other weights.", gt=0
     )
@@ -121,8 +148,11 @@ class PretrainConfig(TrainingConfig):
     )
     valid_steps: int = setting(1000, "Validate every N steps, and at the first and last.", ge=1, runtime=True)
     valid_tokens: int = setting(200_000, "The most held-out tokens that a validation uses.", ge=1, runtime=True)
-    probe: str | None = setting(
-        None, "At each validation, rank this task file by the encoder's cosines.", flag="TASK_FILE", runtime=True
+    probe: list[str] = setting(
+        [],
+        "At each validation, rank this task file by the encoder's cosines. May be repeated.",
+        flag="TASK_FILE",
+        runtime=True,
     )
     cache_dir: str | None = setting(
         None, "Where a node keeps shards fetched from URLs. Default: the temporary folder.", runtime=True
@@ -134,12 +164,23 @@ class PretrainConfig(TrainingConfig):
         are_stale = "data" in given and len(given["data"] or []) != len(parent.get("weights", []))
         return {key: value for key, value in parent.items() if not (key == "weights" and are_stale)}
 
+    def held_out_keys(self, is_given: bool) -> list[object]:
+        of_data = [self.weights, self.weigh_by, self.final_mask_share or self.mask_share, self.mask_whole_words]
+        return [self.valid_tokens, trained_by(self.objectives), self.exclude_self, self.anchor, is_given or of_data]
+
+    @field_validator("probe", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value or []
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not self.data:
             raise ValueError("--data is missing. Give the folder that `polyenc shard` wrote")
         if self.weights and (len(self.weights) != len(self.data) or min(self.weights) <= 0):
             raise ValueError(f"--weights needs a number above 0 for each of the {len(self.data)} --data sets")
+        if self.anchor and not self.init:
+            raise ValueError("anchor holds the model near that of --init. Give --init, or leave anchor out")
         if self.final_mask_share and self.final_mask_share > self.mask_share:
             raise ValueError(f"final_mask_share is above mask_share, {self.mask_share}, where it starts. Lower it")
         if SCHEDULES[self.schedule].decays_on_plateau:
@@ -148,5 +189,16 @@ class PretrainConfig(TrainingConfig):
         return self
 
 
-def open_sets(config: PretrainConfig) -> list[ShardSet]:
-    return [ShardSet(location, ShardCache(config.cache_dir, config.cache_gb)) for location in config.data]
+def open_sets(config: PretrainConfig, locations: list[str] | None = None) -> list[ShardSet]:
+    """By default, those of --data."""
+    cache = ShardCache(config.cache_dir, config.cache_gb)
+    return [ShardSet(location, cache) for location in (config.data if locations is None else locations)]
+
+
+def longest_pair(sets: list[ShardSet]) -> int:
+    return max(shard_set.max_tokens for shard_set in sets)
+
+
+def set_weights(config: PretrainConfig, sets: list[ShardSet]) -> list[float]:
+    """Empty where each set counts by the tokens of its pairs."""
+    return config.weights or [shard_set.text_tokens for shard_set in sets if config.weigh_by == "text"]

@@ -1,6 +1,7 @@
 """Objectives whose negatives are the other pairs of the global batch: their texts, and their loss over all ranks."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -42,6 +43,8 @@ def split_pairs(batch: PairBatch, special: SpecialTokens) -> PairBatch:
         lengths=text_lengths,
         is_false=np.zeros(len(text_lengths), bool),
         label_starts=text_lengths,
+        sets=np.tile(batch.sets, 2),
+        text_hashes=np.tile(batch.text_hashes, (2, 1)),
     )
 
 
@@ -54,32 +57,44 @@ def _text_hashes(texts: PairBatch) -> Ints:
     return hashes
 
 
-def symmetric_loss(row: InBatch, texts: PairBatch, pairs_by_rank: Sequence[int], ranks: Ranks) -> Differentiate:
+def symmetric_loss(
+    row: InBatch, texts: PairBatch, pairs_by_rank: Sequence[int], ranks: Ranks, exclude_self: bool
+) -> Differentiate:
     """The mean of two cross-entropies: of each input's label among all labels, and each label's input among all inputs.
 
     `texts` are this rank's, from `split_pairs`. Two pairs with the same label, or the same input, are not each other's
-    negatives, since both would be right.
+    negatives, since both would be right. In prose each sentence is an input and also a label: with `exclude_self`, it
+    is not its own negative.
     """
     first, pairs, all_pairs = sum(pairs_by_rank[: ranks.rank]), pairs_by_rank[ranks.rank], sum(pairs_by_rank)
-    local_hashes = to_device(_text_hashes(texts).reshape(2, pairs).T, ranks.device)  # [pairs, input and label]
+    # [pairs, 4]: the input and the label as they were cut for this pair, and then as whole texts.
+    hashes = np.hstack([_text_hashes(texts).reshape(2, pairs).T, texts.text_hashes[:pairs].view(np.int64)])
+    local_hashes = to_device(hashes, ranks.device)
     all_hashes = joined_over_ranks(local_hashes, first, all_pairs, ranks)
     indices = torch.arange(all_pairs, device=ranks.device)
     targets = indices[first : first + pairs]
 
-    def excluded(rows: slice) -> Tensor:
-        return (local_hashes[rows, None] == all_hashes).any(-1) & (targets[rows, None] != indices)
+    def excluded(side: int, rows: slice) -> Tensor:
+        same = (local_hashes[rows, None, :2] == all_hashes[:, :2]).any(-1)
+        if exclude_self:
+            same |= local_hashes[rows, None, 2 + side] == all_hashes[:, 3 - side]
+        return same & (targets[rows, None] != indices)
 
     def scores(side: Encoded, others: Tensor) -> Tensor:
         return torch.as_tensor(row.scores(side[0], others))
 
-    one_way = in_batch_loss(ranks, scores, 2 * all_pairs, first, all_pairs, targets, excluded)
+    find_labels, find_inputs = (
+        in_batch_loss(ranks, scores, 2 * all_pairs, first, all_pairs, targets, partial(excluded, side))
+        for side in (0, 1)
+    )
 
     def differentiate(sides: list[Encoded]) -> tuple[Sequence[Tensor], Sums]:
         ((vectors,),) = sides
         inputs, labels = vectors[:pairs], vectors[pairs:]
-        (input_grad, label_grad), forward = one_way([[inputs], [labels]])
-        (label_grad_back, input_grad_back), backward = one_way([[labels], [inputs]])
+        (input_grad, label_grad), forward = find_labels([[inputs], [labels]])
+        (label_grad_back, input_grad_back), backward = find_inputs([[labels], [inputs]])
         gradient = torch.cat([input_grad + input_grad_back, label_grad + label_grad_back])
-        return [gradient], Sums((forward.loss + backward.loss) / 2, forward.hits)
+        each = (torch.as_tensor(forward.each) + torch.as_tensor(backward.each)) / 2
+        return [gradient], Sums(each.sum(), forward.hits, each)
 
     return differentiate

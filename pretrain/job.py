@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from polyenc_core.console import warn
+import numpy as np
+
+from polyenc_core.console import show_table, warn
 from polyenc_core.errors import UserError
-from polyenc_core.storage import Json, write_json
+from polyenc_core.fingerprints import fingerprint
+from polyenc_core.storage import Json
 from polyenc_core.urls import redact
-from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, new_model_config
-from pretrain.config import RULES, SIZES, Facts, PretrainConfig, open_sets
+from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, check_context, new_model_config
+from pretrain.config import RULES, SIZES, Facts, PretrainConfig, longest_pair, open_sets, set_weights
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_sections, resolve
-from pretrain.engine.saving.run_folder import RunFolder
+from pretrain.engine.saving.run_folder import RunFolder, read_log
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.locating import locate_model
-from pretrain.model.model_files import TEXT_LENGTH_FILE, model_fingerprint, read_model_config, usable_positions
+from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
+from pretrain.model.start_files import module_folders
+from pretrain.names import curve_names, probe_key, public_name
 from pretrain.objectives import in_every_pass, splits_pairs
 from shards.shard_set import ShardSet
 from shards.stream.batches import Cursor, tokens_per_step
@@ -33,13 +38,16 @@ if TYPE_CHECKING:
     from pretrain.engine.cluster.ranks import Ranks
 
 RECIPES = Path(__file__).parent / "recipes"
-_FEW_NEGATIVES = 32
+_FEW_NEGATIVES, _SAMPLED_BLOCKS = 32, 8
 
 
 class Probe(Protocol):
     """`--probe`. Ranking is fine-tuning's, so the command hands it in. It is made without torch, and sent to ranks."""
 
-    def start(self, model_config: Path, ranks: Ranks) -> Callable[[Any, int], dict[str, float]]:
+    @property
+    def fingerprint(self) -> str: ...
+
+    def start(self, model_config: Path, init: str | None, ranks: Ranks) -> Callable[[Any, int], dict[str, float]]:
         """Gives a function from the encoder and the micro-batch's tokens to named metrics. All ranks call both."""
 
 
@@ -71,37 +79,43 @@ def _other_tokenizer(shard_set: ShardSet, wanted: str) -> UserError:
     )
 
 
-def _check_positions(sets: list[ShardSet], model: Json, name: str) -> None:
-    if (longest := max(shard_set.max_tokens for shard_set in sets)) > (positions := usable_positions(model)):
-        raise UserError(
-            f"The shards hold pairs of {longest} tokens, and {name} has {positions} positions. "
-            f"Shard with --max-tokens {positions}."
-        )
+def _check_held_out(held_out: list[ShardSet], model: Json, trained_on: Collection[str]) -> None:
+    for shard_set in held_out:
+        if not shard_set.manifest["valid"]["pairs"] and shard_set.fingerprint in trained_on:
+            raise UserError(
+                f"--valid {shard_set.location} has no held-out part, and is trained on. Leave it out of --valid."
+            )
+        if shard_set.max_tokens > (positions := usable_positions(model)) and not pretraining_for(model).with_rope_base:
+            raise UserError(
+                f"--valid {shard_set.location} has longer pairs than the model's {positions} positions. "
+                f"Shard it with --max-tokens {positions}."
+            )
 
 
 def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str], Probe] | None = None) -> PretrainJob:
     given = PretrainConfig.build(values)
-    sets = open_sets(given)
-    for shard_set in sets:
-        shard_set.check_present()
-    inputs = {f"--data set {number}": shard_set.fingerprint for number, shard_set in enumerate(sets, 1)}
-    if given.init:
-        folder = locate_model(given.init)
-        model = read_model_config(folder, given.init)
+    sets, held_out, inputs = open_sets(given), open_sets(given, given.valid), {}
+    for flag, listed in (("--data", sets), ("--valid", held_out)):
+        for number, shard_set in enumerate(listed, 1):
+            shard_set.check_present()
+            inputs[f"{flag} set {number}"] = shard_set.fingerprint
+    if folder := given.init and locate_model(given.init):
+        model = read_model_config(folder, str(given.init))
         pretraining_for(model)  # Refuses a model that cannot be continued.
         check_architecture(given, model)
-        _check_positions(sets, model, given.init)
         inputs["--init"] = model_fingerprint(folder)
     else:
         model = new_model_config(given, sets)
+    check_context(given, model, longest := longest_pair(sets), given.init or "the model")
+    _check_held_out(held_out, model, [shard_set.fingerprint for shard_set in sets])
     if run.earlier() is None:  # A run's inputs cannot change, and were compared when it began.
-        _check_tokenizers(sets, given.init)
-    tokens = [shard_set.manifest["train"]["tokens"] for shard_set in sets]
-    longest = max(shard_set.max_tokens for shard_set in sets)
-    stored = run.inherited(PretrainJob.kind, PretrainConfig)
-    facts = Facts(sum(tokens), longest, model.get("hidden_size", 768), "next" in pretraining_for(model).heads)
+        _check_tokenizers(sets + held_out, given.init)
+    tokens, texts = [s.manifest["train"]["tokens"] for s in sets], [s.text_tokens for s in sets]
+    stored, heads = run.inherited(PretrainJob.kind, PretrainConfig), pretraining_for(model).heads
+    width, is_sentence_encoder = model.get("hidden_size", 768), bool(folder and module_folders(folder))
+    facts = Facts(sum(tokens), sum(texts), longest, width, "next" in heads, is_sentence_encoder)
     config, sources = resolve(PretrainConfig, values, stored, RULES, facts)
-    in_every_pass(config.objectives, pretraining_for(model).heads)  # Refuses an objective without its head.
+    in_every_pass(config.objectives, heads)  # Refuses an objective without its head.
     if config.mask_whole_words:
         word_boundaries(sets[0].tokenizer)  # Refuses a tokenizer that does not mark its words.
     if config.global_batch_tokens < longest:
@@ -109,8 +123,9 @@ def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str],
             f"--global-batch-tokens {config.global_batch_tokens} is less than one pair, which may have {longest}. "
             "Raise it."
         )
-    probe = read_probe(config.probe) if config.probe and read_probe else None
-    return PretrainJob(config, sources, inputs, sum(tokens) / config.global_batch_tokens, tokens, probe)
+    probes = dict(zip(curve_names(config.probe), map(read_probe, config.probe), strict=True)) if read_probe else {}
+    steps_per_epoch = sum(tokens) / config.global_batch_tokens
+    return PretrainJob(config, sources, inputs, steps_per_epoch, tokens, texts, set_weights(config, sets), probes)
 
 
 def _set_names(inputs: dict[str, str]) -> list[tuple[str, int]]:
@@ -122,7 +137,7 @@ def _set_names(inputs: dict[str, str]) -> list[tuple[str, int]]:
 def _taken_by(name: tuple[str, int], size: int, ancestor: Json) -> Fraction:
     """A set's tokens in one of an ancestor's steps."""
     names, settings = _set_names(ancestor["inputs"]), ancestor["settings"]
-    batch, weights = settings["global_batch_tokens"], settings["weights"]
+    batch, weights = settings["global_batch_tokens"], (ancestor.get("stage") or settings)["weights"]
     if name not in names:
         return Fraction(0)
     if weights:
@@ -131,14 +146,30 @@ def _taken_by(name: tuple[str, int], size: int, ancestor: Json) -> Fraction:
     return Fraction(batch * size, round(ancestor["steps_per_epoch"] * batch))
 
 
+def _token_entropy(sets: list[ShardSet], fractions: list[float]) -> float:
+    """The loss of guessing each token by its frequency, from a few blocks of each set."""
+    chances = np.zeros(sets[0].tokenizer.size)
+    for shard_set, fraction in zip(sets, fractions, strict=True):
+        blocks = range(min(_SAMPLED_BLOCKS, len(shard_set.splits["train"].tokens)))
+        tokens = np.concatenate([shard_set.read_block("train", number).tokens for number in blocks])
+        chances += fraction * np.bincount(tokens, minlength=len(chances)) / len(tokens)
+    return float(-(chances * np.log(np.maximum(chances, 1e-30))).sum())
+
+
 @dataclass(frozen=True)
 class PretrainJob(Job):
     kind = "pretrain"
     model_keys = (*ARCHITECTURE_KEYS, "optimizer")
     config: PretrainConfig
-    # The training tokens of each set.
+    # The training tokens of each set: of its pairs, and of its text without repeats.
     set_tokens: list[int]
-    probe: Probe | None
+    text_tokens: list[int]
+    weights: list[float]
+    probes: dict[str, Probe]
+
+    @property
+    def validated_on(self) -> dict[str, str]:
+        return super().validated_on | {"probe": fingerprint([probe.fingerprint for probe in self.probes.values()])}
 
     @property
     def step_tokens(self) -> float:
@@ -147,7 +178,7 @@ class PretrainJob(Job):
     @cached_property
     def cursors(self) -> list[Cursor]:
         """Where the job stands in each shard set. A branch continues every set that an ancestor has read."""
-        step_tokens = tokens_per_step(self.config.global_batch_tokens, self.config.weights, self.set_tokens)
+        step_tokens = tokens_per_step(self.config.global_batch_tokens, self.weights, self.set_tokens)
         cursors, sets = [], zip(_set_names(self.inputs), self.set_tokens, step_tokens, strict=True)
         for number, (name, size, tokens) in enumerate(sets):
             taken_by = partial(_taken_by, name, size)
@@ -164,13 +195,20 @@ class PretrainJob(Job):
 
     @property
     def _batch_fractions(self) -> list[float]:
-        weights = self.config.weights or self.set_tokens
+        weights = self.weights or self.set_tokens
         return [weight / sum(weights) for weight in weights]
 
-    def epochs_by_input(self) -> list[tuple[str, float]]:
-        sets = zip(map(redact, self.config.data), self.cursors, self._batch_fractions, self.set_tokens, strict=True)
-        total = self.total_steps * self.step_tokens
-        return [(name, (cursor.offset + total * fraction) / tokens) for name, cursor, fraction, tokens in sets]
+    def _epochs(self, step: int) -> list[float]:
+        sets = zip(self.cursors, self._batch_fractions, self.set_tokens, strict=True)
+        return [(cursor.offset + step * self.step_tokens * fraction) / tokens for cursor, fraction, tokens in sets]
+
+    def position(self, step: int) -> dict[str, float]:
+        by_set = zip(curve_names(self.config.data), self._epochs(step), strict=True)
+        return super().position(step) | {f"epoch/{name}": epochs for name, epochs in by_set}
+
+    def readings_by_input(self) -> list[tuple[str, float]]:
+        sets = zip(self.config.data, self._epochs(self.total_steps), self.set_tokens, self.text_tokens, strict=True)
+        return [(redact(name), epochs * tokens / text_tokens) for name, epochs, tokens, text_tokens in sets]
 
     def batch_flag(self, tokens: int) -> str:
         return f"--global-batch-tokens {tokens}"
@@ -201,37 +239,53 @@ class PretrainJob(Job):
         sets = open_sets(self.config)
         self._warn_of_mismatches(sets)
         rows: list[tuple[str, object]] = []
-        for shard_set, fraction, (_, epochs) in zip(sets, self._batch_fractions, self.epochs_by_input(), strict=True):
+        by_set = zip(sets, self._batch_fractions, self._epochs(self.total_steps), self.readings_by_input(), strict=True)
+        for shard_set, fraction, epochs, (name, readings) in by_set:
             train = shard_set.manifest["train"]
-            size = f"{train['pairs']:,} pairs, {train['tokens']:,} tokens"
-            rows.append(("data", f"{shard_set.location}: {size}; {fraction:.0%} of each batch, {epochs:,.2f} epochs"))
+            size = f"{train['pairs']:,} pairs, {train['tokens']:,} tokens from {shard_set.text_tokens:,} of text"
+            use = f"{fraction:.0%} of each batch, {epochs:,.2f} epochs, which read the text {readings:,.1f} times"
+            rows.append(("data", f"{name}: {size}; {use}"))
         return shape_of(model_config_of(self.config, sets), self.config, sets), rows
 
     def check_parent(self, parent: RunFolder) -> None:
         sets = open_sets(self.config)
         if sets[0].tokenizer.fingerprint != TextTokenizer.read(parent.model_config).fingerprint:
             raise _other_tokenizer(sets[0], str(parent.model_config))
-        _check_positions(sets, json.loads((parent.model_config / "config.json").read_bytes()), str(parent.path))
+        model = json.loads((parent.model_config / "config.json").read_bytes())
+        check_context(self.config, model, longest_pair(sets), str(parent.path))
+        trained_on = [name for ancestor in self.lineage for name, _ in _set_names(ancestor["inputs"])]
+        _check_held_out(open_sets(self.config, self.config.valid), model, trained_on)
 
     def prepare(self, run: RunFolder) -> None:
-        from pretrain.starting_model import write_model_config
+        from pretrain.starting_model import update_model_config, write_model_config
 
-        sets = open_sets(self.config)
+        config, sets = self.config, open_sets(self.config)
         self._warn_of_mismatches(sets)
         if not run.model_config.exists():
             with run.recording(run.model_config):
-                write_model_config(run.model_config, self.config, sets)
-        # A branch has the files of its parent, which may have had other objectives.
-        if splits_pairs(self.config.objectives) and not (length := run.model_config / TEXT_LENGTH_FILE).exists():
-            with run.recording(length):
-                write_json(length, {"max_seq_length": max(shard_set.max_tokens for shard_set in sets)})
-        run.update(contrastive=splits_pairs(self.config.objectives))
+                write_model_config(run.model_config, config, sets)
+        update_model_config(run, config, longest_pair(sets))
+        stage = {"data": list(map(public_name, config.data)), "weights": self.weights, "longest": longest_pair(sets)}
+        entropy = run.description().get("token_entropy") or _token_entropy(sets, self._batch_fractions)
+        run.update(contrastive=splits_pairs(config.objectives), stage=stage, token_entropy=entropy)
 
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
         from pretrain.task import PretrainTask
 
-        probe = self.probe.start(run.model_config, ranks) if self.probe else None
-        return PretrainTask(self.config, run, ranks, self.total_steps, probe, self.cursors)
+        probes = {name: probe.start(run.model_config, self.config.init, ranks) for name, probe in self.probes.items()}
+        return PretrainTask(self.config, run, ranks, self.total_steps, probes, self.cursors)
+
+    def final_report(self, run: RunFolder) -> None:
+        """Each probe, before this run's first step and after its last."""
+        lines = [line for line in read_log(run.validation) if any(key.startswith("probe_") for key in line)]
+        if self.probes and lines:
+            first = next((line for line in reversed(lines) if line["step"] <= self.first_step), lines[0])
+            rows = []
+            for name in self.probes:
+                ours, bm25 = (probe_key(key, name, self.probes) for key in ("probe_recall@1", "probe_bm25_recall@1"))
+                figures = first.get(ours), lines[-1].get(ours), lines[-1].get(bm25)
+                rows.append([name, *("-" if figure is None else f"{100 * figure:.1f}" for figure in figures)])
+            show_table(rows, ["R@1", f"step {first['step']:,}", f"step {lines[-1]['step']:,}", "BM25"])
 
     @staticmethod
     def export(run: RunFolder, checkpoint: Path, out: Path) -> None:

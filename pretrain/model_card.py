@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
@@ -18,6 +18,7 @@ from polyenc_core.storage import Json
 from pretrain.engine.saving.checkpoints import shard_files
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from pretrain.formats import CHECKPOINT
+from pretrain.names import public_name
 from shards.tokenizer import FILES
 
 # The keys of both kinds of training that name data, and what a card calls each.
@@ -31,21 +32,14 @@ def checkpoint_fingerprint(checkpoint: Path) -> str:
     return fingerprint(shard_files(CHECKPOINT.read(checkpoint)["content"]))
 
 
-def public_name(location: object) -> str:
-    """The last part of a path or URL. A card may be published, and the rest may name a person or a host.
-
-    >>> [public_name(name) for name in ("/home/ann/faq.csv", "runs/reddit/model", "https://host/set/{}?key=1")]
-    ['faq.csv', 'reddit', 'set']
-    """
-    text = str(location)
-    if text.startswith("pipe:"):
-        return "a command's output"
-    parts = PurePosixPath(re.sub(r"(?s)^\w+://[^/]*([^?#]*).*", r"\1", text)).parts
-    return next((part for part in reversed(parts) if part not in ("model", "{}", "/")), "unnamed")
-
-
 def base_model(name: str) -> Json:
     return {"name": name, "on_hub": True} if is_cached(name) else {"name": public_name(name), "on_hub": False}
+
+
+def _stage(ancestor: Json) -> Json:
+    """An earlier release did not record an ancestor's data by name."""
+    recorded, objectives = ancestor.get("stage", {}), ancestor["settings"].get("objectives")
+    return {"until_step": ancestor["step"], "data": recorded.get("data", ["unnamed"]), "objectives": objectives}
 
 
 def _inputs(run: RunFolder) -> Json:
@@ -55,6 +49,8 @@ def _inputs(run: RunFolder) -> Json:
     data: Json = {key: list(map(public_name, names)) for key, names in listed.items()}
     if "train" in data and description.get("steps_per_epoch"):
         data["examples"] = round(description["steps_per_epoch"] * settings["global_batch_size"])
+    stages = [_stage(ancestor) for ancestor in description.get("lineage", []) if ancestor["step"]]
+    data |= {"earlier_stages": stages} if stages else {}
     return {"base_model": base_model(settings["init"]) if settings.get("init") else None, "data": data}
 
 
@@ -124,6 +120,9 @@ def write_card(folder: Path, metadata: str, summary: str, use: str, origin: Json
     if base.get("on_hub"):
         metadata += f"\nbase_model: {json.dumps(base['name'])}"
     files = {title: ", ".join(data[key]) for key, title in _DATA_KEYS.items() if key in data}
+    for stage in data.get("earlier_stages", []):
+        objectives = f" ({stage['objectives']})" if stage["objectives"] else ""
+        files[f"Earlier, until step {stage['until_step']:,}"] = ", ".join(stage["data"]) + objectives
     examples = {"Training examples": f"{data['examples']:,}"} if "examples" in data else {}
     tables = [
         ("Training data", "Input", files | examples),

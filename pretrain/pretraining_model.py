@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pretrain.config import PretrainConfig
+from pretrain.anchor import ANCHOR, pooled
+from pretrain.config import PretrainConfig, longest_pair
 from pretrain.engine.job import ModelShape
 from pretrain.model.encoder import encode, pack_layers, runs_padded
 from pretrain.model.encoders import pretraining_for
@@ -24,7 +25,7 @@ from shards.stream.batches import PairBatch
 def shape_of(model_config: Any, config: PretrainConfig, sets: list[ShardSet]) -> ModelShape:
     with torch.device("meta"):
         parameters = pretraining_class(model_config.to_dict())(model_config).num_parameters()
-    longest, logits = max(shard_set.max_tokens for shard_set in sets), config.mask_share * model_config.vocab_size
+    longest, logits = longest_pair(sets), config.mask_share * model_config.vocab_size
     layers, width = model_config.num_hidden_layers, model_config.hidden_size
     return ModelShape(parameters, layers, width, longest, logits, runs_padded(model_config))
 
@@ -35,15 +36,17 @@ class PretrainingInputs:
     labels: dict[str, Tensor]  # Of each objective that has a head.
     positions: Tensor  # Of all those labels, in order.
     in_batch: dict[str, InBatch]  # The other objectives.
+    is_anchored: bool
 
     @classmethod
-    def of(cls, batch: PairBatch, objectives: list[str], device: torch.device) -> Self:
+    def of(cls, batch: PairBatch, objectives: list[str], device: torch.device, is_anchored: bool = False) -> Self:
         targets = {name: OBJECTIVES[name].targets(batch) for name in objectives if OBJECTIVES[name].head}
         return cls(
             Packed.of(batch.tokens, batch.segments, batch.lengths, device),
             {name: to_device(labels.astype(np.int64), device) for name, (_, labels) in targets.items()},
             to_device(np.concatenate([positions for positions, _ in targets.values()]), device),
             {name: row for name in objectives if (row := OBJECTIVES[name].in_batch)},
+            is_anchored,
         )
 
 
@@ -68,9 +71,11 @@ class PretrainingModel(nn.Module):
     def forward(self, inputs: PretrainingInputs) -> dict[str, Tensor]:
         """Each objective's logits; or, for one with in-batch negatives, the texts' vectors."""
         vectors = {}
-        if inputs.in_batch:
+        if inputs.in_batch or inputs.is_anchored:
             every_output = encode(self.base_model, inputs.packed)
             vectors = {name: row.vectors(every_output, inputs.packed) for name, row in inputs.in_batch.items()}
+            if inputs.is_anchored:
+                vectors[ANCHOR] = pooled(every_output, inputs.packed)
             outputs = every_output.index_select(0, inputs.positions)
         else:
             outputs = encode(self.base_model, inputs.packed, inputs.positions)

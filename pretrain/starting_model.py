@@ -8,15 +8,25 @@ import transformers
 from torch import nn
 
 from polyenc_core.console import warn
-from polyenc_core.storage import Json, new_folder
-from pretrain.architecture import new_model_config
-from pretrain.config import PretrainConfig
+from polyenc_core.storage import Json, new_folder, write_json
+from pretrain.architecture import grown, new_model_config
+from pretrain.config import PretrainConfig, longest_pair
+from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.encoder import set_dropout
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.loading import load_encoder
 from pretrain.model.locating import locate_model
-from pretrain.model.model_files import describe_weights, unread_weight_files, usable_positions
-from pretrain.model.start_files import keep_start_files
+from pretrain.model.model_files import (
+    TEXT_LENGTH_FILE,
+    USUAL_LENGTH,
+    describe_weights,
+    read_json,
+    trained_length,
+    unread_weight_files,
+    usable_positions,
+)
+from pretrain.model.start_files import copy_sentence_files, keep_start_files, module_folders
+from pretrain.objectives import splits_pairs
 from shards.shard_set import ShardSet
 
 
@@ -36,6 +46,7 @@ def model_config_of(config: PretrainConfig, sets: list[ShardSet]) -> Any:
     else:
         values = new_model_config(config, sets)
         model_config = pretraining_class(values).config_class.from_dict(values)
+    model_config.update(grown(config, model_config.to_dict(), longest_pair(sets)))
     set_dropout(model_config, *config.dropouts)
     return model_config
 
@@ -47,7 +58,33 @@ def write_model_config(folder: Path, config: PretrainConfig, sets: list[ShardSet
         values = model_config.to_dict()
         sets[0].tokenizer.save(tmp_folder, usable_positions(values), with_segments="type_vocab_size" in values)
         if config.init:
-            keep_start_files(locate_model(config.init), tmp_folder)
+            keep_start_files(start := locate_model(config.init), tmp_folder)
+            copy_sentence_files(start, tmp_folder)
+            if module_folders(start):  # Its limit may be that of its tokenizer, which has just been replaced.
+                stated = read_json(start / TEXT_LENGTH_FILE)
+                has_grown = usable_positions(values) > usable_positions(read_json(start / "config.json"))
+                length = longest_pair(sets) if has_grown else trained_length(start)
+                write_json(tmp_folder / TEXT_LENGTH_FILE, stated | {"max_seq_length": length})
+
+
+def update_model_config(run: RunFolder, config: PretrainConfig, longest: int) -> None:
+    """A branch begins with the files of its parent, which may have had shorter texts or other objectives."""
+
+    def update(name: str, changes: Json) -> None:
+        if (before := read_json(path := run.model_config / name)) != before | changes:
+            with run.recording(path):
+                write_json(path, before | changes)
+
+    model = read_json(run.model_config / "config.json")
+    changes = grown(config, model, longest)
+    has_grown = usable_positions(model | changes) > usable_positions(model)
+    stated = read_json(run.model_config / TEXT_LENGTH_FILE).get("max_seq_length") or 0
+    is_telling = stated or splits_pairs(config.objectives) or longest > USUAL_LENGTH
+    if has_grown or (is_telling and not module_folders(run.model_config)):
+        update(TEXT_LENGTH_FILE, {"max_seq_length": max(stated, longest)})
+    if has_grown:
+        update("tokenizer_config.json", {"model_max_length": usable_positions(model | changes)})
+    update("config.json", changes)  # Last, so that a kill before it repeats all of this.
 
 
 def starting_model(
@@ -63,7 +100,7 @@ def starting_model(
         return model
     folder = locate_model(init)
     model, missing, unused = load_encoder(model_class, folder, f"--init {init}", config=model_config)
-    if announce and (parts := describe_weights(unused + unread_weight_files(folder))):
+    if announce and (parts := describe_weights(unused + unread_weight_files(folder, module_folders(folder)))):
         warn(f"Of {init}, this run does not use {parts[0]}.")
     if missing and announce:
         heads = sorted({".".join(name.split(".")[:2]) for name in missing})

@@ -158,8 +158,8 @@ def _warn_if_short_of_memory(site: Site, node_bytes: float) -> None:
 def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, site: Site, inputs: Inputs) -> None:
     refuse_nproc(config.nproc)
     if isinstance(config, PretrainConfig):
-        inputs.shard_sets(config.data)
-        inputs.files(config.probe)
+        inputs.shard_sets(config.data + config.valid)
+        inputs.files(*config.probe)
         inputs.models(config.init)
     elif isinstance(config, FinetuneConfig):
         inputs.task_files(config, config.train, config.valid)

@@ -14,7 +14,7 @@ from finetune.model.prompts import NO_PROMPTS, GivenPrompts, Prompts
 from finetune.model.texts import TextFormat
 from finetune.sources.source import ContrastivePretraining, Source, TrainedParts
 from polyenc_core.console import warn
-from polyenc_core.errors import UserError, first_line
+from polyenc_core.errors import UserError
 from polyenc_core.fingerprints import fingerprint
 from polyenc_core.storage import Json
 from pretrain.formats import ENCODER
@@ -23,6 +23,8 @@ from pretrain.model.model_files import (
     check_vocabulary,
     describe_weights,
     model_fingerprint,
+    read_json,
+    trained_length,
     unread_weight_files,
     usable_positions,
 )
@@ -32,28 +34,7 @@ from shards.tokenizer import FILES, TextTokenizer
 if TYPE_CHECKING:
     from finetune.model.towers import Model
 
-USUAL_LENGTH = 512
 _DPR_KEYS = ("model_type", "architectures", "projection_dim")
-
-
-def read_json(path: Path, kind: type[Any] = dict) -> Any:
-    """Empty if there is no such file."""
-    if not path.is_file():
-        return kind()
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"Cannot read {path} ({first_line(error)}). Download or save the model again.") from None
-    if not isinstance(content, kind):
-        raise UserError(f"{path} is damaged: it holds no {kind.__name__}. Download or save the model again.")
-    return content
-
-
-def trained_length(folder: Path) -> int:
-    """The most tokens that a text should have, special tokens included."""
-    stated = read_json(folder / TEXT_LENGTH_FILE).get("max_seq_length")
-    of_tokenizer = read_json(folder / "tokenizer_config.json").get("model_max_length") or USUAL_LENGTH
-    return min(int(stated or min(of_tokenizer, USUAL_LENGTH)), usable_positions(read_json(folder / "config.json")))
 
 
 def trained_text_format(folder: Path, tokenizer: TextTokenizer, prompts: Prompts = NO_PROMPTS) -> TextFormat:

@@ -11,12 +11,12 @@ from finetune.model.head_config import AnswerConfig, HeadConfig
 from finetune.model.heads.head import Classifier
 from finetune.model.prompts import Prompts
 from finetune.model.texts import TextFormat
-from finetune.sources.hugging_face import HuggingFace, read_json, trained_length
+from finetune.sources.hugging_face import HuggingFace
 from finetune.sources.sentence_transformer import stored_prompts
 from finetune.sources.source import TrainedParts
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json
-from pretrain.model.model_files import WRAPPER_PREFIX
+from pretrain.model.model_files import WRAPPER_PREFIX, read_json, trained_length
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from finetune.model.heads.head import Activation, VectorModule
 from finetune.model.heads.vector_modules import weight_name
-from finetune.sources.hugging_face import USUAL_LENGTH, HuggingFace, read_json, trained_text_format
+from finetune.sources.hugging_face import HuggingFace, trained_text_format
 from finetune.sources.source import TrainedParts
 from polyenc_core.errors import UserError, first_line
 from polyenc_core.fingerprints import sha256_of
 from polyenc_core.storage import Json, is_plain_name
-from pretrain.model.model_files import unread_weight_files
+from pretrain.model.model_files import USUAL_LENGTH, read_json, unread_weight_files
 
 if TYPE_CHECKING:
     from torch import Tensor

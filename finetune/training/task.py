@@ -120,7 +120,7 @@ class FinetuneTask(Task):
 
     def accumulate(self, engine: Engine, batch: Batch, counts: NDArray[np.float64]) -> StepWork:
         self._step, lengths = engine.step_number, np.concatenate([side.lengths for side in batch.sides])
-        loss, hits = accumulate_gradient(engine, self._config, batch, [int(most) for most in counts.max(0) if most])
+        loss, hits, _ = accumulate_gradient(engine, self._config, batch, [int(most) for most in counts.max(0) if most])
         measures: dict[str, Measure] = {"accuracy": (hits, batch.examples)}
         flops = training_flops(self._tower, lengths)
         return StepWork(loss / self._config.global_batch_size, measures, int(lengths.sum()), flops)

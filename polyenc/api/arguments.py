@@ -58,6 +58,7 @@ class ShardArguments(_Common, ShardConfig):
 class PretrainArguments(_Training, PretrainConfig):
     data: Location | Sequence[Location] = ()
     init: Location | None = None
+    valid: Location | Sequence[Location] = ()
     probe: Data | None = None
     ds_config: Location | None = None
     cache_dir: Location | None = None

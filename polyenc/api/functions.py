@@ -89,7 +89,8 @@ def shard(given: Given) -> Path | str:
 @with_keywords(PretrainArguments, PretrainConfig)
 def pretrain(given: Given) -> Path:
     """Pre-train an encoder on shards, as `polyenc pretrain` does. Returns the run's folder, which `init` takes."""
-    recipe, inputs = _recipe(given), _taken(given, "probe")
+    are_paths = isinstance(given.get("probe"), list | tuple) and all(map(is_location, given["probe"]))
+    recipe, inputs = _recipe(given), {} if are_paths else _taken(given, "probe")
     write(sys.stdout, call(["pretrain"], PretrainConfig, given, inputs, recipe))
     return local_path(given["out"])
 

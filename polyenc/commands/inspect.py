@@ -93,17 +93,25 @@ def _rows(value: object, name: str = "") -> Iterator[tuple[str, object]]:
 
 
 def _define(parser: argparse.ArgumentParser) -> None:
-    text = "An input file, shard set (or its URL), run, model or index. Several runs are compared in one table."
+    text = "An input file, shard set (or its URL), run, model or index. Several runs, or a folder of them, are ranked."
     parser.add_argument("paths", nargs="+", metavar="PATH", help=text)
     parser.add_argument("--json", action="store_true", help="Print a JSON object for each path, or comparison.")
     parser.add_argument("--verify", action="store_true", help="Check the checksums, which reads everything.")
     add_settings(parser, ReadOptions)
 
 
+def _runs_to_compare(paths: list[Path]) -> list[Path]:
+    """Several runs, or those in a folder such as a sweep's."""
+    if len(paths) > 1:
+        return paths if all(map(RUN.is_at, paths)) else []
+    markers = [] if RUN.is_at(paths[0]) or not paths[0].is_dir() else sorted(paths[0].glob(f"[!.]*/{RUN.marker}"))
+    return [marker.parent for marker in markers if RUN.is_at(marker.parent)]
+
+
 def _run(args: argparse.Namespace) -> None:
     paths = list(map(Path, args.paths))
-    if len(paths) > 1 and all(map(RUN.is_at, paths)):
-        comparison = compare_runs(paths, args.verify)
+    if runs := _runs_to_compare(paths):
+        comparison = compare_runs(runs, args.verify)
         if args.json:
             say(json.dumps(comparison, ensure_ascii=False))
         else:

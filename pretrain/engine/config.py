@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
+from polyenc_core.fingerprints import fingerprint
 from polyenc_core.settings import Rule, Settings, one_of, setting
 from pretrain.engine.optimizers import OPTIMIZERS
 from pretrain.engine.schedules import SCHEDULES
@@ -60,6 +61,16 @@ class _Optimization(Settings):
     def inheritable(cls, parent: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """What a branch with the `given` keys takes of its parent's."""
         return parent
+
+    def held_out_keys(self, is_given: bool) -> list[object]:
+        """The values that decide what validation measures, with --valid or without."""
+        return []
+
+    def held_out_fingerprint(self, inputs: dict[str, str]) -> str:
+        is_given = any(name.startswith("--valid") for name in inputs)
+        others = ("--init", "--data", "--train") if is_given else ("--init",)
+        read = {name: value for name, value in inputs.items() if not name.startswith(others)}
+        return fingerprint([read, self.held_out_keys(is_given)])
 
     @property
     def dropouts(self) -> tuple[float, float]:

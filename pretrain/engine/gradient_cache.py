@@ -43,6 +43,7 @@ class Sums(NamedTuple):
 
     loss: Tensor
     hits: Tensor
+    each: Tensor | None = None  # The examples' losses, without a graph.
 
     def plus(self, other: "Sums") -> "Sums":
         return Sums(self.loss + other.loss.detach(), self.hits + other.hits)
@@ -58,7 +59,8 @@ def cross_entropy(scores: Tensor, targets: Tensor) -> Sums:
     """A tie for the best score is a coin toss."""
     is_best = scores.detach() == scores.detach().amax(1, keepdim=True)
     hits = is_best.gather(1, targets[:, None])[:, 0] / is_best.sum(1)
-    return Sums(nn.functional.cross_entropy(scores, targets, reduction="sum"), hits.sum())
+    losses = nn.functional.cross_entropy(scores, targets, reduction="none")
+    return Sums(losses.sum(), hits.sum(), losses.detach())
 
 
 def in_order(outputs: Sequence[Encoded], chunks: list[Ints], device: torch.device) -> Encoded:
@@ -132,7 +134,7 @@ def in_batch_loss(
         local = slice(first_candidate, first_candidate + len(candidates))
         everyone = joined_over_ranks(candidates, first_candidate, all_candidates, ranks).requires_grad_()
         context_grad, candidate_grad = torch.zeros_like(contexts), torch.zeros_like(everyone)
-        sums = Sums(*contexts.new_zeros(2))
+        sums, each = Sums(*contexts.new_zeros(2)), [contexts.new_zeros(0)]
         size = max(1, _LOSS_FLOATS // max(1, contexts.shape[1:-1].numel() * everyone.shape[:-1].numel()))
         for rows in (slice(start, start + size) for start in range(0, len(contexts), size)):
             block = contexts[rows].requires_grad_()
@@ -141,6 +143,7 @@ def in_batch_loss(
             context_grad[rows], block_grad = torch.autograd.grad(part.loss / batch_size, (block, everyone))
             candidate_grad += block_grad
             sums = sums.plus(part)
-        return (context_grad, _summed_over_ranks(candidate_grad, ranks)[local]), sums
+            each.append(torch.as_tensor(part.each))
+        return (context_grad, _summed_over_ranks(candidate_grad, ranks)[local]), sums._replace(each=torch.cat(each))
 
     return differentiate

@@ -30,6 +30,8 @@ class StepWork:
     measures: dict[str, Measure]
     tokens: int
     flops: float
+    # The global loss of a model that ignores its input, where that is known.
+    chance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,12 @@ class Job(JobPlan, ABC):
         """About how many tokens a step has, over all ranks."""
 
     @abstractmethod
-    def epochs_by_input(self) -> list[tuple[str, float]]:
-        """Each input's name, and how many times the run goes through it."""
+    def readings_by_input(self) -> list[tuple[str, float]]:
+        """Each input's name, and how many times the run reads its text."""
+
+    def position(self, step: int) -> dict[str, float]:
+        """The epochs that this step completes, as they are logged."""
+        return {"epoch": (step + self.steps_ahead) / self.steps_per_epoch}
 
     @abstractmethod
     def batch_flag(self, tokens: int) -> str | None:

@@ -14,6 +14,11 @@ class Schedule:
     # Whether it also falls in a straight line to zero over the last `decay_share` of the steps.
     has_final_decay: bool = False
 
+    @property
+    def follows_length(self) -> bool:
+        """Whether the last step of a run would have another learning rate in a longer one."""
+        return self.learning_rate(1, 10, 1, 10, 0.5) != self.learning_rate(1, 10, 1, 100, 0.5)
+
     def learning_rate(self, peak: float, step: int, warmup: int, total: int, decay_share: float) -> float:
         if step <= warmup:
             return peak * step / warmup

@@ -4,14 +4,16 @@ import json
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
-from polyenc_core.errors import UserError
+from polyenc_core.errors import UserError, first_line
 from polyenc_core.fingerprints import content_fingerprint, fingerprint
 from polyenc_core.storage import Json
 from pretrain.model.encoders import encoder_for
 
 # Where an encoder whose pooled outputs were trained says on how many tokens, as in sentence-transformers.
 TEXT_LENGTH_FILE = "sentence_bert_config.json"
+USUAL_LENGTH = 512
 # What torch.compile and DistributedDataParallel put into the names of weights.
 WRAPPER_PREFIX = r"^(?:module\.|_orig_mod\.)+"
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".pkl", ".pickle", ".joblib", ".skops")
@@ -19,6 +21,26 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".pkl
 _USUAL_FILES = re.compile(
     r"(model\b.*\.safetensors|(pytorch|tf)_model\b.*|(training_args|optimizer|scheduler|scaler|rng_state).*)"
 )
+
+
+def read_json(path: Path, kind: type[Any] = dict) -> Any:
+    """Empty if there is no such file."""
+    if not path.is_file():
+        return kind()
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}). Download or save the model again.") from None
+    if not isinstance(content, kind):
+        raise UserError(f"{path} is damaged: it holds no {kind.__name__}. Download or save the model again.")
+    return content
+
+
+def trained_length(folder: Path) -> int:
+    """The most tokens that a text should have, special tokens included."""
+    stated = read_json(folder / TEXT_LENGTH_FILE).get("max_seq_length")
+    of_tokenizer = read_json(folder / "tokenizer_config.json").get("model_max_length") or USUAL_LENGTH
+    return min(int(stated or min(of_tokenizer, USUAL_LENGTH)), usable_positions(read_json(folder / "config.json")))
 
 
 def read_model_config(folder: Path, name: str) -> Json:

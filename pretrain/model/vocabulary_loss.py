@@ -23,9 +23,10 @@ class AlignedDecoder(nn.Module):
         super().__init__()
         self.weight, self.bias = original.weight, original.bias
         self.uses_cpu_kernels = False
+        self.trains_weight = True
 
     def forward(self, outputs: Tensor) -> Tensor:
-        weight: Tensor = self.weight
+        weight: Tensor = self.weight if self.trains_weight else self.weight.detach()
         bias: Tensor = weight.new_zeros(len(weight)) if self.bias is None else self.bias
         if extra := -len(bias) % ALIGNMENT:
             weight = nn.functional.pad(weight, (0, 0, 0, extra))
@@ -46,14 +47,15 @@ def _guesses(logits: Tensor) -> Tensor:
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         losses, guesses = [], []
         for rows, wanted in _chunks(logits.detach(), targets):
             rows = rows.float()
             losses.append(-rows.log_softmax(-1).gather(1, wanted[:, None]))
             guesses.append(_guesses(rows))
         context.save_for_backward(logits, targets)
-        return torch.cat(losses).sum(), (torch.cat(guesses) == targets).sum()
+        context.mark_non_differentiable(each := torch.cat(losses)[:, 0])
+        return each.sum(), (torch.cat(guesses) == targets).sum(), each
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
@@ -65,10 +67,10 @@ class _CrossEntropy(torch.autograd.Function):
         return logits, None
 
 
-def summed_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Cross-entropy in fp32, and right answers. Both are sums, since only the global batch's count may divide them.
+def summed_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Cross-entropy in fp32 and right answers, as sums for the global batch's count to divide; and each target's loss.
 
     It works through a few rows at a time, and the backward pass overwrites `logits` with their gradient.
     """
-    loss, right = _CrossEntropy.apply(logits, targets)  # type: ignore[no-untyped-call]
-    return loss, right
+    loss, right, each = _CrossEntropy.apply(logits, targets)  # type: ignore[no-untyped-call]
+    return loss, right, each

@@ -1,5 +1,6 @@
 """Finding each input's label among those of the global batch, as ConveRT does (Henderson et al. 2020)."""
 
+import math
 from typing import Any
 
 from pretrain.objectives.objective import InBatch, Objective
@@ -17,4 +18,7 @@ def unit_means(outputs: Any, packed: Any) -> Any:
     return normalize(sum_by_text(outputs.float(), packed), dim=-1)
 
 
-CONTRASTIVE = Objective(in_batch=InBatch(unit_means, scores=lambda texts, others: SCALE * texts @ others.T))
+CONTRASTIVE = Objective(
+    in_batch=InBatch(unit_means, scores=lambda texts, others: SCALE * texts @ others.T),
+    chance=lambda pairs, _: math.log(pairs),
+)

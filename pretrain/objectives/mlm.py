@@ -26,4 +26,4 @@ def _mask_fillings(batch: PairBatch, logits: Any, tokenizer: TextTokenizer) -> d
     return {"mask_fillings": "\n\n".join(lines)}
 
 
-MLM = Objective(head="mlm", targets=masked_tokens, masks=True, show=_mask_fillings)
+MLM = Objective(head="mlm", targets=masked_tokens, masks=True, chance=lambda _, entropy: entropy, show=_mask_fillings)

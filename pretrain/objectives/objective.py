@@ -17,7 +17,7 @@ Targets = tuple[NDArray[Any], NDArray[Any]]
 def cross_entropy(logits: Any, labels: Any) -> dict[str, Any]:
     from pretrain.model.vocabulary_loss import summed_loss
 
-    return dict(zip(("loss", "accuracy"), summed_loss(logits, labels), strict=True))
+    return dict(zip(("loss", "accuracy", "each"), summed_loss(logits, labels), strict=True))
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,12 @@ class Objective:
     false_labels: bool = False
     corrupt: Callable[[PairBatch, TextTokenizer], PairBatch] = lambda batch, tokenizer: batch
     # From logits and labels, a sum over the targets for each of `measures`. The one named loss is trained.
+    # If it also gives each target's loss, as `each`, every shard set gets a curve.
     sums: Callable[[Any, Any], dict[str, Any]] = cross_entropy
     measures: tuple[str, ...] = ("loss", "accuracy")
+    # The loss of a model that ignores its input, from a step's count of targets and the entropy of the data's tokens.
+    chance: Callable[[int, float], float] | None = None
+    # Whether a healthy model stays at chance for long.
+    starts_slowly: bool = False
     # Named texts for TensorBoard, from a few held-out pairs and their logits.
     show: Callable[[PairBatch, Any, TextTokenizer], dict[str, str]] | None = None

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polyenc_core.arrays import Ints
-from polyenc_core.draws import derive, key_of
+from polyenc_core.draws import Keys, derive, key_of
 from polyenc_core.urls import is_url
 from shards.blocks import concatenated_ranges
 from shards.shard_set import ShardSet
@@ -31,12 +31,14 @@ class PairBatch:
     lengths: Ints  # [pairs]
     is_false: NDArray[np.bool_]  # [pairs]
     label_starts: Ints  # [pairs]: where the second segment starts in each, even if the model knows only one.
+    sets: Ints  # [pairs]: the shard set that each comes from.
+    text_hashes: Keys  # [pairs, 2]: see `ShuffledBlock.text_hashes`. They are zeros unless the stream cuts apart.
 
     def select(self, pairs: Ints) -> "PairBatch":
         lengths = self.lengths[pairs]
         kept = concatenated_ranges((self.lengths.cumsum() - self.lengths)[pairs], lengths)
-        by_token = self.tokens[kept], self.segments[kept], self.targets[kept]
-        return PairBatch(*by_token, lengths, self.is_false[pairs], self.label_starts[pairs])
+        by_pair = self.is_false[pairs], self.label_starts[pairs], self.sets[pairs], self.text_hashes[pairs]
+        return PairBatch(self.tokens[kept], self.segments[kept], self.targets[kept], lengths, *by_pair)
 
 
 @dataclass(frozen=True)
@@ -89,16 +91,18 @@ class PairStream:
         seed: int,
         weights: Sequence[float] = (),
         masking: Masking | None = None,
-        split: str = "train",
+        split: str | Sequence[str] = "train",
         cursors: Sequence[Cursor] = (),
         cut_apart: bool = False,
     ) -> None:
         """`weights` are the sets' fractions of each batch's tokens. Without them, each set counts by its size.
 
+        `split` may name one for each set.
         With `cut_apart`, an input's length does not depend on its label's, so a pair may pass the shards' longest.
         """
-        self._sets, self._split, self._cut_apart = sets, split, cut_apart
-        self._sizes = sizes = [int(shard_set.splits[split].tokens.sum()) for shard_set in sets]
+        self._sets, self._cut_apart = sets, cut_apart
+        self._splits = splits = [split] * len(sets) if isinstance(split, str) else split
+        self._sizes = sizes = [int(s.manifest[name]["tokens"]) for s, name in zip(sets, splits, strict=True)]
         self.tokens_per_step = tokens_per_step(batch_tokens, weights, sizes)
         cursors = cursors or [Cursor(Fraction(0), *first) for first in enumerate(self.tokens_per_step)]
         self._offsets = [cursor.offset for cursor in cursors]
@@ -108,13 +112,13 @@ class PairStream:
             min(MAX_LANES, max(1, c.first_tokens_per_step // s.max_tokens)) for c, s in zip(cursors, sets, strict=True)
         ]
         self._orders = [
-            EpochOrder(s.splits[split], derive(key, 0), count)
-            for s, key, count in zip(sets, self._keys, lanes, strict=True)
+            EpochOrder(s.splits[name], derive(key, 0), count)
+            for s, name, key, count in zip(sets, splits, self._keys, lanes, strict=True)
         ]
         # Unless the cache holds each lane's shard and its next, prefetching would evict shards that are still in use.
-        has_room = sum(s.cache_fraction(split, 2 * count) for s, count in zip(sets, lanes, strict=True)) <= 1
-        by_set = zip(sets, self._orders, lanes, strict=True) if has_room else ()
-        self._prefetchers = [_Prefetcher(s, split, order, count) for s, order, count in by_set]
+        by_set = list(zip(sets, splits, self._orders, lanes, strict=True))
+        has_room = sum(s.cache_fraction(name, 2 * count) for s, name, _, count in by_set) <= 1
+        self._prefetchers = [_Prefetcher(*arguments) for arguments in by_set if has_room]
         self._open: OrderedDict[tuple[int, int, int], ShuffledBlock] = OrderedDict()
         self._open_limit = 2 * sum(lanes) + 2
         self._special = sets[0].tokenizer.special_tokens
@@ -125,7 +129,7 @@ class PairStream:
         if name not in self._open:
             shard_set = self._sets[number]
             key = derive(derive(derive(self._keys[number], 1), stretch.epoch), stretch.block)
-            block = shard_set.read_block(self._split, stretch.block)
+            block = shard_set.read_block(self._splits[number], stretch.block)
             self._open[name] = ShuffledBlock(block, self._special, shard_set.max_tokens, key)
             if len(self._open) > self._open_limit:
                 self._open.popitem(last=False)
@@ -150,16 +154,18 @@ class PairStream:
     def _between(
         self, spans: list[tuple[int, int]], step: int, rank: int, ranks: int, masks: bool, false_labels: bool
     ) -> PairBatch:
-        nothing = np.zeros(0, np.int64)
-        pieces = [(np.zeros(0, np.int32), nothing, nothing, np.zeros(0, bool), np.zeros(0, np.uint64))]
+        nothing, no_hashes = np.zeros(0, np.int64), np.zeros((0, 2), np.uint64)
+        pieces = [(np.zeros(0, np.int32), nothing, nothing, np.zeros(0, bool), no_hashes[:, 0], nothing, no_hashes)]
         for number, (start, stop) in enumerate(spans):
             if stop <= start:
                 continue
             for stretch in self._orders[number].stretches(start, stop, rank, ranks):
                 block = self._block(number, stretch)
                 rows = block.rows_between(stretch.start, stretch.stop)
-                pieces.append((*block.sequences(rows, false_labels, self._cut_apart), block.keys[rows]))
-        tokens, lengths, first_segment, is_false, keys = map(np.concatenate, zip(*pieces, strict=True))
+                keys, sequences = block.keys[rows], block.sequences(rows, false_labels, self._cut_apart)
+                hashes = block.text_hashes(rows) if self._cut_apart else np.zeros((len(keys), 2), np.uint64)
+                pieces.append((*sequences, keys, np.full(len(keys), number), hashes))
+        tokens, lengths, first_segment, is_false, keys, sets, hashes = map(np.concatenate, zip(*pieces, strict=True))
         positions = np.arange(len(tokens)) - np.repeat(lengths.cumsum() - lengths, lengths)
         is_label = positions >= np.repeat(first_segment, lengths)
         segments = is_label.astype(np.int8) * np.int8(self._special.label_segment)
@@ -167,4 +173,4 @@ class PairStream:
             targets = self._masker.mask(tokens, derive(np.repeat(derive(keys, MASKING), lengths), positions), step)
         else:
             targets = np.full(len(tokens), NOT_MASKED, np.int32)
-        return PairBatch(tokens, segments, targets, lengths, is_false, first_segment)
+        return PairBatch(tokens, segments, targets, lengths, is_false, first_segment, sets, hashes)

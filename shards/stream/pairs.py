@@ -51,6 +51,7 @@ class ShuffledBlock:
             covered = np.where(turns >= 0, covered + length, self._budget)
         return np.stack(ends[::-1], 1), np.stack(lengths[::-1], 1), np.stack(after[::-1], 1)
 
+    @cached_property
     def _text_hashes(self) -> Keys:
         """Equal for texts that read the same as labels."""
         lengths = np.minimum(self._lengths, self._budget // 2) + 1
@@ -75,7 +76,7 @@ class ShuffledBlock:
     @cached_property
     def _drawn_labels(self) -> Ints:
         """Half of the pairs get another pair's label, which neither reads like theirs nor answers the same text."""
-        hashes, labels, answered = self._text_hashes()[self._labels], self._labels.copy(), self._answered
+        hashes, labels, answered = self._text_hashes[self._labels], self._labels.copy(), self._answered
         rows = np.flatnonzero(uniform(derive(self.keys, _COIN)) < 0.5)
         keys, others = derive(self.keys, _FALSE_LABEL), self._opposites()[rows]
         for attempt in range(_ATTEMPTS):
@@ -90,6 +91,12 @@ class ShuffledBlock:
             if len(others):
                 labels[row] = self._labels[others[below(keys[row : row + 1], len(others))[0]]]
         return np.asarray(labels)
+
+    def text_hashes(self, rows: slice) -> Keys:
+        """[pairs, 2]: of the input, or 0 if it has several turns, and of the true label. Cutting changes neither."""
+        answered = self._answered[rows]
+        is_one_text = self._context[rows] <= self._lengths[answered]
+        return np.stack([self._text_hashes[answered] * is_one_text, self._text_hashes[self._labels[rows]]], 1)
 
     def rows_between(self, start: int, stop: int) -> slice:
         """A pair belongs to the stretch that holds its first token."""

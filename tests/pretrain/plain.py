@@ -62,6 +62,8 @@ def contrastive_losses(model, batch, sep):
         if originals[one] == originals[other] or originals[pairs + one] == originals[pairs + other]:
             scores[one, other] = -torch.inf
     right = torch.arange(pairs)
+    is_itself = torch.tensor([[text == label for label in originals[pairs:]] for text in originals[:pairs]])
+    scores = scores.masked_fill(is_itself.fill_diagonal_(False), -torch.inf)
     return (
         cross_entropy(torch.cat(logits), torch.tensor(wanted)),
         (cross_entropy(scores, right) + cross_entropy(scores.T, right)) / 2,

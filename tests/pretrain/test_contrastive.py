@@ -36,7 +36,16 @@ def test_a_pair_becomes_two_texts_as_its_tokenizer_wraps_them(special):
     targets[tokens == MASK] = [11, 14]
     lengths = np.array([len(first) + len(second) + special.pair_specials for first, second in pairs])
     label_starts = np.array([1 + len(first) + special.middle_in_first_segment for first, _ in pairs])
-    batch = PairBatch(tokens, np.ones_like(tokens), targets, lengths, np.zeros(2, bool), label_starts)
+    batch = PairBatch(
+        tokens,
+        np.ones_like(tokens),
+        targets,
+        lengths,
+        np.zeros(2, bool),
+        label_starts,
+        np.zeros(2, int),
+        np.zeros((2, 2)),
+    )
     texts = split_pairs(batch, special)
     found = [text.tolist() for text in np.split(texts.tokens, texts.lengths.cumsum()[:-1])]
     assert found == [[CLS, *pair[side], SEP] for side in (0, 1) for pair in pairs]

@@ -195,7 +195,7 @@ def test_the_check_of_a_fast_kernel_tells_right_from_wrong():
 def test_the_chunked_loss_is_cross_entropy_in_fp32(rows, dtype, monkeypatch):
     monkeypatch.setitem(vocabulary_loss._CHUNK_LOGITS, "cpu", 1)
     logits, targets = (torch.randn(rows, 5) * 9).to(dtype).requires_grad_(), torch.randint(5, (rows,))
-    loss, right = summed_loss(logits.clone(), targets)
+    loss, right, _ = summed_loss(logits.clone(), targets)
     expected = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum")
     assert right == (logits.argmax(-1) == targets).sum()
     torch.testing.assert_close(loss, expected)

@@ -17,18 +17,29 @@ from polyenc_core.errors import UserError, writing
 from polyenc_core.retries import retrying
 from polyenc_core.settings import differences
 from polyenc_core.storage import Json, copy_file, flush_to_disk, new_folder, remove, write_text
+from polyenc_core.written_files import files_in
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.progress.divergence import LossWatch
 from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.recipes import GIVEN, PARENT, Values, overlay
 from pretrain.engine.saving.checkpoints import shard_files
-from pretrain.engine.saving.run_folder import JobPlan, RunFolder, extended_at, log_text, stored_settings
+from pretrain.engine.saving.run_folder import (
+    JobPlan,
+    RunFolder,
+    extended_at,
+    log_text,
+    measured_on,
+    read_log,
+    stored_settings,
+)
+from pretrain.engine.schedules import SCHEDULES
 from pretrain.formats import RUN
+from pretrain.names import public_name
 
 _NOT_INHERITED = ("skip_steps", "profile_steps")
 # The values of a key with one of these in its help may be paths.
-_PATH_FLAGS = ("SHARDS", "MODEL", "FILE")
+_PATH_FLAGS = ("SHARDS", "MODEL", "FILE", "TASK_FILE")
 # A change of any other key may move the loss at once, with nothing wrong.
 _SAME_LOSS = TrainingConfig.model_fields.keys() - {"dropout", "attention_dropout"}
 
@@ -95,7 +106,8 @@ class Branch:
         """The parent's, under the given ones. `starts_ranks` is false where Slurm or another launcher does."""
         inherited = settings.inheritable(self.inherited(settings), given)
         for key in sorted(inherited.keys() - given.keys()):
-            if re.search(rf"/polyenc-\w+/{key}\.jsonl?$", str(inherited[key])) and not Path(inherited[key]).exists():
+            path = str(inherited[key][0] if isinstance(inherited[key], list) and inherited[key] else inherited[key])
+            if re.search(rf"/polyenc-\w+/{key}\.jsonl?$", path) and not Path(path).exists():
                 raise UserError(
                     f"The parent run got its `{key}` from a program's memory, and a run does not store that. "
                     f"Give the data again: {key}=... in Python, or {settings.spelling(key)} FILE."
@@ -139,6 +151,9 @@ class Branch:
         if step != 0 or any(ancestor["step"] for ancestor in ancestors):
             step = parent.checkpoints.whole_step(step, "--from-step")
         facts = {key: description.get(key) for key in ("inputs", "settings", "steps_per_epoch")}
+        names = parent.last_settings().get("data") or [parent.last_settings().get("train")]
+        stage = {"data": list(map(public_name, filter(None, names))), "weights": description["settings"].get("weights")}
+        facts["stage"] = description.get("stage", stage)
         return [*ancestors, {"run": str(parent.path.resolve()), "step": step, **facts}]
 
 
@@ -150,7 +165,7 @@ def _check_changes(job: Job, given: Values) -> None:
         raise UserError(
             f"A branch keeps the model of {parent} and its optimizer's state, so these cannot change:\n  "
             + "\n  ".join(refused)
-            + "\nLeave that out, or start a new run with --init in place of --from."
+            + "\nLeave that out, or start a new run without --from."
         )
     for flag in (name.split()[0] for name in inputs):
         if flag.removeprefix("--") not in given:
@@ -164,14 +179,28 @@ def _check_changes(job: Job, given: Values) -> None:
         job.check_parent(RunFolder(Path(parent)))
 
 
-def _carried_over(content: Json, job: JobPlan) -> TrainingState:
+def _continue_schedule(progress: TrainingState, job: JobPlan, before: Values, parent_steps: int) -> None:
+    """A branch's learning rate starts where its parent's was, and the new schedule gives only the shape from there."""
+    config, parent = job.config, job.config.model_copy(update=before)
+    if parent_steps == job.total_steps and before.keys().isdisjoint(("schedule", "decay_share")):
+        return
+    level = progress.learning_rate(parent_steps, parent) / parent.lr
+    if "schedule" in before:
+        progress.plateau_scale, level = 1.0, 1.0 if "lr" in before else level
+    progress.branch_scale = 1.0
+    if progress.step > max(config.warmup_steps, parent.warmup_steps):
+        scale = level * config.lr / progress.learning_rate(job.total_steps, config)
+        # After a decay towards zero there is no level to continue from, so a longer schedule starts afresh.
+        progress.branch_scale = max(1.0, scale) if SCHEDULES[parent.schedule].follows_length else scale
+
+
+def _carried_over(content: Json, job: JobPlan, parent_steps: int) -> TrainingState:
     progress, (inputs, before) = TrainingState.from_json(content["progress"]), _changes(job)
+    _continue_schedule(progress, job, before, parent_steps)
     if inputs or before:  # The parent's best model is not this run's, and its score may mean something else.
         progress.lowest_loss = progress.best_metric = progress.best_step = None
         progress.validations_since_best = 0
         progress.watch.steps_above_limit = 0
-    if "schedule" in before:
-        progress.plateau_scale = 1.0
     if inputs or before.keys() - _SAME_LOSS:
         progress.watch = LossWatch(healthy_lr=progress.watch.healthy_lr, last_lr=progress.watch.last_lr)
     progress.watch.healthy_step = progress.step
@@ -197,12 +226,25 @@ def _copy_model_config(parent: RunFolder, run: RunFolder, config: TrainingConfig
 
     remove(run.model_config)
     with run.recording(run.model_config), new_folder(run.model_config) as tmp_folder:
-        for path in filter(Path.is_file, parent.model_config.iterdir()):
-            copy_file(path, tmp_folder / path.name)
+        for name in files_in(parent.model_config):
+            (tmp_folder / name).parent.mkdir(parents=True, exist_ok=True)
+            copy_file(parent.model_config / name, tmp_folder / name)
         # `from_pretrained` would take a file that is out of reach for an absent one.
         model_config = AutoConfig.for_model(**json.loads((tmp_folder / "config.json").read_bytes()))
         set_dropout(model_config, *config.dropouts)
         model_config.save_pretrained(tmp_folder)
+
+
+def _validation_text(parent: RunFolder, job: JobPlan) -> str:
+    """What the parent measured on other data gets curves of its own, such as stage-1/loss."""
+    theirs, ours = parent.validated_on(type(job.config)), job.validated_on
+
+    def renamed(key: str) -> str:
+        stays = key == "step" or key.startswith("stage-") or measured_on(key, theirs) == measured_on(key, ours)
+        return key if stays else f"stage-{len(job.lineage)}/{key}"
+
+    lines = (line for line in read_log(parent.validation) if line["step"] <= job.first_step)
+    return "".join(json.dumps({renamed(key): value for key, value in line.items()}) + "\n" for line in lines)
 
 
 def copy_from_parent(job: JobPlan, run: RunFolder) -> None:
@@ -214,15 +256,15 @@ def copy_from_parent(job: JobPlan, run: RunFolder) -> None:
                 f"{parent.checkpoints.path(step)} is gone. Choose another --from-step, and add --overwrite."
             )
         content = parent.checkpoints.content(step)
-        progress = _carried_over(content, job)
+        progress = _carried_over(content, job, parent.description()["total_steps"])
         _copy_checkpoint(parent, run, step, {**content, "progress": dataclasses.asdict(progress)})
         best = progress.best_step
         if best and best != step and not parent.checkpoints.damage(best, thorough=False):
             _copy_checkpoint(parent, run, best, parent.checkpoints.content(best))
         _copy_model_config(parent, run, job.config)
         try:
-            for source, copy in ((parent.metrics, run.metrics), (parent.validation, run.validation)):
-                write_text(copy, retrying(partial(log_text, source, step)))
+            write_text(run.metrics, retrying(partial(log_text, parent.metrics, step)))
+            write_text(run.validation, retrying(partial(_validation_text, parent, job)))
         except (OSError, UserError) as error:
             warn(f"The logs lack the parent's steps: {error}")
     description = parent.description()

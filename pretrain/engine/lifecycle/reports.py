@@ -38,13 +38,13 @@ def warn_of_waste(job: Job, ranks: int, on_gpu: bool) -> None:
                 f"{job.step_tokens / ranks:,.0f} tokens a step are too few to keep a GPU busy. "
                 f"To give each about {BUSY_GPU_TOKENS:,}, {', or '.join(cures)}."
             )
-    inputs = job.epochs_by_input()
+    inputs = job.readings_by_input()
     for name, epochs in inputs:
         if epochs >= MANY_EPOCHS:
             limit = ", unless --max-hours ends it first" if job.config.max_hours else ""
             others = ", or lower this set's --weights" if epochs > 2 * min(count for _, count in inputs) else ""
             warn(
-                f"The run goes through {name} {epochs:,.0f} times{limit}, so the model may memorise it. Add data"
+                f"The run reads the text of {name} {epochs:,.0f} times{limit}, so the model may memorise it. Add data"
                 f"{others}, or stop after {USUAL_EPOCHS} times with "
                 f"--steps {math.ceil(job.total_steps * USUAL_EPOCHS / epochs)}."
             )

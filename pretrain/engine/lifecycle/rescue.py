@@ -50,7 +50,7 @@ def end_diverged_run(cause: str, job: JobPlan, run: RunFolder, progress: Trainin
         warn(str(error))
     before = f"The checkpoint of step {from_step:,} is from before that, and is kept."
     advice = ["If bad batches were the cause, leave out --lr."]
-    if progress.watch.steps_above_limit:
+    if progress.watch.steps_above_limit or progress.watch.has_stalled:
         advice.append("To train on regardless, add --set spike_steps=null to the run's original command.")
     elif job.config.precision != "fp32":
         advice.append("If half precision was, add --precision fp32.")

@@ -10,15 +10,20 @@ from polyenc_core.errors import RunFailed
 _LEVEL_STEPS = 9
 # The usual level, and its noise, are moving averages over about this many steps.
 _USUAL_STEPS = 100
+# Parts of the loss at chance. A model that had learnt has collapsed above the first. One that stays above the second
+# has stalled, if two windows of steps in a row have not brought its loss below the third part of an earlier window's.
+_COLLAPSED, _STALLED, _PROGRESS = 0.95, 0.98, 0.99
 
 
 class Diverged(RunFailed):
     """Raised by all ranks together. Its text is the cause, to which the loop adds the cure."""
 
 
-def _limit(usual: float, noise: float, steps_seen: int) -> float:
-    """The level that counts as a spike. The last term allows for how little a run's first steps show."""
-    return 1.25 * usual + 1 + 4 * noise + 10 / steps_seen
+def _limit(usual: float, noise: float, steps_seen: int, chance: float | None) -> float:
+    """The level that counts as a spike."""
+    margin = 4 * noise + 10 / steps_seen  # The second term allows for how little a run's first steps show.
+    has_learnt = chance is not None and 1.08 * usual + margin < _COLLAPSED * chance
+    return min(1.25 * usual + 1 + margin, _COLLAPSED * chance if chance and has_learnt else math.inf)
 
 
 @dataclass
@@ -41,6 +46,10 @@ class LossWatch:
     limit: float | None = None
     lowest: float = 0.0
     steps_above_limit: int = 0
+    # The current window of losses, and the means of the last windows while they are at chance.
+    window_sum: float = 0.0
+    window_steps: int = 0
+    means_at_chance: list[float] = field(default_factory=list)
 
     @property
     def level(self) -> float:
@@ -53,7 +62,7 @@ class LossWatch:
         is_usual = self.last_lr and self.healthy_lr and self.last_lr <= 2 * self.healthy_lr
         return self.last_step if follows_healthy and is_usual else self.healthy_step
 
-    def note(self, step: int, loss: float, lr: float, spike_steps: int | None) -> None:
+    def note(self, step: int, loss: float, lr: float, spike_steps: int | None, chance: float | None = None) -> None:
         """Call for each step that updated the weights. `loss` is NaN if the gradient was not finite."""
         if not math.isfinite(loss):
             self.healthy_step = self.trusted_step
@@ -65,7 +74,7 @@ class LossWatch:
             self.steps_above_limit += 1
         else:
             self.steps_above_limit = 0
-            self._learn(level)
+            self._learn(level, chance)
         assert self.limit is not None
         # A step's loss is that of the weights before it. Healthy is well below the limit, where a rise has not begun.
         if max(level, pair) <= self.lowest + (self.limit - self.lowest) / 4:
@@ -73,6 +82,24 @@ class LossWatch:
         self.last_step, self.last_lr, self.last_loss = step, lr, loss
         if spike_steps and self.steps_above_limit >= spike_steps:
             raise self._spike(level, f"has stayed high for {self.steps_above_limit:,} steps")
+
+    def note_stall(self, step: int, loss: float, spike_steps: int, chance: float) -> None:
+        """Call after `note`, for the steps after the warm-up."""
+        self.window_sum, self.window_steps = self.window_sum + loss, self.window_steps + 1
+        if self.window_steps < max(spike_steps, _USUAL_STEPS):
+            return
+        mean, self.window_sum, self.window_steps = self.window_sum / self.window_steps, 0.0, 0
+        self.means_at_chance = [*self.means_at_chance[-2:], mean] if mean > _STALLED * chance else []
+        if self.has_stalled:
+            self.healthy_step, self.healthy_lr = 0, None  # No checkpoint has learnt anything.
+            raise Diverged(
+                f"The loss has stalled at {mean:.3g} by step {step:,}, where guessing by chance gives {chance:.3g}"
+            )
+
+    @property
+    def has_stalled(self) -> bool:
+        means = self.means_at_chance
+        return len(means) == 3 and min(means[1:]) > _PROGRESS * means[0]
 
     def note_end(self, step: int, spike_steps: int | None) -> None:
         """A run that ends in a spike, however short, has no good model to give."""
@@ -84,13 +111,13 @@ class LossWatch:
                 raise self._spike(self.recent[-1], "has not come back by the run's end")
         self.healthy_step = step
 
-    def _learn(self, level: float) -> None:
+    def _learn(self, level: float, chance: float | None) -> None:
         self.steps_seen += 1
         weight = 1 / min(self.steps_seen, _USUAL_STEPS)
         self.usual += weight * (level - self.usual)
         # The mean deviation, estimated from the rises alone, since a loss that falls fast is not noisy.
         self.noise += weight * (2 * max(0.0, level - self.usual) - self.noise)
-        limit = _limit(self.usual, self.noise, self.steps_seen)
+        limit = _limit(self.usual, self.noise, self.steps_seen, chance)
         if self.limit is None or limit < self.limit:
             self.limit, self.lowest = limit, self.usual
 

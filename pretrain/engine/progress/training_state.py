@@ -17,6 +17,8 @@ class TrainingState:
     seconds: float = 0.0
     tokens: int = 0
     plateau_scale: float = 1.0
+    # Makes a branch's schedule start at its parent's learning rate.
+    branch_scale: float = 1.0
     lowest_loss: float | None = None
     best_metric: float | None = None
     best_step: int | None = None
@@ -33,7 +35,10 @@ class TrainingState:
     def learning_rate(self, total_steps: int, config: TrainingConfig) -> float:
         peak = config.lr * self.plateau_scale
         schedule = SCHEDULES[config.schedule]
-        return schedule.learning_rate(peak, self.step, config.warmup_steps, total_steps, config.decay_share)
+        lr = schedule.learning_rate(peak, self.step, config.warmup_steps, total_steps, config.decay_share)
+        return min(
+            self.branch_scale * lr, max(lr, config.lr)
+        )  # A branch may be made longer, and must not pass the peak.
 
     def note_loss(self, loss: float, config: TrainingConfig) -> None:
         if self.lowest_loss is None or loss < self.lowest_loss:

@@ -70,6 +70,11 @@ class JobPlan:
         """How many steps' batches the data's position is ahead of the step."""
         return 0.0
 
+    @property
+    def validated_on(self) -> dict[str, str]:
+        """For the metrics whose names start with each key, a fingerprint. Only equal ones can be compared."""
+        return {"": self.config.held_out_fingerprint(self.inputs)}
+
     def data_offset(self, per_step: Fraction, taken_by: Callable[[Json], Fraction]) -> Fraction:
         """The position in an input is this offset plus the step times `per_step`.
 
@@ -90,6 +95,10 @@ def settings_text(config: TrainingConfig) -> str:
 def stored_settings(description: Json, settings: type[TrainingConfig]) -> Values:
     """A key that an older polyenc did not have was at its declared default, whatever rule it has now."""
     return {**settings.model_construct().defining(), **settings.upgraded(description["settings"])}
+
+
+def measured_on(metric: str, validated_on: dict[str, str]) -> str:
+    return validated_on[max(filter(metric.startswith, validated_on), key=len)]
 
 
 def _ending(job: JobPlan) -> Values:
@@ -154,6 +163,14 @@ class RunFolder:
             if isinstance(values := yaml.safe_load(retrying(self._settings.read_bytes)), dict):
                 return values
         return {}
+
+    def validated_on(self, settings: type[TrainingConfig]) -> dict[str, str]:
+        """An earlier release did not record it, but its settings tell."""
+        description = self.description()
+        if "validated_on" in description:
+            return dict(description["validated_on"])
+        config = settings.model_construct(**self.last_settings() | stored_settings(description, settings))
+        return {"": config.held_out_fingerprint(description["inputs"])}
 
     def earlier(self) -> Json | None:
         """The description of the run that this command resumes, if there is one."""
@@ -259,6 +276,7 @@ class RunFolder:
             diverged=None,
             total_steps=job.total_steps,
             steps_per_epoch=job.steps_per_epoch,
+            validated_on=job.validated_on,
             **facts,
         )
 

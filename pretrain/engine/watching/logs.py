@@ -1,9 +1,11 @@
 """All that the first rank logs to: `metrics.jsonl`, `validation.jsonl`, TensorBoard and any trackers."""
 
 import io
+import itertools
 import json
 import socket
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,18 +15,19 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from polyenc_core.storage import replacing
-from pretrain.engine.config import TrainingConfig
-from pretrain.engine.saving.run_folder import RunFolder, log_text, settings_text
+from pretrain.engine.saving.run_folder import JobPlan, RunFolder, log_text, read_log, settings_text
 from pretrain.engine.trackers import TrackedRun, Tracker
 from pretrain.engine.watching.log_file import LogFile
 from pretrain.engine.watching.stragglers import StragglerWatch
 
 _GROUPS = {
-    "optimizer": ("lr", "grad_norm", "loss_scale", "skipped_share"),
+    "optimizer": ("lr", "grad_norm", "weight_norm", "update_norm", "loss_scale", "skipped_share"),
     "speed": ("tokens_per_second", "mfu", "data_wait_share", "slowest_rank", "slowest_rank_lag", "memory_gb"),
-    "progress": ("epoch", "tokens", "hours"),
+    "progress": ("epoch", "tokens", "hours", "stage"),
 }
 _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
+# Of the lines that a branch takes over. TensorBoard shows no more either.
+_MOST_REPLAYED = 1000
 _PREFIX = "events.out.tfevents."
 
 
@@ -68,29 +71,56 @@ class _TensorBoardWriter:
         self._write({"step": step, "summary": summary.text(tag, block)})
 
 
+def _validation_curves(_: int, values: dict[str, float]) -> dict[str, float]:
+    return {f"valid/{name}": value for name, value in values.items()}
+
+
 class Logs:
-    def __init__(self, run: RunFolder, config: TrainingConfig, resumed_step: int) -> None:
+    def __init__(self, run: RunFolder, job: JobPlan, resumed_step: int) -> None:
         """Whatever was logged after `resumed_step` is dropped, since those steps come again."""
-        kept = resumed_step or -1
+        config, kept, self._lineage = job.config, resumed_step or -1, job.lineage
+        is_new_branch = 0 < resumed_step == job.first_step
         self._metrics, self._validation = (
             LogFile(path, partial(_cut_after, path, kept)) for path in (run.metrics, run.validation)
         )
-        self._tensorboard = _TensorBoardWriter(run.tensorboard, kept + 1)
+        self._tensorboard = _TensorBoardWriter(run.tensorboard, 0 if is_new_branch else kept + 1)
         self._tensorboard.add_text("config", settings_text(config), kept + 1)
         self._files = self._metrics, self._validation, self._tensorboard.file
         description = run.description()
         self._stragglers = StragglerWatch(description["hosts"])
         tracked = TrackedRun(description["id"], run.path.resolve(), config.shown())
         self._trackers = [Tracker(name, tracked) for name in dict.fromkeys(config.report_to)]
+        if is_new_branch:
+            with suppress(OSError):  # Trouble with a log never ends training.
+                self._replay(run)
+
+    def _replay(self, run: RunFolder) -> None:
+        """The ancestors' curves, with a text where each stage began."""
+        points = []
+        for path, curves in ((run.metrics, self._training_curves), (run.validation, _validation_curves)):
+            stride = max(1, -(-sum(1 for _ in read_log(path)) // _MOST_REPLAYED))
+            for line in itertools.islice(read_log(path), 0, None, stride):
+                step = line.pop("step")
+                points.append((step, curves(step, {name: value for name, value in line.items() if value is not None})))
+        for step, values in sorted(points, key=lambda point: point[0]):
+            self._add_curves(step, values)
+        for number, ancestor in enumerate(self._lineage, 2):
+            text = f"Stage {number} branched from {Path(ancestor['run']).name}."
+            self._tensorboard.add_text("stage", text, ancestor["step"] + 1)
+
+    def _training_curves(self, step: int, values: dict[str, float]) -> dict[str, float]:
+        if self._lineage:
+            values = values | {"stage": 1 + sum(ancestor["step"] < step for ancestor in self._lineage)}
+        return {f"{_GROUP_OF.get(name.partition('/')[0], 'train')}/{name}": value for name, value in values.items()}
 
     def add_training(self, step: int, values: dict[str, float]) -> None:
         self._metrics.write(json.dumps({"step": step, "loss": None, **values}).encode() + b"\n")
-        self._add_curves(step, {f"{_GROUP_OF.get(name, 'train')}/{name}": value for name, value in values.items()})
+        self._add_curves(step, self._training_curves(step, values))
         self._stragglers.note(int(values["slowest_rank"]), values["slowest_rank_lag"])
 
     def add_validation(self, step: int, values: dict[str, float], texts: dict[str, str]) -> None:
         self._validation.write(json.dumps({"step": step, **values}).encode() + b"\n")
-        self._add_curves(step, {f"valid/{name}": value for name, value in values.items()})
+        self._add_curves(step, _validation_curves(step, values))
         for name, text in texts.items():
             self._tensorboard.add_text(name, text, step)
 

@@ -17,7 +17,7 @@ from pretrain.engine.progress.divergence import Diverged
 from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.watching.logs import Logs
-from pretrain.engine.zero.engine import DTYPES, Engine
+from pretrain.engine.zero.engine import DTYPES, NORMS, Engine
 from pretrain.timing import peak_flops
 
 TERMINAL_SECONDS = 5
@@ -32,19 +32,19 @@ class Monitor:
     ) -> None:
         self._job, self._engine, self._progress = job, engine, progress
         self._ranks = engine.ranks
-        self._names = ("loss", *measures, "grad_norm", "skipped_share")
+        self._names = ("loss", *measures, "grad_norm", "skipped_share", *NORMS)
         self._peak = peak_flops(self._ranks.device, DTYPES[engine.zero.precision], job.config.cpu_kernels)
         # A sum and a count for each name, since the last line. Those on the device wait there until they are needed.
         self._window = np.zeros((len(self._names), 2))
         self._unread: list[tuple[int, tuple[int, int], Tensor]] = []
-        # The learning rate and this rank's part of the loss, for each step that the watch has not seen yet.
-        self._unwatched_lrs: dict[int, float] = {}
+        # For each step that the watch has not seen yet: the learning rate and chance, and this rank's part of the loss.
+        self._unwatched_lrs: dict[int, tuple[float, float | None]] = {}
         self._unwatched_losses: dict[int, float] = {}
         self._logs: Logs | None = None
         self._last_shown = -math.inf
         if self._ranks.is_first:
             self._window += [progress.window.get(name, [0, 0]) for name in self._names]
-            self._logs = Logs(run, job.config, progress.step)
+            self._logs = Logs(run, job, progress.step)
         self._restart_clock()
         self._new_tokens = 0
 
@@ -62,7 +62,7 @@ class Monitor:
     def record(self, work: StepWork, norm: Tensor, skipped: bool, lr: float) -> None:
         step, is_fatal = self._progress.step, skipped and self._engine.zero.precision != "fp16"
         if not skipped or is_fatal:  # fp16 skips steps in search of its loss scale.
-            self._unwatched_lrs[step], self._unwatched_losses[step] = lr, math.nan if is_fatal else 0.0
+            self._unwatched_lrs[step], self._unwatched_losses[step] = (lr, work.chance), math.nan if is_fatal else 0.0
         if is_fatal:
             self.sum_over_ranks()
         once = 1 / self._ranks.size
@@ -71,6 +71,7 @@ class Monitor:
             measures |= {"loss": (work.loss.detach(), once), **work.measures}
         if not skipped:
             measures["grad_norm"] = (norm * once, once)
+            measures |= {name: (squares, once) for name, squares in self._engine.squared_norms.items()}
         for name, measure in measures.items():
             for column, value in enumerate(measure):
                 if isinstance(value, Tensor):
@@ -95,8 +96,11 @@ class Monitor:
     def _add_up(self, sums: NDArray[np.float64]) -> None:
         window, (tokens,), losses = np.split(sums.sum(0), [self._window.size, self._window.size + 1])
         lrs, self._unwatched_lrs, self._unwatched_losses = self._unwatched_lrs, {}, {}
-        for (step, lr), loss in zip(lrs.items(), losses.tolist(), strict=True):
-            self._progress.watch.note(step, loss, lr, self._job.config.spike_steps)
+        watch, config = self._progress.watch, self._job.config
+        for (step, (lr, chance)), loss in zip(lrs.items(), losses.tolist(), strict=True):
+            watch.note(step, loss, lr, config.spike_steps, chance)
+            if chance and config.spike_steps and step > config.warmup_steps:
+                watch.note_stall(step, loss, config.spike_steps, chance)
         self._progress.window = dict(zip(self._names, window.reshape(-1, 2).tolist(), strict=True))
         self._progress.tokens += int(tokens)
         self._new_tokens = 0
@@ -131,8 +135,9 @@ class Monitor:
         self._add_up(sums)
         progress, step_seconds = self._progress, (time.perf_counter() - self._started) / self._steps
         means = {name: total / count for name, (total, count) in progress.window.items() if count}
+        means |= {name: math.sqrt(means[name]) for name in NORMS if name in means}
         position = {
-            "epoch": (progress.step + self._job.steps_ahead) / self._job.steps_per_epoch,
+            **self._job.position(progress.step),
             "tokens": progress.tokens,
             "hours": progress.seconds / 3600,
         }
@@ -162,7 +167,7 @@ class Monitor:
         self._logs.add_validation(self._progress.step, validation.metrics, validation.texts)
         log(
             f"step {self._progress.step:,}  held out:  "
-            + "  ".join(f"{name} {value:.3f}" for name, value in validation.metrics.items())
+            + "  ".join(f"{name} {value:.3f}" for name, value in validation.metrics.items() if "_loss/" not in name)
         )
 
     def flush(self) -> None:

@@ -24,6 +24,7 @@ from pretrain.model.layers import PackedLayer
 from pretrain.timing import Stopwatch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+NORMS = ("weight_norm", "update_norm")
 
 
 def zero_config_on(device: torch.device, config: TrainingConfig, alone: bool = False) -> ZeroConfig:
@@ -101,6 +102,8 @@ class Engine:
         self.forward_time = Stopwatch(ranks.device)
         self.step_number = 0
         self.updates = 0  # Fewer than the steps, if fp16 has skipped some.
+        # This rank's part of the square of each of `NORMS`, if the last step measured them.
+        self.squared_norms: dict[str, Tensor] = {}
         self._seed = config.seed
         self.trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         # DeepSpeed would round frozen weights for good, and make the master weights from rounded ones.
@@ -143,11 +146,13 @@ class Engine:
         self.deepspeed.set_gradient_accumulation_boundary(last)
         self.deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)
 
-    def step(self, lr: float) -> tuple[Tensor, bool]:
+    def step(self, lr: float, measures_norms: bool = False) -> tuple[Tensor, bool]:
         """Update the weights. Returns the gradient's norm before clipping, and whether the update was skipped."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        norm = None
+        norm, self.squared_norms = None, {}
+        weights = [weight.detach() for weight in internals.master_weights(self.deepspeed)] if measures_norms else []
+        change = list(torch._foreach_neg(weights)) if weights else []
         if self.zero.stage == 0:  # DeepSpeed reports no norm at this stage.
             norm = torch.nn.utils.get_total_norm(map(_gradient_or_zeros, self.trained.values()))
         try:
@@ -159,6 +164,12 @@ class Engine:
         if not self.deepspeed.was_step_applied():
             return torch.tensor(torch.nan), True
         self.updates += 1
+        if weights:
+            torch._foreach_add_(change, weights)
+            copies = 1 if self.zero.stage else self.ranks.size
+            for name, tensors in zip(NORMS, (weights, change), strict=True):
+                squares = torch.stack(torch._foreach_norm(tensors)).square().sum() / copies
+                self.squared_norms[name] = squares.to(self.ranks.device)
         norm = torch.as_tensor(self.deepspeed.get_global_grad_norm() if norm is None else norm).detach()
         # Offloading leaves it on the CPU. Stage 3 adds up in fp64, in an order that differs on a process's first step.
         norm = norm.to(self.ranks.device, torch.float32)

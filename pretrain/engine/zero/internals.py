@@ -107,14 +107,17 @@ def _torch_optimizer(engine: Any) -> Any:
     return engine.optimizer.optimizer if engine.zero_optimization_stage() else engine.optimizer
 
 
+def master_weights(engine: Any) -> list[Tensor]:
+    """The fp32 tensors that this rank's optimizer updates."""
+    if engine.zero_optimization_stage() == 3:
+        return list(engine.optimizer.fp32_partitioned_groups_flat)
+    return [tensor for group in _torch_optimizer(engine).param_groups for tensor in group["params"]]
+
+
 def create_optimizer_state(engine: Any, example: dict[str, Any], updates: int) -> None:
     """Optimizers create their state at the first step, which is too late for filling it in."""
     optimizer = _torch_optimizer(engine)
-    if engine.zero_optimization_stage() == 3:
-        flat_parameters = engine.optimizer.fp32_partitioned_groups_flat
-    else:
-        flat_parameters = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    for flat in flat_parameters:
+    for flat in master_weights(engine):
         state = optimizer.state[flat] = {name: torch.zeros_like(flat) for name in example if name != "step"}
         if isinstance(step := example.get("step"), Tensor):
             # A counter that is kept on the GPU moves to the host with an offloaded parameter.

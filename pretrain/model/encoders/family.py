@@ -66,6 +66,8 @@ class Pretraining:
     model_class: str  # Its name in transformers.
     heads: dict[str, PretrainingHead]  # Each is named after the objective that it was made for.
     layers_by_size: Mapping[str, int] = field(default_factory=dict)  # Where a --size has other layers than BERT's.
+    # If its positions are rotary, and so can grow: from its config, the keys that give it this rotary base.
+    with_rope_base: Callable[[Json, float], Json] | None = None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,12 @@ def new_modernbert_config(layers: int, width: int, tokenizer: TextTokenizer) -> 
     }
 
 
+def _with_rope_base(config: Json, base: float) -> Json:
+    """Of the global layers. Those with a window see the same distances at any length."""
+    rope = config["rope_parameters"]
+    return {"rope_parameters": rope | {"full_attention": rope["full_attention"] | {"rope_theta": base}}}
+
+
 def _layer(original: Any, config: Any) -> Any:
     from pretrain.model.encoders.modernbert_layer import ModernBertLayer
 
@@ -50,6 +56,8 @@ MODERNBERT = Encoder(
         finish=lambda model, hidden: model.final_norm(hidden),
         ignored_key=lambda config: "is_causal" if config.get("is_causal") else None,
     ),
-    pretraining=Pretraining("ModernBertForMaskedLM", {"mlm": _MLM}, layers_by_size={"base": 22, "large": 28}),
+    pretraining=Pretraining(
+        "ModernBertForMaskedLM", {"mlm": _MLM}, layers_by_size={"base": 22, "large": 28}, with_rope_base=_with_rope_base
+    ),
     flops=_flops,
 )
