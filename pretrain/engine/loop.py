@@ -135,8 +135,7 @@ class _Loop:
             engine.step_number = progress.step
             lr = progress.learning_rate(self.job.total_steps, config)
             work = self.task.accumulate(engine, batch, agreed.counts)
-            will_log = progress.step % config.log_steps == 0
-            self.monitor.record(work, *engine.step(lr, measures_norms=will_log), lr)
+            self.monitor.record(work, *engine.step(lr), lr)
             bar.advance()
 
             is_best = self.is_validation_due and self.validate()

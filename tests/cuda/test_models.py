@@ -33,6 +33,7 @@ def test_every_encoder_trains(tmp_path, random_encoder, uneven_shards, task_file
         if encoder_for({"model_type": kind}).pretraining:
             commands[kind] = ["pretrain", "--data", uneven_shards, "--init", random_encoder(kind), "--steps", 4]
             commands[kind] += ["--out", tmp_path / kind]
+    commands["roberta"] += ["--data", uneven_shards, "--set", "anchor=10", "--log-steps", 2]
     for kind, run in on_null_gpu(watched_in_turn, commands)[0].items():
         assert_sound(run, kind)
 

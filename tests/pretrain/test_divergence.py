@@ -14,10 +14,12 @@ from tests.pretrain.runs import logged, steps_saved
 from tests.processes import polyenc, started, wait_for_all
 
 
-def watched(losses, watch=None):
+def watched(losses, watch=None, chance=None):
     watch = watch or LossWatch()
     for step, loss in enumerate(losses, 1):
-        watch.note(step, float(loss), 1e-3, 100)
+        watch.note(step, float(loss), 1e-3, 100, chance)
+        if chance:
+            watch.note_stall(step, float(loss), 100, chance)
     watch.note_end(len(losses), 100)
 
 
@@ -69,6 +71,24 @@ def test_a_slow_rise_does_not_become_the_usual_level():
     assert watch.healthy_step < 1600
 
 
+def test_a_collapse_to_chance_is_noticed_though_it_is_too_small_for_a_spike():
+    losses, watch = np.concatenate([falling(900, 9, 5.3), np.full(150, 6.5)]), LossWatch()
+    watched(losses)
+    with pytest.raises(Diverged, match="rose from 5"):
+        watched(losses, watch, chance=6.5)
+    assert 895 <= watch.healthy_step <= 900
+
+
+def test_a_stall_at_chance_is_noticed_and_slow_learning_is_not():
+    noise = np.random.default_rng(0).normal(0, 0.2, 2000)
+    for losses in (falling(2000, 9, 6.2), np.linspace(10, 6, 2000), falling(2000, 9, 3)):
+        watched(losses + noise, chance=6.5)
+    watch = LossWatch()
+    with pytest.raises(Diverged, match="stalled at 6"):
+        watched(np.concatenate([falling(50, 9, 6.5), np.full(1950, 6.5)]) + noise, watch, chance=6.5)
+    assert watch.healthy_step == 0 and watch.last_step <= 400
+
+
 def rescue_in(err):
     (command,) = re.findall(r"(?m)^  polyenc (.*)$", err)
     words = shlex.split(command)
@@ -91,6 +111,13 @@ def test_a_spike_keeps_a_good_checkpoint_and_its_rescue_finishes(tmp_path, comma
     rescue, flags = rescue_in(err)
     assert "Finished at step 40" in polyenc(*rescue).err
     assert max(logged(Path(flags["--out"]))) <= 1.1 * max(logged(good))
+
+
+@pytest.mark.slow
+def test_a_run_that_never_leaves_chance_is_ended(tmp_path, command):
+    keys = {"lr": 0.2, "schedule": "constant", "weight_decay": 0, "log_steps": 50, "micro_batch_tokens": 1000}
+    err = polyenc(*command(tmp_path, 1000, **keys), expect=1).err
+    assert "guessing by chance" in err and rescue_in(err)[1]["--from-step"] == "0"
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ With beta1 = 0, Adam's first moment is the clipped gradient that it was given, s
 from pathlib import Path
 
 import pytest
+import torch
 
 from pretrain.objectives import MIXTURES, OBJECTIVES
 from shards.shard_set import ShardSet
@@ -83,6 +84,12 @@ def test_gradient_norm_and_update_equal_plain_pytorch(case, runs, reference):
     assert content_of(run, STEPS)["updates"] == STEPS
     for key in ("loss", "grad_norm", "lr"):
         assert logged(run, key) == pytest.approx([getattr(step, key) for step in expected], rel=tolerance / 4), key
+    before, after = (
+        torch.cat([state[name].flatten() for name in sorted(state) if name.startswith("weight/")]).double()
+        for state in (state_of(run, 1), state_of(run, 2))
+    )
+    assert logged(run, "weight_norm")[1] == pytest.approx(after.norm().item(), rel=1e-4)
+    assert logged(run, "update_norm")[1] == pytest.approx((after - before).norm().item(), rel=1e-4)
     if "precision" in layout and keys == CONTRASTIVE:  # Scores are cosines times 20, which magnifies their rounding.
         tolerance *= 3
     for number, step in enumerate(expected, 1):

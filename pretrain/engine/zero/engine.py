@@ -104,7 +104,7 @@ class Engine:
         self.updates = 0  # Fewer than the steps, if fp16 has skipped some.
         # This rank's part of the square of each of `NORMS`, if the last step measured them.
         self.squared_norms: dict[str, Tensor] = {}
-        self._seed = config.seed
+        self._seed, self._log_steps = config.seed, config.log_steps
         self.trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         # DeepSpeed would round frozen weights for good, and make the master weights from rounded ones.
         exact = {
@@ -146,12 +146,13 @@ class Engine:
         self.deepspeed.set_gradient_accumulation_boundary(last)
         self.deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)
 
-    def step(self, lr: float, measures_norms: bool = False) -> tuple[Tensor, bool]:
+    def step(self, lr: float) -> tuple[Tensor, bool]:
         """Update the weights. Returns the gradient's norm before clipping, and whether the update was skipped."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         norm, self.squared_norms = None, {}
-        weights = [weight.detach() for weight in internals.master_weights(self.deepspeed)] if measures_norms else []
+        is_logged = self.step_number % self._log_steps == 0
+        weights = [weight.detach() for weight in internals.master_weights(self.deepspeed)] if is_logged else []
         change = list(torch._foreach_neg(weights)) if weights else []
         if self.zero.stage == 0:  # DeepSpeed reports no norm at this stage.
             norm = torch.nn.utils.get_total_norm(map(_gradient_or_zeros, self.trained.values()))
