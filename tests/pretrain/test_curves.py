@@ -43,12 +43,13 @@ def unseen(prose, small_shards):
 @pytest.fixture(scope="module")
 def runs(prose, unseen, small_shards, command):
     both, fixed = {"data": f"{small_shards},{prose}"}, {"valid": f"{prose},{unseen}", "valid_tokens": 400}
+    contrastive = {"data": prose, "objectives": "contrastive", "global_batch_tokens": 1000, "valid_tokens": 5000}
     keys = {
         "mixed": both | fixed | {"weights": "1,1"},
         "slower": fixed | {"lr": 1e-5, "mask_share": 0.4},
         "usual": both,
-        "contrastive": {"data": prose, "objectives": "contrastive", "global_batch_tokens": 1000},
-        "as before": {"data": prose, "objectives": "contrastive", "global_batch_tokens": 1000, "exclude_self": False},
+        "contrastive": contrastive,
+        "as before": contrastive | {"exclude_self": False},
     }
     run_all(2, [command(prose.with_name(name), 2, **own) for name, own in keys.items()])
     return prose.with_name
