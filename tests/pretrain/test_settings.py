@@ -100,7 +100,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(small_shards, tmp_path):
 def test_a_run_that_starts_warns_of_repeated_data(small_shards, tmp_path):
     words = ("--size", "tiny", "--epochs", 300, "--max-hours", 1e-9, "--global-batch-tokens", 256)
     err = polyenc("pretrain", "--data", small_shards, "--out", tmp_path, *words).err
-    assert f"goes through {small_shards} 300 times, unless --max-hours" in err and "keep a GPU busy" not in err
+    assert f"reads the text of {small_shards} 915 times, unless --max-hours" in err and "keep a GPU busy" not in err
 
 
 @pytest.mark.parametrize("stage", [0, 1, 3])

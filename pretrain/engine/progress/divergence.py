@@ -10,8 +10,8 @@ from polyenc_core.errors import RunFailed
 _LEVEL_STEPS = 9
 # The usual level, and its noise, are moving averages over about this many steps.
 _USUAL_STEPS = 100
-# Parts of the loss at chance. A model that had learnt has collapsed above the first. One that stays above the second
-# has stalled, if two windows of steps in a row have not brought its loss below the third part of an earlier window's.
+# A model that had learnt has collapsed above the first part of the loss at chance. One that stays above the second
+# has stalled, unless its loss keeps falling to the third part of what it was.
 _COLLAPSED, _STALLED, _PROGRESS = 0.95, 0.98, 0.99
 
 
@@ -46,10 +46,12 @@ class LossWatch:
     limit: float | None = None
     lowest: float = 0.0
     steps_above_limit: int = 0
-    # The current window of losses, and the means of the last windows while they are at chance.
+    # The current window of losses; the last window's mean that showed progress, and the steps seen by then.
     window_sum: float = 0.0
     window_steps: int = 0
-    means_at_chance: list[float] = field(default_factory=list)
+    progress_mean: float | None = None
+    progress_steps: int = 0
+    has_stalled: bool = False
 
     @property
     def level(self) -> float:
@@ -89,17 +91,15 @@ class LossWatch:
         if self.window_steps < max(spike_steps, _USUAL_STEPS):
             return
         mean, self.window_sum, self.window_steps = self.window_sum / self.window_steps, 0.0, 0
-        self.means_at_chance = [*self.means_at_chance[-2:], mean] if mean > _STALLED * chance else []
-        if self.has_stalled:
+        if self.progress_mean is None or mean < max(_STALLED * chance, _PROGRESS * self.progress_mean):
+            self.progress_mean, self.progress_steps = mean, self.steps_seen
+        # Learning slows down as a run gets older, so it gets half as long again.
+        elif self.steps_seen - self.progress_steps >= max(2 * _USUAL_STEPS, self.progress_steps / 2):
+            self.has_stalled = True
             self.healthy_step, self.healthy_lr = 0, None  # No checkpoint has learnt anything.
             raise Diverged(
                 f"The loss has stalled at {mean:.3g} by step {step:,}, where guessing by chance gives {chance:.3g}"
             )
-
-    @property
-    def has_stalled(self) -> bool:
-        means = self.means_at_chance
-        return len(means) == 3 and min(means[1:]) > _PROGRESS * means[0]
 
     def note_end(self, step: int, spike_steps: int | None) -> None:
         """A run that ends in a spike, however short, has no good model to give."""
