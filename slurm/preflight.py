@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from finetune.config import FinetuneConfig
 from finetune.data.examples import TaskOptions
 from finetune.data.readers import read_examples
@@ -24,6 +26,7 @@ from pretrain.config import PretrainConfig
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.lifecycle.reports import show_plan
+from pretrain.engine.recipes import Values
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked
 from pretrain.engine.zero.config import zero_config
@@ -155,7 +158,7 @@ def _warn_if_short_of_memory(site: Site, node_bytes: float) -> None:
         )
 
 
-def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, site: Site, inputs: Inputs) -> None:
+def _check_inputs(config: TrainingConfig, inputs: Inputs) -> None:
     refuse_nproc(config.nproc)
     if isinstance(config, PretrainConfig):
         inputs.shard_sets(config.data)
@@ -164,6 +167,22 @@ def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFold
     elif isinstance(config, FinetuneConfig):
         inputs.task_files(config, config.train, config.valid)
         inputs.models(config.init)
+
+
+def check_without_parent(settings: type[TrainingConfig], given: Values, out: Path, inputs: Inputs) -> None:
+    """For a branch whose parent is still to come: each key on its own, since the others are the parent's."""
+    try:
+        settings.build(given)
+    except UserError as error:
+        if not isinstance(cause := error.__context__, ValidationError) or cause.errors()[0]["loc"]:
+            raise
+    _check_inputs(settings.model_construct(**given), inputs)
+    check_target(out, RUN)
+    log("The parent run is still to be written. The settings are checked against it when the job starts.")
+
+
+def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, site: Site, inputs: Inputs) -> None:
+    _check_inputs(config, inputs)
     if inputs.are_all_there:
         job = checked(plan, run)
         with redirect_stdout(sys.stderr):

@@ -138,12 +138,13 @@ class Script:
                 )
 
 
-def chain(scripts: Sequence[Script], after: Sequence[str]) -> str:
-    """A shell script that submits each of several scripts after the one before."""
-    lines = ["#!/bin/bash", "# Written by `polyenc submit --array`. Run it with bash to submit every stage.", "set -e"]
+def submitter(scripts: Sequence[Script], after: Sequence[str]) -> str:
+    """A shell script that submits several scripts. A stage waits for the one before it."""
+    lines = ["#!/bin/bash", "# Written by `polyenc submit`. Run it with bash to submit every job.", "set -e"]
     for number, script in enumerate(scripts):
-        waits = " " + " ".join(dependency(['"${job%%;*}"'])) if number else ""
-        text = script.text(() if number else after)
-        lines += ["", f"stage() {{ cat <<'END_OF_STAGE'\n{text}END_OF_STAGE\n}}"]
-        lines += [f"job=$(stage | sbatch --parsable{waits})"]
-    return "\n".join([*lines, 'echo "${job%%;*}"', ""])
+        waits = " " + " ".join(dependency(['"${job%%;*}"'])) if number and script.stage else ""
+        lines += ["", f"script() {{ cat <<'END_OF_SCRIPT'\n{script.text(() if waits else after)}END_OF_SCRIPT\n}}"]
+        lines += [f"job=$(script | sbatch --parsable{waits})"]
+        if not script.stage or script is scripts[-1]:
+            lines += ['echo "${job%%;*}"']
+    return "\n".join([*lines, ""])

@@ -15,7 +15,7 @@ from shards.build.stages import ARRAY_STAGES, STAGES
 from slurm import client
 from slurm.client import QueuedJob
 from slurm.predecessors import Predecessors, writers
-from slurm.script import Script, chain, quote, without_dependency
+from slurm.script import Script, quote, submitter, without_dependency
 from slurm.site import Site
 from slurm.work import TRAINING, Work
 
@@ -39,12 +39,11 @@ def scripts_for(work: Work, site: Site, again: list[str], array: int | None) -> 
 
 
 def print_scripts(scripts: Sequence[Script], after: Sequence[str]) -> None:
-    logs = scripts[0].work.logs
-    if not logs.is_dir():
+    if missing := [script.work.logs for script in scripts if not script.work.logs.is_dir()]:
         # Slurm fails a job without a word if its log's folder is missing, and a dry run makes no folder.
         scripts = [replace(script, log_folder=Path()) for script in scripts]
-        log(f"This script logs to the folder that sbatch is run in. Once {logs} exists, scripts log there.")
-    text = chain(scripts, after) if len(scripts) > 1 else scripts[0].text(after)
+        log(f"This script logs to the folder that sbatch is run in. Once {missing[0]} exists, scripts log there.")
+    text = submitter(scripts, after) if len(scripts) > 1 else scripts[0].text(after)
     sys.stdout.buffer.write(os.fsencode(text))
     sys.stdout.flush()
 
@@ -53,8 +52,8 @@ def _kept(script: Script, job: str) -> Path:
     return script.work.logs / f"{job}.sbatch"
 
 
-def _already_queued(last: Script, predecessors: Predecessors, jobs: Sequence[QueuedJob]) -> str | None:
-    """A second writer would take the folder while the first is being requeued, and so end it."""
+def already_queued(last: Script, predecessors: Predecessors, jobs: Sequence[QueuedJob]) -> str | None:
+    """Refuses a second writer, which would take the folder while the first is being requeued, and so end it."""
     out = last.work.out
     rivals = writers(out, jobs) if out else []
     if not rivals or predecessors.ids.issuperset(rivals):
@@ -107,7 +106,7 @@ def submit(
     environment: Mapping[str, str],
 ) -> str:
     """Queue each script after the one before, to run in `environment`. Returns the last job's id."""
-    if job := _already_queued(scripts[-1], predecessors, jobs):
+    if job := already_queued(scripts[-1], predecessors, jobs):
         log(f"This command is in the queue already, as job {job}.")
         _say_how_to_watch(scripts[-1:], [job])
         return job

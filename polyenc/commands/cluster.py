@@ -6,23 +6,25 @@ from pathlib import Path
 from finetune.data.examples import RowOptions, TaskOptions
 from polyenc.cli import Command, parse
 from polyenc.commands.data import shard_build, shard_config
-from polyenc.commands.training import prepare_training
+from polyenc.commands.training import _KINDS, prepare_training
 from polyenc.doctor.checks import LAYOUT_KEYS, TIMED_KEYS, examine, trial_settings
 from polyenc.flags import add_settings, given_settings, positive
 from polyenc.serving.config import ServeConfig
-from polyenc_core.console import say
+from polyenc_core.console import log, say
 from polyenc_core.errors import UserError
 from polyenc_core.hub import could_be_hub_id
 from polyenc_core.storage import check_writable
 from pretrain.config import PretrainConfig
+from pretrain.engine.config import TrainingConfig
 from pretrain.engine.recipes import Values
 from pretrain.engine.saving.run_folder import RunFolder
 from shards.build.destinations import stand_in
 from shards.build.stages import Build
 from shards.build.vocabulary import plan_tokenizer
 from shards.config import TokenizerConfig
-from slurm import preflight, submission
+from slurm import preflight, submission, sweep
 from slurm.predecessors import Predecessors
+from slurm.script import Script, quote
 from slurm.site import PROFILE_VARIABLE, Site
 from slurm.work import TRAINING, Work
 
@@ -42,6 +44,8 @@ def _define_submit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--after", type=_job_id, action="append", default=[], metavar="JOB", help="Start once this job has succeeded."
     )
+    text = "Train with each of these values, in a run at OUT/NAME. Repeat it for every combination of several keys."
+    parser.add_argument("--sweep", action="append", default=[], metavar="KEY=V1,V2,...", help=text)
     parser.add_argument("--dry-run", action="store_true", help="Check everything and print the script.")
     text = "For --dry-run: an earlier job will write this, so it may be missing. May be repeated."
     parser.add_argument("--assume", action="append", default=[], metavar="OUT", help=text)
@@ -59,7 +63,15 @@ def _inner_command(args: argparse.Namespace) -> argparse.Namespace:
         raise UserError("--assume is for --dry-run. To submit, name the job that writes it with --after.")
     if args.array and (inner.command != "shard" or inner.stage):
         raise UserError("--array runs every stage of shard. It takes no other command, and no --stage.")
+    if args.sweep and inner.command not in TRAINING:
+        raise UserError(f"--sweep varies the settings of pretrain or finetune, not of {inner.command}. Leave it out.")
     return inner
+
+
+def _given(inner: argparse.Namespace) -> tuple[type[TrainingConfig], Values]:
+    """A training's settings, and the values in its flags and recipe."""
+    kind = _KINDS[inner.command]
+    return kind.settings(), kind.given_values(inner.recipe, given_settings(inner, kind.settings()))
 
 
 def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> Path | None:
@@ -68,6 +80,8 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
         inputs.paths(None if RunFolder(inner.out, inner.overwrite).earlier() else inner.parent)
         if inputs.are_all_there:  # A branch takes its settings from its parent.
             preflight.check_training(*prepare_training(inner, for_slurm=True), site, inputs)
+        else:
+            preflight.check_without_parent(*_given(inner), inner.out, inputs)
     elif inner.command == "shard":
         options = shard_config(inner)
         build = Build(inner.inputs, inner.out, options, inner.overwrite)
@@ -109,29 +123,47 @@ def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> P
 
 
 def _resume_command(args: argparse.Namespace, inner: argparse.Namespace) -> list[str]:
-    """This command without its predecessors, and without an --overwrite that would remove the run so far."""
+    """For this one job: without its predecessors, and without an --overwrite that would remove the run so far."""
     words = [word for word in args.argv[: -len(args.inner)] if word not in ("--", "--dry-run")]
-    pairs = zip(["", *words], words, strict=False)
-    flags = [word for last, word in pairs if {last, word.partition("=")[0]}.isdisjoint(("--after", "--assume"))]
+    flags = sweep.without_flags(words, ("--after", "--assume", "--sweep"))
     return ["polyenc", *flags, "--", *(w for w in inner.argv if w != "--overwrite" or inner.command not in TRAINING)]
+
+
+def _scripts(args: argparse.Namespace, inner: argparse.Namespace, site: Site, earlier: Predecessors) -> list[Script]:
+    out = stand_in(inner.out) if getattr(inner, "out", None) else None
+    for output in filter(None, (out, getattr(inner, "rankings", None), getattr(inner, "mistakes", None))):
+        check_writable(output, output.absolute().parent)
+    work = Work(inner.argv, out, scratch=_check(inner, site, preflight.Inputs(earlier)))
+    return submission.scripts_for(work, site, _resume_command(args, inner), args.array)
+
+
+def _swept(args: argparse.Namespace, inner: argparse.Namespace) -> list[argparse.Namespace]:
+    settings = _KINDS[inner.command].settings()
+    commands = sweep.commands(inner.argv, inner.out, args.sweep, settings, given_settings(inner, settings))
+    return [parse(argv)[1] for argv in commands]
 
 
 def _run_submit(args: argparse.Namespace) -> None:
     flags, inner = given_settings(args, Site), _inner_command(args)
-    out = stand_in(inner.out) if getattr(inner, "out", None) else None
-    work = Work(inner.argv, out)
+    work = Work(inner.argv, None)
     site = work.fit(Site.load(args.profile, flags, work.uses_gpus), set(flags))
     preflight.use_the_jobs_hub_cache(site)
-    for output in filter(None, (out, getattr(inner, "rankings", None), getattr(inner, "mistakes", None))):
-        check_writable(output, output.absolute().parent)
+    commands = _swept(args, inner) if args.sweep else [inner]
     jobs = submission.read_queue(args.after, args.dry_run)
-    predecessors = Predecessors(args.after, jobs, args.assume)
-    work = Work(inner.argv, out, scratch=_check(inner, site, preflight.Inputs(predecessors)))
-    scripts = submission.scripts_for(work, site, _resume_command(args, inner), args.array)
+    predecessors, checked = Predecessors(args.after, jobs, args.assume), []
+    for number, command in enumerate(commands, 1):
+        if args.sweep:
+            log(f"Checking {command.out}, run {number} of {len(commands)}.")
+        checked.append(_scripts(args, command, site, predecessors))
+        if not args.dry_run:
+            submission.already_queued(checked[-1][-1], predecessors, jobs or [])
     if args.dry_run:
-        submission.print_scripts(scripts, args.after)
+        submission.print_scripts([script for scripts in checked for script in scripts], args.after)
     else:
-        say(submission.submit(scripts, args.after, predecessors, jobs or [], args.shell_environment))
+        for scripts in checked:
+            say(submission.submit(scripts, args.after, predecessors, jobs or [], args.shell_environment))
+    if args.sweep:
+        log(f"Once the runs have finished, `polyenc inspect {quote(inner.out)}` ranks the results.")
 
 
 def _define_doctor(parser: argparse.ArgumentParser) -> None:

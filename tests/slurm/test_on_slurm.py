@@ -354,6 +354,19 @@ def test_only_what_an_earlier_job_writes_may_be_missing(cluster, conversations, 
     assert f"--after {job} ended as CANCELLED" in refusal("submit", "--after", job, "--", "doctor", **options)
 
 
+def test_a_sweep_is_queued_whole_or_not_at_all_and_only_once(cluster, small_encoder, task_files, tmp_path):
+    options = {"env": cluster.env, "cwd": tmp_path}
+    inner = ("--sbatch", "hold", "--", "finetune", "--train", task_files[1], "--init", small_encoder, "--out", "grid")
+    assert "--lr cannot be '0'" in refusal("submit", "--sweep", "lr=1e-3,0", *inner, **options)
+    assert not list(tmp_path.iterdir())
+    jobs = polyenc("submit", "--sweep", "lr=1e-3,2e-3", *inner, **options).out.split()
+    assert "in the queue to write" in refusal("submit", "--sweep", "lr=3e-3,2e-3", *inner, "--seed", 1, **options)
+    assert sorted(path.name for path in (tmp_path / "grid").iterdir()) == ["lr-1e-3", "lr-2e-3"]
+    more = polyenc("submit", "--sweep", "lr=1e-3,2e-3,3e-3", *inner, **options).out.split()
+    cluster.run("scancel", *more)
+    assert more[:2] == jobs and len(set(more)) == 3
+
+
 def test_an_array_waits_for_a_requeued_task(cluster, conversations, tmp_path):
     # The last task's own id is the array's, so it is the one that could requeue its siblings.
     shell = (

@@ -51,6 +51,21 @@ def test_a_branch_is_checked_against_its_parent_which_may_still_be_in_the_queue(
     assert "--from later" in dry_run("--after", 7, "--", "pretrain", "--from", "later", "--out", "R").out
 
 
+def test_a_dry_run_of_a_sweep_prints_a_script_that_submits_each_combination(dry_run, small_encoder, tmp_path):
+    sweeps = ("--sweep", "seed=1,2", "--sweep", "cache-dir=a/b,a $b", "--after", 7)
+    ended = dry_run(*sweeps, "--", "pretrain", "--from", small_encoder.parent, "--out=a grid", "--steps", 9)
+    assert ended.err.endswith("`polyenc inspect 'a grid'` ranks the results.\n")
+    sbatch = 'sbatch() { echo "$@" $(grep -E "^(command=|#SBATCH --dependency)"); }\n'
+    jobs = subprocess.check_output(["bash"], input=sbatch + ended.out, text=True, timeout=60)
+    wanted = (
+        r"--parsable #SBATCH --dependency=afterok:7 .* --set '?cache_dir=(.*?)'? --set seed=(.) '--out=a grid/(.*)'"
+    )
+    found = re.findall(wanted, jobs)
+    assert [job[:2] for job in found] == [("a/b", "1"), ("a/b", "2"), ("a $b", "1"), ("a $b", "2")]
+    assert len({name for *_, name in found if re.fullmatch(r"cache_dir-a_b_seed-[12]-\w{8}", name)}) == 4
+    assert "is a run" in refusal("submit", "--dry-run", *sweeps, "--", "pretrain", "--out", small_encoder.parent)
+
+
 def test_the_plan_warns_of_a_set_that_is_repeated_and_of_too_little_memory(dry_run, small_shards, tmp_path):
     tokens = json.loads((small_shards / "manifest.json").read_bytes())["train"]["tokens"]
     (tmp_path / "rare").symlink_to(small_shards)
@@ -221,6 +236,15 @@ def test_a_hub_model_is_fetched_into_the_jobs_cache(no_slurm, conversations, tmp
         ("-- doctor --train --set lr=1", "doctor cannot set lr"),
         ("-- doctor --train --set size=huge", "cannot be 'huge'"),
         ("--array 2 -- doctor", "--array runs every stage of shard"),
+        ("--sweep lr=1,2 -- doctor", "pretrain or finetune, not of doctor"),
+        ("--sweep lr=1,2 -- pretrain --data SHARDS --out R --lr 3", "the command sets it too"),
+        ("--sweep sed=1,2 -- finetune --train TEXT --out R", "--sweep: there is no key 'sed'. Did you mean 'seed'?"),
+        ("--sweep lr=1e-3,0.001 -- pretrain --data SHARDS --out R", "has the value 0.001 twice"),
+        ("--sweep lr=1 --sweep lr=2 -- pretrain --data SHARDS --out R", "names lr twice"),
+        ("--sweep lr=1, -- pretrain --data SHARDS --out R", "no empty value"),
+        ("--assume P --sweep lr=1,fast -- pretrain --from P --out R", "--lr cannot be 'fast'"),
+        ("--assume P -- pretrain --from P --data nowhere --out R", "nowhere does not exist"),
+        ("--assume P -- finetune --from P --train nowhere --out R", "nowhere does not exist"),
         ("--after last -- doctor", "is not a whole number"),
         ("--nodes 4-2 -- doctor", "smaller number first"),
         ("--time 2h -- doctor", "give minutes"),
