@@ -154,6 +154,9 @@ class PretrainConfig(TrainingConfig):
         flag="TASK_FILE",
         runtime=True,
     )
+    mirror: str | None = setting(
+        None, "Copy milestones and the model to this object store, in the background.", flag="URL", runtime=True
+    )
     cache_dir: str | None = setting(
         None, "Where a node keeps shards fetched from URLs. Default: the temporary folder.", runtime=True
     )

@@ -252,7 +252,7 @@ class PretrainJob(Job):
         if sets[0].tokenizer.fingerprint != TextTokenizer.read(parent.model_config).fingerprint:
             raise _other_tokenizer(sets[0], str(parent.model_config))
         model = json.loads((parent.model_config / "config.json").read_bytes())
-        check_context(self.config, model, longest_pair(sets), str(parent.path))
+        check_context(self.config, model, longest_pair(sets), parent.location)
         trained_on = [name for ancestor in self.lineage for name, _ in _set_names(ancestor["inputs"])]
         _check_held_out(open_sets(self.config, self.config.valid), model, trained_on)
 

@@ -18,6 +18,8 @@ from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.lifecycle.branching import Branch
 from pretrain.engine.lifecycle.reports import show_plan, show_settings
+from pretrain.engine.mirror.background import check_mirror
+from pretrain.engine.mirror.download import path_or_url
 from pretrain.engine.recipes import Values
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked, local_ranks, start
@@ -54,8 +56,8 @@ def _define_training(kind: _Kind, parser: argparse.ArgumentParser) -> None:
         help=f"A YAML file, or one of: {names}. Its keys replace the defaults below.",
     )
     add_output(parser, "RUN", "The run's folder. The same command resumes it.")
-    text = "Branch from a checkpoint of this run, with its optimizer, data position and settings."
-    parser.add_argument("--from", dest="parent", type=Path, metavar="RUN", help=text)
+    text = "Branch from a checkpoint of this run or --mirror URL, with its optimizer, data position and settings."
+    parser.add_argument("--from", dest="parent", type=path_or_url, metavar="RUN", help=text)
     text = "That checkpoint's step. Default: the newest, or the last good one of a run that diverged."
     parser.add_argument("--from-step", type=not_negative, metavar="N", help=text)
     add_settings(parser, kind.settings())
@@ -87,6 +89,7 @@ def _run_training(args: argparse.Namespace) -> int:
     placement = find_placement()
     if placement.rank == 0:
         job = checked(plan, run)
+        check_mirror(job.config, run)
         show_settings(job, given_settings(args, type(config)))
         show_plan(job, run, (job.config.nproc or local_ranks(job.config)) if placement is ALONE else placement.size)
     return 0

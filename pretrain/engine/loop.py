@@ -24,6 +24,7 @@ from pretrain.engine.job import Job, Task
 from pretrain.engine.lifecycle.opening import opened
 from pretrain.engine.lifecycle.rescue import end_diverged_run
 from pretrain.engine.loader import loading
+from pretrain.engine.mirror.background import Mirror
 from pretrain.engine.progress.divergence import Diverged
 from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.saving import state
@@ -306,6 +307,7 @@ def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
             ProgressBar("Training", job.total_steps, steps.start, visible=ranks.is_first, plain=False) as bar,
             closing(Profiler(run.traces, traced_steps, steps)) as profiler,
         ):
+            mirror = stack.enter_context(Mirror(run, config, ranks.is_first))
             try:
                 stop = loop.train(batches, bar, profiler)
             except Diverged as error:
@@ -314,6 +316,7 @@ def train(job: Job, run: RunFolder, ranks: Ranks) -> int:
                 watch.phases.enter("finishing")
         if not stop:
             ranks.on_first(loop.finish)
+            ranks.on_first(mirror.finish)
             return 0
         if ranks.is_first:
             log(

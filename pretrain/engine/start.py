@@ -15,6 +15,7 @@ from pretrain.engine.cluster.placement import ALONE, Placement, count_gpus, find
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.lifecycle.reports import warn_of_waste
+from pretrain.engine.mirror.background import check_mirror, complete_copy
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.zero.config import zero_config
 
@@ -30,9 +31,11 @@ def checked(plan: Callable[[], Job], run: RunFolder) -> Job:
 
 def _unless_finished(plan: Callable[[], Job], run: RunFolder) -> Job | None:
     job = checked(plan, run)
+    check_mirror(job.config, run, warns=False)  # The first attempt to copy does.
     if retrying(partial(run.is_finished, job)):
         step = run.description()["finished"]["step"]
         log(f"{run.path} is already finished, at step {step:,}. Its model is in {run.model}.")
+        complete_copy(run, job.config)
         return None
     return job
 

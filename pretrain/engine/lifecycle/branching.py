@@ -20,6 +20,7 @@ from polyenc_core.storage import Json, copy_file, flush_to_disk, new_folder, rem
 from polyenc_core.written_files import files_in
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
+from pretrain.engine.mirror.download import fetch_parent, named_parent, open_parent
 from pretrain.engine.progress.divergence import LossWatch
 from pretrain.engine.progress.training_state import TrainingState
 from pretrain.engine.recipes import GIVEN, PARENT, Values, overlay
@@ -37,7 +38,7 @@ from pretrain.engine.schedules import SCHEDULES
 from pretrain.formats import RUN
 from pretrain.names import public_name
 
-_NOT_INHERITED = ("skip_steps", "profile_steps")
+_NOT_INHERITED = ("skip_steps", "profile_steps", "mirror")
 # The values of a key with one of these in its help may be paths.
 _PATH_FLAGS = ("SHARDS", "MODEL", "FILE", "TASK_FILE")
 # A change of any other key may move the loss at once, with nothing wrong.
@@ -49,7 +50,9 @@ def _inheritance(parent: RunFolder, kind: str, settings: type[TrainingConfig]) -
     description = parent.description()
     if description["kind"] != kind:
         cure = "Give it as --init" if kind == "finetune" else f"Use polyenc {description['kind']}"
-        raise UserError(f"--from {parent.path} is a {description['kind']} run, which {kind} cannot continue. {cure}.")
+        raise UserError(
+            f"--from {parent.location} is a {description['kind']} run, which {kind} cannot continue. {cure}."
+        )
     last_start = parent.last_settings() or {"steps": description.get("total_steps")}
     values = {**last_start, **stored_settings(description, settings)}
     values = {key: values[key] for key in settings.model_fields if key in values and key not in _NOT_INHERITED}
@@ -81,13 +84,13 @@ class Branch:
 
     @classmethod
     def of(
-        cls, run: RunFolder, path: Path | None, step: int | None, kind: str, settings: type[TrainingConfig]
+        cls, run: RunFolder, path: Path | str | None, step: int | None, kind: str, settings: type[TrainingConfig]
     ) -> Self | None:
         """None unless the command starts a branch, or resumes one."""
-        parent, earlier = RunFolder(path) if path else None, run.earlier()
-        if step is not None and parent is None:
+        parent, earlier = named_parent(path, run), run.earlier()
+        if step is not None and path is None:
             raise UserError("--from-step needs --from RUN, the run whose checkpoint it names.")
-        if path and path.resolve() == run.path.resolve():
+        if path and Path(path).resolve() == run.path.resolve():
             raise UserError("--from starts a new run, and leaves its parent as it is. Choose another --out.")
         if earlier and earlier.get("lineage") and earlier["kind"] == kind:
             return cls(run, parent, step, earlier["inheritance"])
@@ -154,7 +157,7 @@ class Branch:
         names = parent.last_settings().get("data") or [parent.last_settings().get("train")]
         stage = {"data": list(map(public_name, filter(None, names))), "weights": description["settings"].get("weights")}
         facts["stage"] = description.get("stage", stage)
-        return [*ancestors, {"run": str(parent.path.resolve()), "step": step, **facts}]
+        return [*ancestors, {"run": parent.location, "step": step, **facts}]
 
 
 def _check_changes(job: Job, given: Values) -> None:
@@ -176,7 +179,7 @@ def _check_changes(job: Job, given: Values) -> None:
             "counted from the parent's start. Raise --steps or --epochs, or choose an earlier --from-step."
         )
     if job.first_step:
-        job.check_parent(RunFolder(Path(parent)))
+        job.check_parent(open_parent(parent))
 
 
 def _continue_schedule(progress: TrainingState, job: JobPlan, before: Values, parent_steps: int) -> None:
@@ -249,7 +252,8 @@ def _validation_text(parent: RunFolder, job: JobPlan) -> str:
 
 def copy_from_parent(job: JobPlan, run: RunFolder) -> None:
     """It can be repeated, after a kill or a storage error."""
-    parent, step, (inputs, before) = RunFolder(Path(job.lineage[-1]["run"])), job.first_step, _changes(job)
+    step, (inputs, before) = job.first_step, _changes(job)
+    parent = fetch_parent(job.lineage[-1]["run"], step, run)
     if step:  # At step 0, the settings are all that there is to take.
         if parent.checkpoints.damage(step, thorough=False):
             raise UserError(
@@ -275,4 +279,6 @@ def copy_from_parent(job: JobPlan, run: RunFolder) -> None:
     changes = [f"another {name}" for name in inputs] + [
         f"{key} {value} → {now.get(key)}" for key, value in before.items()
     ]
-    log(f"Branching from step {step:,} of {parent.path}, with {', '.join(changes) or 'the same data and settings'}.")
+    log(
+        f"Branching from step {step:,} of {parent.location}, with {', '.join(changes) or 'the same data and settings'}."
+    )

@@ -129,6 +129,10 @@ class RunFolder:
         self._overwrite = overwrite
         self.how_to_resume = f"The same command{' without --overwrite' * overwrite} resumes from the newest checkpoint."
 
+    @property
+    def location(self) -> str:
+        return str(self.path.resolve())
+
     def description(self) -> Json:
         return RUN.read(self.path)
 
