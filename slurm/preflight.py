@@ -26,6 +26,9 @@ from pretrain.config import PretrainConfig
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.job import Job
 from pretrain.engine.lifecycle.reports import show_plan
+from pretrain.engine.mirror.background import check_mirror
+from pretrain.engine.mirror.download import open_parent
+from pretrain.engine.mirror.store import check_url
 from pretrain.engine.recipes import Values
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.engine.start import checked
@@ -78,6 +81,21 @@ class Inputs:
 
     def paths(self, *names: str | Path | None) -> None:
         self._check(names, _must_exist)
+
+    def parent(self, name: str | Path | None, step: int | None) -> None:
+        """Slurm's queue does not show which job writes a copy in an object store."""
+        if not isinstance(name, str):
+            self.paths(name)
+            return
+        check_url(name, "--from")
+        if self._predecessors.will_write(name):  # By --assume.
+            self.are_all_there = False
+        elif self._predecessors.ids:
+            try:
+                open_parent(name).checkpoints.whole_step(step, "--from-step")
+            except UserError as error:
+                warn(f"Unless an --after job writes {name}, this job will fail: {error}")
+                self.are_all_there = False
 
     def corpora(self, names: Sequence[str], options: CorpusOptions) -> None:
         """The whole command's check reads them too, so they are only read here if that must wait."""
@@ -158,8 +176,9 @@ def _warn_if_short_of_memory(site: Site, node_bytes: float) -> None:
         )
 
 
-def _check_inputs(config: TrainingConfig, inputs: Inputs) -> None:
+def _check_inputs(config: TrainingConfig, run: RunFolder, inputs: Inputs) -> None:
     refuse_nproc(config.nproc)
+    check_mirror(config, run)
     if isinstance(config, PretrainConfig):
         inputs.shard_sets(config.data + config.valid)
         inputs.files(*config.probe)
@@ -169,20 +188,22 @@ def _check_inputs(config: TrainingConfig, inputs: Inputs) -> None:
         inputs.models(config.init)
 
 
-def check_without_parent(settings: type[TrainingConfig], given: Values, out: Path, inputs: Inputs) -> None:
+def check_without_parent(settings: type[TrainingConfig], given: Values, run: RunFolder, inputs: Inputs) -> None:
     """For a branch whose parent is still to come: each key on its own, since the others are the parent's."""
     try:
         settings.build(given)
     except UserError as error:
         if not isinstance(cause := error.__context__, ValidationError) or cause.errors()[0]["loc"]:
             raise
-    _check_inputs(settings.model_construct(**given), inputs)
-    check_target(out, RUN)
+    # A recipe may give a list's only item alone.
+    lists = {key: [value] for key, value in given.items() if settings.is_list(key) and isinstance(value, str)}
+    _check_inputs(settings.model_construct(**given | lists), run, inputs)
+    check_target(run.path, RUN)
     log("The parent run is still to be written. The settings are checked against it when the job starts.")
 
 
 def check_training(config: TrainingConfig, plan: Callable[[], Job], run: RunFolder, site: Site, inputs: Inputs) -> None:
-    _check_inputs(config, inputs)
+    _check_inputs(config, run, inputs)
     if inputs.are_all_there:
         job = checked(plan, run)
         with redirect_stdout(sys.stderr):

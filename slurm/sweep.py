@@ -30,7 +30,8 @@ def _parsed(settings: type[Settings], key: str, text: str) -> object:
     return text
 
 
-def _grid(sweeps: Sequence[str], settings: type[Settings], given: Collection[str]) -> dict[str, list[str]]:
+def read_grid(sweeps: Sequence[str], settings: type[Settings], given: Collection[str]) -> dict[str, list[str]]:
+    """Each key's values. `given` has the keys that the command's flags set."""
     grid: dict[str, list[str]] = {}
     for sweep in sweeps:
         key, _, listed = sweep.partition("=")
@@ -60,15 +61,14 @@ def run_name(values: dict[str, str]) -> str:
     return safe if safe == exact else f"{safe}-{fingerprint(exact)[:8]}"
 
 
-def commands(
-    argv: Sequence[str], out: Path, sweeps: Sequence[str], settings: type[Settings], given: Collection[str]
-) -> list[list[str]]:
-    """`given` has the keys that the command's flags set."""
+def commands(argv: Sequence[str], out: Path, grid: dict[str, list[str]], mirror: object) -> list[list[str]]:
     if RUN.is_at(out):
         raise UserError(f"{out} is a run, and a sweep needs a folder for several. Choose another --out.")
-    grid, shared, result = _grid(sweeps, settings, given), without_flags(argv, ["--out"]), []
+    shared, result = without_flags(argv, ["--out", "--mirror"]), []
     for texts in itertools.product(*grid.values()):
-        values = dict(zip(grid, texts, strict=True))
+        name = run_name(values := dict(zip(grid, texts, strict=True)))
+        if url := values.get("mirror", mirror):  # Runs cannot share one.
+            values["mirror"] = f"{str(url).rstrip('/')}/{name}"
         keys = [word for key, text in values.items() for word in ("--set", f"{key}={text}")]
-        result.append([*shared, *keys, f"--out={out / run_name(values)}"])
+        result.append([*shared, *keys, f"--out={out / name}"])
     return result

@@ -77,11 +77,12 @@ def _given(inner: argparse.Namespace) -> tuple[type[TrainingConfig], Values]:
 def _check(inner: argparse.Namespace, site: Site, inputs: preflight.Inputs) -> Path | None:
     """Returns the folder of intermediate files, where the command has one."""
     if inner.command in TRAINING:
-        inputs.paths(None if RunFolder(inner.out, inner.overwrite).earlier() else inner.parent)
+        run = RunFolder(inner.out, inner.overwrite)
+        inputs.parent(None if run.earlier() else inner.parent, inner.from_step)
         if inputs.are_all_there:  # A branch takes its settings from its parent.
             preflight.check_training(*prepare_training(inner, for_slurm=True), site, inputs)
         else:
-            preflight.check_without_parent(*_given(inner), inner.out, inputs)
+            preflight.check_without_parent(*_given(inner), run, inputs)
     elif inner.command == "shard":
         options = shard_config(inner)
         build = Build(inner.inputs, inner.out, options, inner.overwrite)
@@ -138,8 +139,9 @@ def _scripts(args: argparse.Namespace, inner: argparse.Namespace, site: Site, ea
 
 
 def _swept(args: argparse.Namespace, inner: argparse.Namespace) -> list[argparse.Namespace]:
-    settings = _KINDS[inner.command].settings()
-    commands = sweep.commands(inner.argv, inner.out, args.sweep, settings, given_settings(inner, settings))
+    settings, values = _given(inner)
+    grid = sweep.read_grid(args.sweep, settings, given_settings(inner, settings))
+    commands = sweep.commands(inner.argv, inner.out, grid, values.get("mirror"))
     return [parse(argv)[1] for argv in commands]
 
 
