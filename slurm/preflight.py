@@ -196,7 +196,7 @@ def check_without_parent(settings: type[TrainingConfig], given: Values, run: Run
         if not isinstance(cause := error.__context__, ValidationError) or cause.errors()[0]["loc"]:
             raise
     # A recipe may give a list's only item alone.
-    lists = {key: [value] for key, value in given.items() if settings.is_list(key) and isinstance(value, str)}
+    lists: Values = {key: [value] for key, value in given.items() if settings.is_list(key) and isinstance(value, str)}
     _check_inputs(settings.model_construct(**given | lists), run, inputs)
     check_target(run.path, RUN)
     log("The parent run is still to be written. The settings are checked against it when the job starts.")

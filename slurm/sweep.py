@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -25,8 +26,9 @@ def without_flags(words: Sequence[str], flags: Collection[str]) -> list[str]:
 
 def _parsed(settings: type[Settings], key: str, text: str) -> object:
     """So that 1e-3 equals 0.001. A wrong value is refused later, with its command."""
+    annotation: Any = settings.model_fields[key].annotation
     with suppress(ValidationError):
-        return TypeAdapter(settings.model_fields[key].annotation).validate_python(settings.from_text(key, text))
+        return TypeAdapter(annotation).validate_python(settings.from_text(key, text))
     return text
 
 

@@ -53,7 +53,10 @@ def test_a_branch_from_the_copy_equals_one_from_the_folder_and_then_needs_neithe
 
     polyenc(*branch(run, "local"), ranks=2)
     shutil.rmtree(run)
-    assert f"step 3 of {s3.url}" in polyenc("submit", "--dry-run", "--", *branch(s3.url, "remote")).err
+    swept = polyenc("submit", "--dry-run", "--sweep", "seed=1", "--", *branch(s3.url, "R", "--mirror", f"{s3.url}-2"))
+    assert f"step 3 of {s3.url}" in swept.err and f"--set mirror={s3.url}-2/seed-1 " in swept.out
+    later = polyenc("submit", "--dry-run", "--after", 7, "--", *branch(f"{s3.url}-2", "R"), env={"PATH": ""})
+    assert f"Unless an --after job writes {s3.url}-2" in later.err
     assert "at steps 3, 6, 7" in refusal(*branch(s3.url, "remote", "--from-step", 4))
     assert "copy of another run" in refusal(*branch(s3.url, "remote", *mirror))
     polyenc(*branch(s3.url, "remote", "--steps", 5), ranks=2)

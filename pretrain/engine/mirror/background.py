@@ -9,12 +9,11 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from polyenc_core.console import format_duration, log, warn
-from polyenc_core.errors import EXIT_USER_ERROR, UserError, first_line
+from polyenc_core.errors import EXIT_FAILED, EXIT_USER_ERROR, UserError, first_line
 from polyenc_core.lease import Lease
 from pretrain.engine.cluster import stopping
 from pretrain.engine.config import TrainingConfig
@@ -32,7 +31,7 @@ FINAL_WAIT_SECONDS = 1200.0
 
 class _Failure(NamedTuple):
     reason: str
-    is_wrong_place: bool = False
+    code: int = EXIT_FAILED
 
 
 def mirror_url(config: TrainingConfig) -> str | None:
@@ -52,7 +51,7 @@ def _attempt(words: list[str], stall_seconds: float, gives_up: Callable[[], bool
                     if size != (size := os.fstat(out.fileno()).st_size):
                         progress_at = time.monotonic()
                     if gives_up():
-                        return _Failure("The wait for it was ended.")
+                        return _Failure("A signal or the time limit ended the wait.")
                     if time.monotonic() - progress_at > stall_seconds:
                         return _Failure(f"The store has not answered for {format_duration(stall_seconds)}.")
                     time.sleep(0.1)
@@ -61,11 +60,7 @@ def _attempt(words: list[str], stall_seconds: float, gives_up: Callable[[], bool
                 process.wait()
             out.seek(0)
             reason = out.read().decode(errors="replace").strip() or f"Its process ended with code {process.returncode}"
-            return (
-                _Failure(f"{reason.rstrip('.')}.", process.returncode == EXIT_USER_ERROR)
-                if process.returncode
-                else None
-            )
+            return _Failure(f"{reason.rstrip('.')}.", process.returncode) if process.returncode else None
     except OSError as error:
         return _Failure(f"{first_line(error)}.")
 
@@ -79,7 +74,7 @@ def check_mirror(config: TrainingConfig, run: RunFolder, warns: bool = True) -> 
     if earlier and run.last_settings().get("mirror") == url:  # Nothing in the store may keep a run from resuming.
         return
     failure = _attempt([url, "check", earlier.get("id", "")], CHECK_SECONDS, lambda: bool(stopping.received()))
-    if failure and failure.is_wrong_place:
+    if failure and failure.code == EXIT_USER_ERROR:
         raise UserError(failure.reason)
     if failure and warns:
         warn(f"--mirror cannot be checked from here. {failure.reason}")
@@ -118,22 +113,30 @@ class Mirror:
         return _attempt([str(self._url), "copy", str(self._run.path)], STALL_SECONDS, self._gives_up)
 
     def _keep_copying(self) -> None:
-        copied, has_warned, pause = None, False, 0.0
+        copied: set[int] | None = None
+        last_code, pause = 0, 0.0
         while not self._is_ending.wait(pause) and not self._gives_up():
+            try:
+                steps: set[int] | None = {*upload.steps_to_copy(self._run.description())} & {
+                    *self._run.checkpoints.steps()
+                }
+            except (OSError, UserError):  # The training loop reports on the run's storage.
+                steps = copied
             pause = POLL_SECONDS
-            with suppress(OSError, UserError):  # The training loop reports on the run's storage.
-                if (steps := upload.steps_to_copy(self._run.description())) == copied:
-                    continue
-                if not (failure := self._copy()):
-                    if has_warned:
-                        log(f"The copy at {self._url} has caught up.")
-                    copied, has_warned = steps, False
-                    continue
-                if not (has_warned or self._is_ending.is_set() or self._gives_up()):
-                    warn(
-                        f"The copy at {self._url} is behind. {failure.reason} Training goes on, and it is tried again."
-                    )
-                has_warned, pause = True, RETRY_SECONDS
+            if steps == copied:
+                continue
+            reason, code = self._copy() or ("", 0)
+            # One warning for each kind of trouble, however long it lasts.
+            if code != last_code and not (self._is_ending.is_set() or self._gives_up()):
+                if code:
+                    warn(f"The copy at {self._url} is behind. {reason} Training goes on, and it is tried again.")
+                else:
+                    log(f"The copy at {self._url} has caught up.")
+            last_code = code
+            if code in (0, upload.EXIT_LEFT_OUT):
+                copied = steps
+            else:
+                pause = RETRY_SECONDS
 
     def finish(self, seconds: float | None = None) -> None:
         """Once the run is finished."""

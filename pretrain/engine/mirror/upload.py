@@ -10,7 +10,7 @@ from pathlib import Path
 
 from polyenc_core import retries
 from polyenc_core.console import say
-from polyenc_core.errors import EXIT_FAILED, EXIT_USER_ERROR, RunFailed, TransientError, first_line
+from polyenc_core.errors import EXIT_FAILED, RunFailed, TransientError, UserError, first_line
 from polyenc_core.processes import die_with_parent
 from polyenc_core.storage import Json
 from polyenc_core.written_files import BY_NAME, Record, describe_files, parse_record
@@ -19,6 +19,14 @@ from pretrain.engine.saving.checkpoints import shard_files
 from pretrain.engine.saving.run_files import recorded_files
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.formats import CHECKPOINT, ENCODER, RUN, RUN_LOGS
+
+EXIT_LEFT_OUT = 3
+
+
+class _LeftOut(UserError):
+    """All else has been copied, so another attempt would gain nothing."""
+
+    exit_code = EXIT_LEFT_OUT
 
 
 def steps_to_copy(description: Json) -> list[int]:
@@ -37,9 +45,10 @@ class _Upload:
         is_recorded = self.manifest.files.get(name) == entry and name not in self.manifest.pending
         return is_recorded and self.sizes.get(name) == entry[0]
 
-    def send(self, folder: Path, record: Record, marker: str | None = None) -> None:
+    def send(self, folder: Path, record: Record, marker: str = "") -> None:
         """In the record's order. `marker` makes a folder whole, so it stays behind if any other file does."""
-        store, manifest, new, is_whole = self.store, self.manifest, {}, True
+        store, manifest, is_whole = self.store, self.manifest, True
+        new: Json = {}
         for name, written in record.items():
             say()
             if self.is_there(name, [written.size, written.sha256]):
@@ -105,7 +114,7 @@ class _Upload:
         if description.get("finished"):
             self.send_folder("model", ENCODER.written(run.model), ENCODER.marker)
         if self.left_out:
-            raise RunFailed(f"Left out, as changed or deleted since polyenc wrote it: {', '.join(self.left_out)}.")
+            raise _LeftOut(f"Left out, as changed or deleted since polyenc wrote it: {', '.join(self.left_out)}.")
 
     def send_folder(self, folder: str, record: Record, marker: str) -> None:
         record = {f"{folder}/{name}": written for name, written in {**record, marker: BY_NAME}.items()}
@@ -125,7 +134,7 @@ def main(parent: str, scratch: str, url: str, action: str, argument: str) -> int
             _Upload(RunFolder(Path(argument)), store).everything(Path(tempfile.mkdtemp(dir=scratch)))
     except Exception as error:  # Whatever it is, training goes on.
         say(error.problem if isinstance(error, TransientError) else first_line(error))
-        return EXIT_USER_ERROR if isinstance(error, WrongPlace) else EXIT_FAILED
+        return error.exit_code if isinstance(error, WrongPlace | _LeftOut) else EXIT_FAILED
     return 0
 
 
