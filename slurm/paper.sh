@@ -8,10 +8,7 @@
 # A task (CONVAI2, DSTC7, UBUNTU, ARTICLE_SEARCH) runs if its _TRAIN is set. It may also have _VALID, _TEST,
 # _ANSWERS (of the test file), _CANDIDATES (a shared pool) and _FORMAT.
 set -euo pipefail
-dry_run='' folders=()
-for word; do if [[ $word == --dry-run ]]; then dry_run=1; else folders+=("$word"); fi; done
-[[ ${#folders[@]} == 1 && $folders != -* ]] || { echo "usage: bash paper.sh [--dry-run] OUT" >&2; exit 2; }
-out=${folders[0]}
+source "$(dirname "${BASH_SOURCE[0]}")/submitting.sh"
 : "${WIKIPEDIA:?}" "${BOOKS:?}" "${REDDIT:?}"
 
 # Flags for `polyenc submit`, over the site profile. These and the _FLAGS below are split at spaces.
@@ -34,24 +31,6 @@ given() {
     local name
     name=$(tr a-z- A-Z_ <<<"$task")_$2
     [[ -z ${!name:-} ]] || flags+=("$1" "${!name}")
-}
-
-# `submit AFTER WRITES ARGUMENT...` runs `polyenc submit` after the jobs in AFTER, and sets $job.
-assumed=() plan=''
-submit() {
-    local after=() id
-    for id in $1; do after+=(--after "$id"); done
-    if [[ $dry_run ]]; then
-        # The scripts are not shown, so neither is the note about their logs.
-        plan+=$(polyenc submit --dry-run "${assumed[@]}" "${@:3}" 2> >(grep -v '^This script logs' >&2) | list_jobs)$'\n'
-        assumed+=(--assume "$2") job=''
-    else
-        job=$(polyenc submit "${after[@]}" "${@:3}")
-    fi
-}
-list_jobs() {
-    awk '/^#SBATCH --job-name=/ { printf "%s%-40s", separator, substr($2, 12); separator = "\n" }
-         /^#SBATCH --(partition|nodes|gpus-per-node|cpus-per-task|mem|time|array)=/ { printf " %s", $2 }'
 }
 
 submit '' "$out/tokenizer" $DATA_JOB -- tokenizer "$WIKIPEDIA" "$BOOKS" "$REDDIT" --out "$out/tokenizer" $TOKENIZER_FLAGS

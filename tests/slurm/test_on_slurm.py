@@ -132,14 +132,16 @@ def on_a_bad_node(cluster, small_shards, tmp_path_factory):
     }
 
 
+def run_script(cluster, name, out, variables):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = {**os.environ, **cluster.env, "PATH": path, "POLYENC_SLURM_PROFILE": "", **variables}
+    return cluster.run("bash", Path(slurm.__file__).with_name(name), out, env=env, cwd=out.parent, timeout=400)
+
+
 @pytest.fixture(scope="module")
 def paper(cluster, samples, tmp_path_factory):
     out = tmp_path_factory.mktemp("paper") / "the paper, 100%"
     env = {
-        **os.environ,
-        **cluster.env,
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "POLYENC_SLURM_PROFILE": "",
         "WIKIPEDIA": samples / "wikipedia/extractor/AA/wiki_00",
         "BOOKS": samples / "books/11-0.txt",
         "REDDIT": samples / "reddit/R?_2006-01.*",
@@ -153,12 +155,29 @@ def paper(cluster, samples, tmp_path_factory):
         "PRETRAIN_FLAGS": "--size tiny --steps 4 --global-batch-tokens 512 --set valid_tokens=1000",
         "FINETUNE_FLAGS": "--steps 2 --global-batch-size 8 --max-context-tokens 32 --max-candidate-tokens 16",
     }
-    script = Path(slurm.__file__).with_name("paper.sh")
-    return out, cluster.run("bash", script, out, env=env, cwd=out.parent, timeout=400)
+    return out, run_script(cluster, "paper.sh", out, env)
 
 
-def test_the_slow_jobs_are_queued(doomed, on_a_bad_node, paper):
-    assert re.fullmatch(r"\d+", paper[1])
+@pytest.fixture(scope="module")
+def stages(cluster, samples, tmp_path_factory):
+    env = {
+        "CORPUS": samples / "wikipedia/extractor/AA/wiki_00",
+        "BEST": samples / "wikipedia/extractor/AB/wiki_00",
+        **dict.fromkeys(("DATA_JOB", "PRETRAIN_JOB"), "--nodes 1"),
+        **dict.fromkeys(("SHORT_STEPS", "LONG_STEPS", "DECAY_STEPS"), "3"),
+        "ARRAY": "1",
+        "SHORT_TOKENS": "64",
+        "POSITIONS": "256",
+        "ROPE_BASE": "50000",
+        "TOKENIZER_FLAGS": "--vocab-size 1000",
+        "PRETRAIN_FLAGS": "--size tiny --positions 64 --global-batch-tokens 1024 --log-steps 1 --set valid_tokens=2000",
+    }
+    out = tmp_path_factory.mktemp("stages") / "the stages, 100%"
+    return out, run_script(cluster, "stages.sh", out, env)
+
+
+def test_the_slow_jobs_are_queued(doomed, on_a_bad_node, paper, stages):
+    assert re.fullmatch(r"\d+", paper[1]) and re.fullmatch(r"\d+", stages[1])
 
 
 def test_a_run_outlives_its_time_limit_a_killed_task_and_preemption(cluster, small_shards, tmp_path):
@@ -461,6 +480,19 @@ def test_the_papers_script_ends_in_a_table(cluster, paper):
     assert cluster.end_of(job, 600) == "COMPLETED", {path: path.read_text() for path in out.rglob("*.log")}
     table = (out / "results" / "ubuntu.txt").read_text()
     assert all(row in table for row in ("ubuntu-wikibooks-poly", "ubuntu-reddit-poly", "BM25")), table
+
+
+def test_the_three_stages_grow_the_context_and_then_decay(cluster, stages):
+    out, job = stages
+    assert cluster.end_of(job, 900) == "COMPLETED", {path: path.read_text() for path in out.rglob("*.log")}
+    runs = [RunFolder(path) for path in sorted((out / "runs").iterdir())]
+    models = [(run.model / "config.json").read_text() for run in runs]
+    assert [json.loads(text)["max_position_embeddings"] for text in models] == [64, 256, 256]
+    assert ["50000" in text for text in models] == [False, True, True]
+    assert [run.description()["stage"]["data"] for run in runs] == [["short"], ["long"], ["best"]]
+    assert len({run.description()["validated_on"][""] for run in runs}) == 1
+    rates = [line["lr"] for line in read_log(runs[2].metrics)]
+    assert [rate / rates[0] for rate in rates] == pytest.approx([1] * 6 + [3 / 4, 2 / 4, 1 / 4])
 
 
 def test_a_run_resumes_without_requeueing_then_on_other_nodes_until_cancelled(cluster, small_shards, tmp_path):
