@@ -1,6 +1,7 @@
 """What `polyenc submit` checks and writes before Slurm has a say."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -15,6 +16,7 @@ import slurm
 from polyenc.cli import COMMANDS
 from polyenc_core.errors import UserError
 from polyenc_core.processes import polyenc_command
+from shards.shard_set import ShardSet
 from slurm.script import join
 from slurm.site import Site
 from tests.corpora import write_lines
@@ -72,8 +74,9 @@ def test_the_plan_warns_of_a_set_that_is_repeated_and_of_too_little_memory(dry_r
     inner = ("pretrain", "--data", small_shards, "rare", "--weights", 3, 1, "--out", "R", "--steps", 50)
     inner += ("--global-batch-tokens", 4 * tokens)
     err = dry_run("--gpus-per-node", 2, "--mem", "2g", "--", *inner).err
-    assert re.findall(r"goes through (\S+) (\d+) times.*--weights.* --steps (\d+)", err) == [
-        (str(small_shards), "150", "4")
+    readings = 150 * tokens / ShardSet(str(small_shards)).text_tokens
+    assert re.findall(r"reads the text of (\S+) ([\d,]+) times.*--weights.* --steps (\d+)", err) == [
+        (str(small_shards), f"{readings:,.0f}", str(math.ceil(50 * 10 / readings)))
     ]
     assert "keep a GPU busy" not in err
     enough = re.search(r"--mem 2g gives it 2.1 GB.* Give --mem (\d+G)", err)[1]
