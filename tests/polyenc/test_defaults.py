@@ -57,6 +57,7 @@ def write_larger_inputs():
 
         def enlarge(manifest, tokens=tokens):
             manifest["train"]["tokens"] = manifest["train"]["shards"][0]["blocks"][0][3] = tokens
+            manifest["counts"]["text_tokens"] = tokens // 2
 
         edit_json(shutil.copytree("shards", Path(name)) / "manifest.json", enlarge)
     write_lines(Path("few.jsonl"), topic_pairs(12))

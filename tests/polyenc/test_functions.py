@@ -299,9 +299,9 @@ def test_a_notebook_trains_twice_with_bars_and_is_left_as_it_was(small_encoder, 
         assert re.search(r"Training \|.{20}\| \d+ of 100,000, ", shown) and "\x1e" not in shown
         saved = json.loads((tmp_path / "run/run.json").read_text())["saved_step"]
         error, shown = cell(f"ranker = {call} steps={saved + 2}, patience=None)\nprint(ranker.rank('cats', ['dogs']))")
-        assert not error and f"| {saved} of {saved + 2}, " in shown and "Finished" in shown and "text='dogs'" in shown, (
-            shown
-        )
+        assert (
+            not error and f"| {saved} of {saved + 2}, " in shown and "Finished" in shown and "text='dogs'" in shown
+        ), shown
         changed = "print([name for name, now in state().items() if now != before[name]])"
         assert cell(changed) == (None, "[]\n")
     finally:

@@ -95,7 +95,19 @@ def test_the_model_keeps_its_pooling_modules_prompts_and_limit(runs, start):
 
 def test_by_default_it_is_anchored_and_ends_with_each_probe_before_and_after(start, small_shards, tmp_path):
     probes = [write_lines(tmp_path / f"{name}.jsonl", topic_pairs(60, seed, 9)) for seed, name in enumerate("ab")]
-    words = ["pretrain", "--data", small_shards, "--init", start, "--out", tmp_path / "run", "--steps", 3, "--lr", 0.002]
+    words = [
+        "pretrain",
+        "--data",
+        small_shards,
+        "--init",
+        start,
+        "--out",
+        tmp_path / "run",
+        "--steps",
+        3,
+        "--lr",
+        0.002,
+    ]
     ended = polyenc(*words, "--global-batch-tokens", 300, "--probe", probes[0], "--probe", probes[1])
     assert "does not use" not in ended.err and logged(tmp_path / "run", "anchor_loss")[-1] > 0
     for probe, row in zip(probes, ended.out.splitlines()[1:], strict=True):
