@@ -24,6 +24,7 @@ SIZES: dict[Size, tuple[int, int]] = {
     "large": (24, 1024),
 }
 _EPOCHS, _MOST_STEPS, _MOST_READINGS = 10, 2_000_000, 50
+# At 10, the contrastive objective cost MiniLM nearly 4 points on short questions.
 _ANCHOR = 100.0
 # From scratch, by width. Narrow models tolerate higher learning rates.
 _LEARNING_RATES = {128: 2e-3, 256: 1e-3, 512: 5e-4, 768: 2e-4, 1024: 1e-4}
@@ -57,7 +58,7 @@ def _warmup_steps(config: "PretrainConfig", facts: Facts) -> int:
 
 def _learning_rate(config: "PretrainConfig", facts: Facts) -> float:
     from_scratch = _LEARNING_RATES[min(_LEARNING_RATES, key=lambda width: abs(width - facts.width))]
-    return from_scratch / 4 if config.init else from_scratch
+    return from_scratch / (20 if config.anchor else 4 if config.init else 1)
 
 
 # The paper's recipe, scaled down where the corpus or the model is small.
@@ -72,11 +73,14 @@ RULES: dict[str, Rule["PretrainConfig", Facts]] = {
     "dropout": Rule("0.1, or 0 with an anchor", lambda config, _: 0.0 if config.anchor else 0.1),
     "encoder": Rule("bert, or that of --init", lambda config, _: None if config.init else "bert"),
     "objectives": Rule(
-        "alternate, or mlm if the encoder has no head for next prediction",
-        lambda _, facts: "alternate" if facts.predicts_next else "mlm",
+        "alternate, or mlm with an anchor or if the encoder has no head for next prediction",
+        lambda config, facts: "alternate" if facts.predicts_next and not config.anchor else "mlm",
     ),
     "size": Rule("base, or that of --init", lambda config, _: None if config.init else "base"),
-    "lr": Rule("by width, from 2e-3 for tiny to 1e-4 for large; a quarter of that with --init", _learning_rate),
+    "lr": Rule(
+        "by width, from 2e-3 for tiny to 1e-4 for large; a quarter of that with --init, and a twentieth with an anchor",
+        _learning_rate,
+    ),
     "global_batch_tokens": Rule(
         "a thousandth of the corpus, but at least 4,096 and four of the longest pairs, and at most 32,000",
         lambda _, facts: min(32_000, max(4096, facts.tokens // 1000, 4 * facts.longest_pair)),
