@@ -54,7 +54,7 @@ def join_url(location: str, name: str) -> str:
 
 def shown_url(url: str) -> str:
     """For messages. It still names the file where that was inside the hidden part."""
-    shown, name = redact(url), re.search(r"\b((train|valid)-\d+\.tar|(manifest|tokenizer\w*)\.json)", url)
+    shown, name = redact(url), re.search(r"\b((train|valid)-\d+\.(tar|json)|(manifest|tokenizer\w*)\.json)", url)
     return f"{name[0]} from {shown}" if name and name[0] not in shown else shown
 
 
@@ -148,9 +148,10 @@ def _download(url: str, file: IO[bytes], limit: int, is_right: Callable[[], bool
     retrying(attempt, pauses)
 
 
-def fetch_small(url: str, is_right: Callable[[bytes], bool]) -> bytes:
-    buffer = io.BytesIO()
-    _download(url, buffer, SMALL_FILE_BYTES, lambda: is_right(buffer.getvalue()), RETRY_PAUSES[:_SMALL_FILE_RETRIES])
+def fetch_small(url: str, is_right: Callable[[bytes], bool], is_patient: bool = False) -> bytes:
+    """`is_patient` waits out an outage as long as for a shard."""
+    buffer, pauses = io.BytesIO(), RETRY_PAUSES if is_patient else RETRY_PAUSES[:_SMALL_FILE_RETRIES]
+    _download(url, buffer, SMALL_FILE_BYTES, lambda: is_right(buffer.getvalue()), pauses)
     return buffer.getvalue()
 
 

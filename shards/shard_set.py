@@ -10,15 +10,19 @@ from collections import Counter
 from functools import cached_property, partial
 from pathlib import Path
 
+from polyenc_core.arrays import Ints
 from polyenc_core.errors import UserError, first_line, reading
 from polyenc_core.fingerprints import fingerprint
 from polyenc_core.retries import retrying
 from polyenc_core.urls import HIDDEN, is_url, redact
 from shards.blocks import Block
-from shards.formats import SHARDS
-from shards.manifest import Shard, checked_splits
+from shards.formats import SHARDS, index_name
+from shards.manifest import Shard, Split, checked_index, checked_shards
 from shards.remote import SMALL_FILE_BYTES, ShardCache, fetch_small, join_url, shown_url
 from shards.tokenizer import FILES, TextTokenizer
+
+# About 35 kB each.
+_CACHED_INDEXES = 1024
 
 
 def _is_whole_json(content: bytes) -> bool:
@@ -49,9 +53,10 @@ class ShardSet:
             content = fetch_small(join_url(location, SHARDS.marker), _is_whole_json)
             self.manifest = SHARDS.parse(content, self.location)
         try:
-            self.splits = checked_splits(self.manifest)
+            shards, self._indexes = checked_shards(self.manifest)
         except ValueError as error:
             raise self._damaged(SHARDS.marker, f"is damaged ({first_line(error)})") from None
+        self.splits = {name: Split(listed, self._index) for name, listed in shards.items()}
         self.shards = [shard for split in self.splits.values() for shard in split.shards]
         self.kind: str = self.manifest["kind"]
         self.max_tokens: int = self.manifest["max_tokens"]
@@ -76,26 +81,41 @@ class ShardSet:
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:
-        tokenizer = TextTokenizer({name: self._tokenizer_file(name) for name in FILES}, self.location)
+        files = {name: self._small_file(f"tokenizer/{name}", self._tokenizer_checksums[name]) for name in FILES}
+        tokenizer = TextTokenizer(files, self.location)
         if tokenizer.mask_id is None or tokenizer.special_tokens.pair_specials > self.max_tokens // 2:
             raise self._damaged(f"tokenizer/{FILES[0]}", "has no mask token, or leaves no room for text")
         return tokenizer
 
-    def _tokenizer_file(self, name: str) -> bytes:
+    def _small_file(self, name: str, sha256: str, is_patient: bool = False) -> bytes:
         def is_right(content: bytes) -> bool:
-            return hashlib.sha256(content).hexdigest() == self._tokenizer_checksums[name]
+            return hashlib.sha256(content).hexdigest() == sha256
 
         if self._cache is not None:
-            return fetch_small(join_url(self._address, f"tokenizer/{name}"), is_right)
+            return fetch_small(join_url(self._address, name), is_right, is_patient)
 
         def read() -> bytes:
-            with self._open_local(f"tokenizer/{name}") as file:
+            with self._open_local(name) as file:
                 return file.read(min(os.fstat(file.fileno()).st_size, SMALL_FILE_BYTES))
 
         content = retrying(read)
         if not is_right(content):
-            raise self._damaged(f"tokenizer/{name}", "is not the file that the shards were made with")
+            raise self._damaged(name, "is not the file that the shards were made with")
         return content
+
+    def _index(self, shard: Shard) -> Ints:
+        """A shard's blocks, a row each. They are read on demand: a trillion tokens have 15 million."""
+        if (index := self._indexes.get(shard)) is None:
+            name = index_name(shard.name)
+            content = self._small_file(name, str(shard.index_sha256), is_patient=True)
+            try:
+                index = checked_index(json.loads(content), shard)
+            except (ValueError, RecursionError) as error:
+                raise self._damaged(name, f"is damaged ({first_line(error)})") from None
+            if len(self._indexes) >= _CACHED_INDEXES:
+                del self._indexes[next(iter(self._indexes))]
+            self._indexes[shard] = index
+        return index
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -132,11 +152,14 @@ class ShardSet:
         """Refuse a local set with a shard missing or of the wrong size. Remote shards are checked as they arrive."""
         for shard in self.shards if self._cache is None else ():
             retrying(partial(self._open, shard)).close()
+            if shard.index_sha256:
+                retrying(partial(self._open_local, index_name(shard.name))).close()
 
     def verify(self) -> None:
         """Read every byte, and compare the checksums."""
         _ = self.tokenizer
         for shard in self.shards:
+            self._index(shard)
             if self._cache is not None:
                 self._cache.forget(shard.sha256)  # The server's copy is the one in question.
             if retrying(partial(self._checksum, shard)) != shard.sha256:
@@ -164,8 +187,9 @@ class ShardSet:
         from webdataset.tariterators import group_by_keys, tar_file_expander
 
         split = self.splits[split_name]
-        shard, offset = split.shards[split.shard_of[number]], split.offsets[number]
-        data = self._read_range(shard, offset, split.sizes[number], split.checksums[number])
+        shard = split.shards[shard_number := split.shard_of[number]]
+        offset, length, pairs, tokens, checksum = self._index(shard)[number - split.first_blocks[shard_number]]
+        data = self._read_range(shard, offset, length, checksum)
         size, specials = self.tokenizer.size, self.tokenizer.special_tokens.pair_specials
         try:
             _check_plain(data, shard)
@@ -173,8 +197,8 @@ class ShardSet:
             block = Block.from_sample(next(group_by_keys(members)))
             block.check(size, self.max_tokens - specials)
             lengths = block.pair_lengths(self.max_tokens - specials) + specials
-            if (len(lengths), lengths.sum()) != (split.pairs[number], split.tokens[number]):
-                raise ValueError("its counts differ from the manifest's")
+            if (len(lengths), lengths.sum()) != (pairs, tokens):
+                raise ValueError("its counts differ from the block index's")
         except Exception as error:  # tarfile, webdataset and NumPy's header parser raise many kinds.
             raise self._damaged(shard.name, f"has a malformed block at byte {offset:,} ({first_line(error)})") from None
         return block

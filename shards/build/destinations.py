@@ -56,7 +56,8 @@ class Remote:
 
     def check(self) -> None:
         check_target(self.path, SHARDS)
-        record, ours = self._written(), rf"(train|valid)-\d+\.tar|tokenizer/({'|'.join(FILES)})"
+        record = self._written()
+        ours = rf"(train|valid)-\d+\.tar|blocks/(train|valid)-\d+\.json|tokenizer/({'|'.join(FILES)})"
         if foreign := sorted(name for name in self._store.sizes() if re.fullmatch(ours, name) and name not in record):
             raise UserError(
                 f"{redact(self.location)} holds {foreign[0]}, which polyenc did not write and will not replace. "

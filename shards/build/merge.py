@@ -1,45 +1,58 @@
 """Merging: the blocks of all buckets are shuffled into tars, and the manifest is written."""
 
+import hashlib
 import io
 import json
 import zlib
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
+from numpy.typing import NDArray
 
-from polyenc_core.console import ProgressBar
 from polyenc_core.errors import UserError
 from polyenc_core.fingerprints import sha256_of
-from polyenc_core.retries import retrying
 from polyenc_core.storage import Json, remove, replacing, write_json
-from shards.build.plan import Bucket, groups_within
+from shards.blocks import MEMBERS
+from shards.build.plan import groups_within
+from shards.build.pool import Worker, on_all_cores
 from shards.build.workspace import Workspace
-from shards.formats import SHARDS
+from shards.formats import SHARDS, index_name
+from shards.manifest import totals_of
 from shards.readers import READERS
 from shards.text.read_stats import ReadStats
 from shards.tokenizer import FILES, TextTokenizer
 
-Located = tuple[Bucket, Json]
+# Where a block's members lie, one after the other, in its bucket's file. A trillion tokens have 15 million blocks.
+_BLOCK = np.dtype(
+    [("bucket", "u4"), ("offset", "i8"), ("sizes", "u4", 4), ("checksums", "u4", 4), ("pairs", "u4"), ("tokens", "i8")]
+)
 _END_MARKER = 1024
 _MEMBER_OVERHEAD = 1024  # A header, and at most this much padding again.
 
 
-def _sample_bytes(workspace: Workspace, bucket: Bucket, block: Json, key: str) -> bytes:
+def _located(bucket: int, block: Json) -> tuple[Any, ...]:
+    offsets, sizes, checksums = zip(*block["members"].values(), strict=True)
+    return bucket, offsets[0], sizes, checksums, block["pairs"], block["tokens"]
+
+
+def _sample_bytes(workspace: Workspace, block: np.void, key: str) -> bytes:
     """The block as a stretch of tar, without the archive's end marker."""
     from webdataset import TarWriter
 
+    bucket = workspace.plan.buckets[block["bucket"]]
     sample: dict[str, Any] = {"__key__": key, "json": json.dumps({"source": bucket.source}).encode()}
     path = workspace.bucket_file(bucket, "blocks")
     with path.open("rb") if path.exists() else io.BytesIO() as file:
-        for name, (offset, size, checksum) in block["members"].items():
-            file.seek(offset)
-            sample[name] = file.read(size)
-            if zlib.crc32(sample[name]) != checksum:
-                workspace.bucket_file(bucket, "json").unlink()
+        file.seek(block["offset"])
+        for name, size, checksum in zip(MEMBERS, block["sizes"], block["checksums"], strict=True):
+            sample[f"{name}.npy"] = content = file.read(size)
+            if zlib.crc32(content) != checksum:
+                workspace.bucket_file(bucket, "json").unlink(missing_ok=True)
                 raise UserError(f"The intermediate file {path} is damaged. Run the command again to remake it.")
     buffer = io.BytesIO()
     with TarWriter(buffer, encoder=False, mtime=0) as writer:
@@ -48,37 +61,53 @@ def _sample_bytes(workspace: Workspace, bucket: Bucket, block: Json, key: str) -
     return buffer.getvalue()[:size]
 
 
-def _tar_bytes(located: Located) -> int:
-    return int(sum(member[1] + _MEMBER_OVERHEAD for member in located[1]["members"].values())) + _MEMBER_OVERHEAD
+def _report_of(workspace: Workspace, tar: Path) -> Path:
+    return workspace.built / f"{tar.name}.json"
 
 
-def _write_shard(workspace: Workspace, members: list[Located], path: Path) -> Json:
-    """A tar that an earlier attempt has finished is kept."""
-    report = workspace.built / f"{path.name}.json"
+def _is_written(workspace: Workspace, tar: Path) -> bool:
     with suppress(FileNotFoundError, ValueError):
-        if (shard := dict(json.loads(report.read_bytes())))["bytes"] == path.stat().st_size:
-            return shard
-    report.unlink(missing_ok=True)
-    rows: list[list[int]] = []
+        return bool(json.loads(_report_of(workspace, tar).read_bytes())["bytes"] == tar.stat().st_size)
+    return False
+
+
+def _write_tar(worker: Worker, piece: tuple[Path, NDArray[np.void]]) -> None:
+    (path, blocks), workspace = piece, worker.workspace
+    _report_of(workspace, path).unlink(missing_ok=True)
+    rows, digest = list[list[int]](), hashlib.sha256()
     with replacing(path) as tmp_path, tmp_path.open("wb") as file:
-        for bucket, block in members:
-            data = _sample_bytes(workspace, bucket, block, f"{path.stem}-{len(rows):06d}")
-            rows.append([file.tell(), file.write(data), block["pairs"], block["tokens"], zlib.crc32(data)])
+        for block in blocks:
+            digest.update(data := _sample_bytes(workspace, block, f"{path.stem}-{len(rows):06d}"))
+            rows.append([file.tell(), file.write(data), int(block["pairs"]), int(block["tokens"]), zlib.crc32(data)])
         file.write(bytes(_END_MARKER))
-    shard = {"name": path.name, "bytes": path.stat().st_size, "sha256": sha256_of(path), "blocks": rows}
-    write_json(report, shard, indent=None)
-    return shard
+        digest.update(bytes(_END_MARKER))
+    shard = {"name": path.name, "bytes": path.stat().st_size, "sha256": digest.hexdigest(), "blocks": rows}
+    write_json(_report_of(workspace, path), shard, indent=None)
 
 
-def _write_split(workspace: Workspace, split: str, blocks: list[Located], folder: Path) -> Json:
-    order = np.random.default_rng(workspace.config.seed).permutation(len(blocks))
-    groups = groups_within((blocks[i] for i in order), _tar_bytes, workspace.config.shard_size * 1e6 - _END_MARKER)
-    shards = []
-    with ProgressBar(f"Writing {split} blocks", len(blocks)) as bar:
-        for number, members in enumerate(groups):
-            shards.append(retrying(partial(_write_shard, workspace, members, folder / f"{split}-{number:06d}.tar")))
-            bar.advance(len(members))
-    return {**{key: sum(block[key] for _, block in blocks) for key in ("pairs", "tokens")}, "shards": shards}
+def describe_split(shards: Iterable[Json], folder: Path) -> Json:
+    """A split's part of the manifest. Each shard's `blocks` go to an index of its own in `folder`."""
+    described = []
+    for shard in shards:
+        rows, path = shard.pop("blocks"), folder / index_name(shard["name"])
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(orjson.dumps(rows))
+        described.append({**shard, **totals_of(rows), "index_sha256": sha256_of(path)})
+    return {**{key: sum(shard[key] for shard in described) for key in ("pairs", "tokens")}, "shards": described}
+
+
+def _write_split(workspace: Workspace, split: str, by_bucket: list[NDArray[np.void]], folder: Path) -> Json:
+    """The tars that an earlier attempt has finished are kept."""
+    blocks = np.concatenate(by_bucket)
+    by_bucket.clear()
+    blocks = blocks[np.random.default_rng(workspace.config.seed).permutation(len(blocks))]
+    sizes = blocks["sizes"].sum(1) + (len(MEMBERS) + 1) * _MEMBER_OVERHEAD
+    counts = [len(group) for group in groups_within(sizes, int, workspace.config.shard_size * 1e6 - _END_MARKER)]
+    paths = [folder / f"{split}-{number:06d}.tar" for number in range(len(counts))]
+    pieces = zip(paths, np.split(blocks, np.cumsum(counts, dtype=int))[:-1], strict=True)
+    unwritten = [piece for piece in pieces if not _is_written(workspace, piece[0])]
+    on_all_cores(f"Writing {split} tars", _write_tar, workspace, unwritten)
+    return describe_split((json.loads(_report_of(workspace, path).read_bytes()) for path in paths), folder)
 
 
 def merge(workspace: Workspace, folder: Path) -> None:
@@ -91,16 +120,16 @@ def merge(workspace: Workspace, folder: Path) -> None:
     source_stats: dict[str, ReadStats] = defaultdict(ReadStats)
     for part, inputs in plan.parts.items():
         source_stats[inputs[0].source].add(ReadStats.from_json(workspace.part_report(part)))
-    blocks: dict[str, list[Located]] = {"train": [], "valid": []}
+    blocks: dict[str, list[NDArray[np.void]]] = {"train": [], "valid": []}
     counts, lengths = Counter[str](), np.zeros(workspace.config.max_tokens + 1, np.int64)
-    for bucket in plan.buckets:
+    for number, bucket in enumerate(plan.buckets):
         report = workspace.bucket_report(bucket)
         source_stats[bucket.source].add(ReadStats.from_json(report["tally"]))
         counts.update(report["counts"])
         lengths += report["lengths"]
-        for block in report["blocks"]:
-            blocks[block["split"]].append((bucket, block))
-    if not blocks["train"]:
+        for split, by_bucket in blocks.items():
+            by_bucket.append(np.array([_located(number, b) for b in report["blocks"] if b["split"] == split], _BLOCK))
+    if not any(map(len, blocks["train"])):
         raise _no_pairs(workspace, source_stats)
 
     tokenizer = TextTokenizer.read(workspace.tokenizer)
@@ -114,7 +143,7 @@ def merge(workspace: Workspace, folder: Path) -> None:
         "counts": dict(sorted(counts.items())),
         "pairs_by_length": lengths.tolist(),
         **plan.description,
-        **{split: _write_split(workspace, split, located, folder) for split, located in blocks.items()},
+        **{split: _write_split(workspace, split, by_bucket, folder) for split, by_bucket in blocks.items()},
     }
     SHARDS.seal(folder, manifest, indent=None)
 
