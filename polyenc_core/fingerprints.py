@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from polyenc_core.urls import is_url
+
 HASHED_AT_ONCE = 8
 # Earlier releases hashed only samples of a larger file.
 _SAMPLED_ABOVE_BYTES = 64 * 2**20
@@ -91,7 +93,7 @@ def _cached_hash(path: Path, size: int) -> str:
 
 def sampled_fingerprint(path: Path) -> str | None:
     """What earlier releases stored for a large file: a hash of its size, and of 16 MiB of evenly spread samples."""
-    if (size := path.stat().st_size) <= _SAMPLED_ABOVE_BYTES:
+    if (size := path.stat().st_size) <= _SAMPLED_ABOVE_BYTES or is_url(str(path)):  # They read no URLs.
         return None
     digest = hashlib.sha256(b"%d" % size)
     with path.open("rb") as file:

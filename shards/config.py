@@ -13,6 +13,9 @@ from shards.text.files.opening import read_lines
 from shards.text.options import ReadOptions
 from shards.tokenizer import MAX_VOCAB_SIZE
 
+# So many words in a row, shared with a test file, exclude a document.
+NGRAM_WORDS = 12
+
 
 def _subreddit_names(entries: list[str]) -> list[str]:
     words: list[str] = []
@@ -83,6 +86,13 @@ class ShardConfig(TokenizerConfig):
     tokenizer: str | None = setting(None, "A folder, run or Hub id. Without it, a tokenizer is trained.", flag="MODEL")
     max_tokens: int = setting(256, "The longest pair, special tokens included.", flag="N", ge=16, le=MAX_PAIR_TOKENS)
     long_texts: bool = setting(False, "In prose, fill each pair with whole sentences, up to --max-tokens.", flag="")
+    # These two define the result through the fingerprint of the files' texts, since files may move.
+    exclude: list[str] = setting(
+        [], "Drop documents and threads that overlap this test file. May be repeated.", flag="TASK_FILE", runtime=True
+    )
+    exclude_min_words: int = setting(
+        6, "The fewest words of a sentence or turn that count as an overlap.", ge=2, le=NGRAM_WORDS, runtime=True
+    )
     shard_size: float = setting(128, "The size of each tar, in MB.", flag="MB", gt=0)
     valid_share: float = setting(0.005, "The fraction of documents or threads held out for validation.", ge=0, lt=1)
     seed: int = setting(0, "Decides the shuffle and the validation split.", ge=0)

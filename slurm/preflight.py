@@ -32,7 +32,7 @@ from pretrain.model.locating import locate_model
 from shards.build.plan import survey
 from shards.config import CorpusOptions
 from shards.shard_set import ShardSet
-from shards.text.files.inputs import expand_inputs
+from shards.text.files.inputs import expand_corpus, expand_inputs
 from slurm import client
 from slurm.predecessors import Predecessors
 from slurm.site import Site, option_name
@@ -78,7 +78,7 @@ class Inputs:
 
     def corpora(self, names: Sequence[str], options: CorpusOptions) -> None:
         """The whole command's check reads them too, so they are only read here if that must wait."""
-        present = self._check(names, lambda name: expand_inputs([name]))
+        present = self._check(names, lambda name: expand_corpus([name]))
         if present and not self.are_all_there:
             survey(present, options)
 

@@ -2,11 +2,15 @@
 
 import argparse
 import re
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+from finetune.data.examples import TaskOptions
+from finetune.data.readers import read_examples
 from polyenc.cli import Command
 from polyenc.flags import add_output, add_settings, given_settings, path
-from polyenc_core.errors import UserError
+from polyenc_core.errors import RunFailed, UserError
 from pretrain.engine.cluster import stopping
 from pretrain.model.locating import locate_model
 from shards.build.stages import ARRAY_STAGES, STAGES, Build
@@ -16,10 +20,12 @@ from shards.object_stores import uses_fsspec
 from shards.readers import check_filters
 from shards.report import show_counts
 from shards.shard_set import ShardSet
+from shards.text.files.splits import TEST
 
 
 def _add_inputs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="Files, folders or globs, compressed or not.")
+    text = "Files, folders, globs, URLs or brace ranges such as 'RC_2019-{01..12}.zst', compressed or not."
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help=text)
 
 
 def _define_tokenizer(parser: argparse.ArgumentParser) -> None:
@@ -63,14 +69,29 @@ def shard_config(args: argparse.Namespace) -> ShardConfig:
         raise UserError(
             "--vocab-size and --cased shape a new tokenizer, and --tokenizer names a finished one. Drop one."
         )
+    if "exclude_min_words" in config.model_fields_set and not config.exclude:
+        raise UserError("exclude_min_words applies only to --exclude. Name a test file, or leave the key out.")
     return config
+
+
+def _test_texts(name: str, encoding: str | None) -> Iterator[str]:
+    try:
+        for example in read_examples(name, TaskOptions.build({"encoding": encoding}), TEST):
+            yield from (*example.context, *example.responses, *example.negatives)
+    except RunFailed:
+        raise
+    except UserError as error:
+        raise UserError(
+            f"--exclude: {error}\nFlags such as --columns and --format apply only to the corpus. If the test file "
+            "needs one, save it as JSON Lines with the keys context and response."
+        ) from None
 
 
 def shard_build(args: argparse.Namespace, config: ShardConfig) -> Build:
     """A build reads its tokenizer from a folder, and --tokenizer may name a run or a Hub id."""
     if config.tokenizer:
         config = config.replace(tokenizer=str(locate_model(config.tokenizer, weights=False)))
-    return Build(args.inputs, args.out, config, args.overwrite)
+    return Build(args.inputs, args.out, config, args.overwrite, partial(_test_texts, encoding=config.encoding))
 
 
 def _run_shard(args: argparse.Namespace) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Self
 
 from polyenc_core.console import ProgressBar, log, warn
 from polyenc_core.errors import UserError
@@ -22,11 +23,12 @@ from polyenc_core.fingerprints import (
 )
 from polyenc_core.settings import differences
 from polyenc_core.storage import Json
+from polyenc_core.urls import HIDDEN, is_url, redact
 from shards.config import CorpusOptions
 from shards.readers import READERS, detect_format
-from shards.text.files.inputs import InputFile, expand_inputs
+from shards.text.files.inputs import InputFile, expand_corpus, with_braces_expanded
 from shards.text.files.opening import is_compressed
-from shards.text.files.splits import DOCUMENTS, TRAIN
+from shards.text.files.remote_files import file_at, location_of
 from shards.text.read_stats import ColumnMapping, Item, report_columns
 
 # A bucket is built in memory. Its input is about this large, until there would be more than MAX_BUCKETS.
@@ -42,7 +44,7 @@ CHECKED_FILES = 20
 
 @dataclass(frozen=True)
 class Input:
-    path: str
+    location: str  # A path, or a URL with its secrets.
     format: str
     bytes: int
     unpacked_bytes: int  # An estimate.
@@ -52,12 +54,30 @@ class Input:
     source: str = ""
 
     @property
+    def file(self) -> Path:
+        return file_at(self.location)
+
+    @property
+    def path(self) -> str:
+        """As it may be printed or stored."""
+        return str(self.file)
+
+    def to_json(self) -> Json:
+        fields = dataclasses.asdict(self)
+        del fields["location"]
+        return {"path": self.path, **fields}
+
+    @classmethod
+    def from_json(cls, stored: Json, location: str) -> Self:
+        return cls(location, **{key: value for key, value in stored.items() if key != "path"})
+
+    @property
     def is_untouched(self) -> bool:
-        return self.stamp is not None and self.stamp == change_stamp(Path(self.path))
+        return self.stamp is not None and self.stamp == change_stamp(self.file)
 
     def check_unchanged(self) -> None:
         """A download may still have been running when the plan was made."""
-        path = Path(self.path)
+        path = self.file
         if not path.is_file() or not (self.is_untouched or content_fingerprint(path) == self.fingerprint):
             raise UserError(
                 f"{path} has changed or gone since the build was planned. "
@@ -76,7 +96,7 @@ def _source_name(item: Input) -> str:
 
 def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
     """Look at the beginning of every input."""
-    paths = expand_inputs(names, (*DOCUMENTS, *TRAIN), log)
+    paths, named = expand_corpus(names, log), set(with_braces_expanded(names))
     mappings: dict[Path, ColumnMapping] = {}
     checked = Counter[str]()
     inputs = []
@@ -84,28 +104,28 @@ def survey(names: Sequence[str], options: CorpusOptions) -> list[Input]:
         for path in paths:
             source = InputFile(path, options)
             bar.advance()
-            if source.is_empty and str(path) not in names and len(paths) > 1:
+            if source.is_empty and named.isdisjoint((str(path), location_of(path))) and len(paths) > 1:
                 warn(f"{path} is empty, and is left out.")
                 continue
             name, size = detect_format(source), path.stat().st_size
             unpacked = size * (ASSUMED_COMPRESSION if is_compressed(path) or source.container == "parquet" else 1)
-            inputs.append(item := Input(str(path.absolute()), name, size, unpacked))
+            inputs.append(item := Input(location_of(path), name, size, unpacked))
             checked[_source_name(item)] += 1
             if checked[_source_name(item)] <= CHECKED_FILES and (mapping := READERS[name].check(source)):
                 mappings[path] = mapping
     report_columns(mappings)
     if not inputs:
-        raise UserError(f"All files of {', '.join(names)} are empty. Check the path.")
+        raise UserError(f"All files of {', '.join(map(redact, names))} are empty. Check the path.")
     return inputs
 
 
 def _without_copies(inputs: Sequence[Input], stored: Sequence[Json]) -> list[Input]:
-    planned = {item["path"]: Input(**item) for item in stored if "path" in item}
+    planned = {item["path"]: item for item in stored if "path" in item}
 
     def hashed(item: Input) -> Input:
-        if (before := planned.get(item.path)) and before.is_untouched:
+        if item.path in planned and (before := Input.from_json(planned[item.path], item.location)).is_untouched:
             return dataclasses.replace(item, stamp=before.stamp, fingerprint=before.fingerprint)
-        path = Path(item.path)
+        path = item.file
         return dataclasses.replace(item, stamp=change_stamp(path), fingerprint=str(content_fingerprint(path)))
 
     found: dict[str, Input] = {}
@@ -121,7 +141,7 @@ def _with_sampled_fingerprints(inputs: Sequence[Input], stored: Sequence[Json], 
     """An earlier release's hash of samples stands only for a file that has not been touched since it was stored."""
     unmatched = {item["fingerprint"] for item in stored} - {item.fingerprint for item in inputs}
     for item in inputs:
-        path = Path(item.path)
+        path = item.file
         if unmatched and (sampled := sampled_fingerprint(path)) and sampled in unmatched:
             if max(path.stat().st_mtime, path.stat().st_ctime) < stored_at:
                 unmatched.remove(sampled)
@@ -134,7 +154,7 @@ def _with_sampled_fingerprints(inputs: Sequence[Input], stored: Sequence[Json], 
 def identify(surveyed: Sequence[Input], stored: Sequence[Json] = (), stored_at: float = 0) -> list[Input]:
     """Hash the inputs, and sort them into sources. `stored` are the inputs of an earlier plan or a finished folder."""
     inputs = list(_with_sampled_fingerprints(_without_copies(surveyed, stored), stored, stored_at))
-    inputs.sort(key=lambda item: (item.format, Path(item.path).name, item.fingerprint))
+    inputs.sort(key=lambda item: (item.format, item.file.name, item.fingerprint))
     sources: dict[str, dict[str, int]] = defaultdict(dict)
     for item in inputs:
         sources[item.format].setdefault(_source_name(item), len(sources[item.format]))
@@ -150,10 +170,19 @@ def identify(surveyed: Sequence[Input], stored: Sequence[Json] = (), stored_at: 
     return [dataclasses.replace(item, source=numbered(item)) for item in inputs]
 
 
+def planned_inputs(stored: Sequence[Json], names: Sequence[str]) -> list[Input]:
+    """A stored plan's inputs. Their URLs' secrets are not stored, so each stage takes them from its command."""
+    hidden = {item["path"] for item in stored if is_url(item["path"]) and HIDDEN in item["path"]}
+    given = {str(file): location_of(file) for file in expand_corpus(list(filter(is_url, names)))} if hidden else {}
+    if missing := hidden - given.keys():
+        raise UserError(f"Every stage needs the inputs that --stage plan had, and {min(missing)} is not given.")
+    return [Input.from_json(item, given.get(item["path"], item["path"])) for item in stored]
+
+
 def describe_inputs(inputs: Sequence[Input]) -> list[Json]:
     """The inputs without their folders, which may move."""
     return [
-        {"name": Path(item.path).name, "format": item.format, "bytes": item.bytes, "fingerprint": item.fingerprint}
+        {"name": item.file.name, "format": item.format, "bytes": item.bytes, "fingerprint": item.fingerprint}
         for item in inputs
     ]
 

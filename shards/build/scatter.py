@@ -21,7 +21,8 @@ from polyenc_core.console import log
 from polyenc_core.errors import UserError, as_transient, writing
 from polyenc_core.lease import Lease
 from polyenc_core.storage import Json, remove, replacing, write_json
-from shards.build.plan import Bucket, Input
+from shards.build.overlap import BATCH_CHARACTERS, OVERLAPS
+from shards.build.plan import Bucket, Input, groups_within
 from shards.build.pool import Worker
 from shards.build.segments import Parsed, Parser, Position, has_segments, read_segments
 from shards.build.spill import Spill
@@ -95,7 +96,7 @@ class _Reading:
     ) -> None:
         self._worker, self._item, self._spill, self._checkpoint = worker, item, spill, checkpoint
         self._before, self._reported_at = megabytes_before, time.monotonic()
-        self._path, self._config = Path(item.path), worker.workspace.config
+        self._path, self._config = item.file, worker.workspace.config
         self._place = partial(_place, self._config, item, worker.workspace.plan.bucket_counts[item.source])
 
     def run(self, resumed: Json) -> ReadStats:
@@ -200,8 +201,8 @@ def _lines_of(workspace: Workspace, bucket: Bucket) -> Iterator[bytes]:
             raise UserError(f"The intermediate file {path} is damaged. Run the command again to remake it.") from None
 
 
-def gather_documents(workspace: Workspace, bucket: Bucket, stats: ReadStats) -> Iterator[Document]:
-    """A bucket's documents in the order of their hashes, which is a shuffle."""
+def _assembled(workspace: Workspace, bucket: Bucket, stats: ReadStats) -> Iterator[tuple[Document, int]]:
+    """Each document, and the records that it adds to `stats.kept`."""
     groups: dict[bytes, list[bytes]] = defaultdict(list)
     for line in _lines_of(workspace, bucket):
         groups[line[: _KEY_CHARACTERS + 1]].append(line[_KEY_CHARACTERS + 1 :])
@@ -212,6 +213,19 @@ def gather_documents(workspace: Workspace, bucket: Bucket, stats: ReadStats) -> 
         if config.drop_duplicates:
             stats.skip("duplicate", copies - 1)
         for _ in range(1 if config.drop_duplicates else copies):
-            is_early = key.endswith(_ASSEMBLED)
+            is_early, kept_before = key.endswith(_ASSEMBLED), stats.kept
             if document := _early_document(records[0], stats) if is_early else reader.assemble(records, config, stats):
+                yield document, stats.kept - kept_before
+
+
+def gather_documents(workspace: Workspace, bucket: Bucket, stats: ReadStats) -> Iterator[Document]:
+    """A bucket's documents in the order of their hashes, which is a shuffle."""
+    assembled, excluded = _assembled(workspace, bucket, stats), workspace.excluded
+    for batch in groups_within(assembled, lambda item: sum(map(len, item[0].texts)), BATCH_CHARACTERS):
+        overlap = excluded.overlap([document.texts for document, _ in batch]) if excluded else [False] * len(batch)
+        for (document, records), overlaps in zip(batch, overlap, strict=True):
+            if overlaps:
+                stats.kept -= records
+                stats.skip(OVERLAPS, records)
+            else:
                 yield document

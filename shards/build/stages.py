@@ -1,9 +1,8 @@
 """Running the stages of a build: all of them here, or one task of one stage for a cluster."""
 
-import dataclasses
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,7 +19,8 @@ from polyenc_core.urls import local_path, redact
 from shards.build.bucket import build_bucket
 from shards.build.destinations import destination
 from shards.build.merge import merge
-from shards.build.plan import Input, Plan, changes_between, identify, survey
+from shards.build.overlap import ExcludedTexts
+from shards.build.plan import Input, Plan, changes_between, identify, planned_inputs, survey
 from shards.build.pool import limit_tokenizer_threads, on_all_cores
 from shards.build.scatter import megabytes, scatter_part
 from shards.build.vocabulary import sample_from_buckets
@@ -38,7 +38,16 @@ _MERGED = "merged"
 
 
 class Build:
-    def __init__(self, names: Sequence[str], out: str | Path, config: ShardConfig, overwrite: bool) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        out: str | Path,
+        config: ShardConfig,
+        overwrite: bool,
+        read_test_file: Callable[[str], Iterable[str]] | None = None,
+    ) -> None:
+        """`read_test_file` gives the texts of a file that `config.exclude` names."""
+        self._read_test_file = read_test_file
         self._destination = destination(out)
         self._destination.check()
         self._names, self._config, self._overwrite = names, config, overwrite
@@ -118,8 +127,19 @@ class Build:
             raise UserError(f"{self._config.tokenizer} has no mask token, which MLM needs. Use a BERT-like tokenizer.")
         return tokenizer
 
+    @cached_property
+    def _excluded(self) -> ExcludedTexts | None:
+        if not self._config.exclude:
+            return None
+        assert self._read_test_file
+        return ExcludedTexts({name: self._read_test_file(name) for name in self._config.exclude}, self._config)
+
+    def _defining(self) -> Json:
+        """Without --exclude there is no such key, as in the sets of earlier releases."""
+        return self._config.defining() | ({"exclude": self._excluded.fingerprint} if self._excluded else {})
+
     def _settings(self) -> Json:
-        return {**self._config.defining(), "tokenizer": self._borrowed and self._borrowed.fingerprint}
+        return {**self._defining(), "tokenizer": self._borrowed and self._borrowed.fingerprint}
 
     def _is_finished(self, surveyed: list[Input], settings: Json) -> bool:
         """A finished set of other inputs or settings is refused."""
@@ -140,7 +160,8 @@ class Build:
         stored, stored_at = [], 0.0
         with suppress(FileNotFoundError, ValueError):
             stored, stored_at = json.loads(self._plan_file.read_bytes())["inputs"], self._plan_file.stat().st_mtime
-        return Workspace(self.scratch, Plan(identify(surveyed, stored, stored_at), settings), self._config)
+        plan = Plan(identify(surveyed, stored, stored_at), settings)
+        return Workspace(self.scratch, plan, self._config, self._excluded)
 
     def _planned(self) -> Workspace | None:
         """Later stages trust the stored plan, so that a thousand tasks do not each look at every input."""
@@ -149,16 +170,16 @@ class Build:
                 return None
             raise missing_part(f"{self._out} has no plan yet", "plan")
         stored = json.loads(self._plan_file.read_bytes())
-        plan = Plan([Input(**item) for item in stored["inputs"]], stored["settings"])
+        plan = Plan(planned_inputs(stored["inputs"], self._names), stored["settings"])
         self.scratch = self._planned_scratch() or self._home
         if not self.scratch.is_dir():
             raise UserError(
                 f"{self.scratch} is not here, where --stage plan made it. In a staged build, "
                 "every task must see --tmp-dir."
             )
-        if changes := differences(plan.settings, {**self._config.defining(), "tokenizer": plan.settings["tokenizer"]}):
+        if changes := differences(plan.settings, {**self._defining(), "tokenizer": plan.settings["tokenizer"]}):
             raise UserError(f"Every stage needs the settings that --stage plan had: {'; '.join(changes)}.")
-        return Workspace(self.scratch, plan, self._config)
+        return Workspace(self.scratch, plan, self._config, self._excluded)
 
     def _planned_scratch(self) -> Path | None:
         """The folder in --tmp-dir that the stored plan uses, if it uses one."""
@@ -181,7 +202,8 @@ class Build:
             remove(path)
         if self._borrowed is not None and not workspace.tokenizer.exists():
             workspace.save_tokenizer(self._borrowed)
-        write_json(self._plan_file, {**dataclasses.asdict(workspace.plan), "scratch": str(self.scratch)})
+        inputs, settings = [item.to_json() for item in workspace.plan.inputs], workspace.plan.settings
+        write_json(self._plan_file, {"inputs": inputs, "settings": settings, "scratch": str(self.scratch)})
 
     def _clean_up(self) -> None:
         for folder in filter(None, (self._planned_scratch(), self.scratch, self._home)):

@@ -12,6 +12,7 @@ from polyenc_core.console import log
 from polyenc_core.errors import UserError
 from polyenc_core.settings import refuse_changes
 from polyenc_core.storage import Json, check_target, staged
+from polyenc_core.urls import redact
 from shards.build.plan import Input, changes_between, describe_inputs, identify, survey
 from shards.build.scatter import gather_documents
 from shards.build.workspace import Workspace
@@ -57,7 +58,7 @@ def sample_from_files(inputs: Sequence[Input], config: TokenizerConfig) -> Itera
     for files, budget in _sample_budgets(inputs, config):
         files = files[:: 1 + len(files) // MAX_SAMPLED_FILES]
         for item in files:
-            records = read_records(InputFile(Path(item.path), config), item.format, config, ReadStats())
+            records = read_records(InputFile(item.file, config), item.format, config, ReadStats())
             records = _limit(budget / len(files)).take(records, lambda record: len(orjson.dumps(record[1])))
             yield from _texts(assemble_in_memory(records, item.format, config, ReadStats()), budget / len(files))
 
@@ -86,7 +87,7 @@ def train_tokenizer(names: Sequence[str], out: Path, config: TokenizerConfig, ov
     texts = sample_from_files(inputs, config)
     if (first := next(texts, None)) is None:
         raise UserError(
-            f"{', '.join(names)} holds no document of two words and no conversation of two turns. "
+            f"{', '.join(map(redact, names))} holds no document of two words and no conversation of two turns. "
             "Check the path, and --format."
         )
     tokenizer = TextTokenizer.train(itertools.chain([first], texts), config.vocab_size, config.cased)

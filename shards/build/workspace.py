@@ -6,6 +6,7 @@ from pathlib import Path
 
 from polyenc_core.errors import UserError
 from polyenc_core.storage import Json, new_folder
+from shards.build.overlap import ExcludedTexts
 from shards.build.plan import Bucket, Plan
 from shards.config import ShardConfig
 from shards.tokenizer import TextTokenizer
@@ -16,6 +17,7 @@ class Workspace:
     folder: Path
     plan: Plan
     config: ShardConfig
+    excluded: ExcludedTexts | None = None
 
     @property
     def scattered(self) -> Path:

@@ -22,8 +22,7 @@ from shards.readers import (
     wikitext_corpus,
 )
 from shards.readers.records import Document, Reader, Record
-from shards.text.files.inputs import InputFile, expand_inputs
-from shards.text.files.splits import DOCUMENTS, TRAIN
+from shards.text.files.inputs import InputFile, expand_corpus
 from shards.text.read_stats import BAD_LINE, ReadStats
 
 # The first that recognises a file reads it, so the particular come before the general.
@@ -61,7 +60,7 @@ def check_filters(names: Sequence[str], options: CorpusOptions) -> None:
     """Refuse a filter that none of the inputs' formats has."""
     filters = {key for reader in READERS.values() for key in reader.filters}
     unused = {key for key in filters if getattr(options, key) != CorpusOptions.model_fields[key].default}
-    for path in expand_inputs(names, (*DOCUMENTS, *TRAIN)) if unused else ():
+    for path in expand_corpus(names) if unused else ():
         if not (source := InputFile(path, options)).is_empty:
             unused.difference_update(READERS[detect_format(source)].filters)
         if not unused:

@@ -2,12 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from polyenc_core.console import warn
-from polyenc_core.errors import UserError
 from shards.config import CorpusOptions
 from shards.readers.records import Document, Reader, Record, conversation
 from shards.readers.turns import Turn, with_response_flags
@@ -15,7 +13,7 @@ from shards.text.columns.mapping import Columns, account_for, holds_lists, rows_
 from shards.text.columns.missing import missing_columns
 from shards.text.columns.times import Readings, direction, read_time, time_order
 from shards.text.files.inputs import InputFile
-from shards.text.read_stats import BadRecord, ReadStats
+from shards.text.read_stats import BadRecord, ReadStats, ignoring_bad_input
 from shards.text.roles import WHOLE_FILE, Named, columns_for, find_roles, has_named_columns
 from shards.text.tables.table import Row, Table, cell_text, name_text, open_table
 
@@ -52,7 +50,7 @@ def is_right_turn(row: Row, columns: Columns) -> bool:
 
 def _is_newest_first(table: Table, columns: Columns) -> bool:
     talks: dict[str, list[Readings]] = {}
-    with suppress(BadRecord, UserError):
+    with ignoring_bad_input():
         for _, row in itertools.islice(table.rows(ReadStats()), _ROWS_FOR_DIRECTION if "time" in columns.used else 0):
             time = read_time(cell_text(columns.cell(row, "time"), "time"))
             talks.setdefault(name_text(columns.cell(row, "conversation")), []).append(time)

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 
 from polyenc_core.errors import UserError
@@ -15,7 +14,7 @@ from shards.readers.turns import may_respond
 from shards.text.columns.mapping import Columns, account_for, advice, rows_with_columns
 from shards.text.columns.missing import missing_columns
 from shards.text.files.inputs import InputFile
-from shards.text.read_stats import BadRecord, ReadStats
+from shards.text.read_stats import BadRecord, ReadStats, ignoring_bad_input
 from shards.text.roles import COLUMN_NAMES, Named, columns_for, find_roles, has_named_columns
 from shards.text.tables.table import Table, cell_text, name_text, open_table
 
@@ -40,7 +39,7 @@ def _linked_column(table: Table, named: Named) -> tuple[str, float]:
     link = columns_for("parent", table.header, named)[0]
     names = dict.fromkeys([link, *columns_for("id", table.header, named), *table.header[:_MOST_COLUMNS]])
     values: dict[str, list[str]] = {name: [] for name in names}
-    with suppress(UserError):
+    with ignoring_bad_input():
         for _, row in itertools.islice(table.rows(ReadStats()), _SAMPLE_ROWS):
             for name, column in values.items():
                 column.append(_link(name_text(row.get(name))[:100], name))

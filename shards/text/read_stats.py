@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from polyenc_core.console import log
-from polyenc_core.errors import UserError
+from polyenc_core.errors import UserError, as_transient
 
 BAD_LINE = "bad line"
 SHOWN_BAD_LINES = 5
@@ -18,6 +18,16 @@ Item = TypeVar("Item")
 
 class BadRecord(Exception):
     """One record cannot be used; the message says why."""
+
+
+@contextmanager
+def ignoring_bad_input() -> Iterator[None]:
+    """For a first look at a file. A transient error is raised, or an outage would decide how the file is read."""
+    try:
+        yield
+    except (BadRecord, UserError) as error:
+        if as_transient(error):
+            raise
 
 
 @dataclass

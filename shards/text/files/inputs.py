@@ -4,6 +4,7 @@ import codecs
 import glob
 import io
 import itertools
+import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from polyenc_core.errors import UserError, reading, suggestion
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from polyenc_core.errors import UserError, as_transient, reading, suggestion
+from polyenc_core.urls import is_url, local_path, redact
 from shards.formats import SHARDS, TOKENIZER
 from shards.text.files.json_values import Member, json_items, outline, parse_json
 from shards.text.files.opening import (
@@ -23,7 +27,17 @@ from shards.text.files.opening import (
     read_head,
     read_lines,
 )
-from shards.text.files.splits import TRAIN, Split, choose_parts, describe_choice, is_markdown, of_split, parts_of
+from shards.text.files.remote_files import location_of, remote_matches
+from shards.text.files.splits import (
+    DOCUMENTS,
+    TRAIN,
+    Split,
+    choose_parts,
+    describe_choice,
+    is_markdown,
+    of_split,
+    parts_of,
+)
 from shards.text.options import ReadOptions
 from shards.text.read_stats import BadRecord, Limit, ReadStats
 
@@ -114,6 +128,35 @@ def expand_inputs(
         for file in found:
             files.setdefault(file.resolve(), file)
     return list(files.values())
+
+
+def with_braces_expanded(names: Sequence[str]) -> Iterator[str]:
+    """As a shell would have, so that each name of a range must exist.
+
+    >>> list(with_braces_expanded(["RC_20{09..10}-{01,07}"]))
+    ['RC_2009-01', 'RC_2009-07', 'RC_2010-01', 'RC_2010-07']
+    """
+    for name in names:
+        try:
+            yield from [name] if os.path.exists(name) else braceexpand(name, escape=False)  # noqa: PTH110
+        except UnbalancedBracesError:
+            yield name
+
+
+def expand_corpus(names: Sequence[str], tell: Callable[[str], None] = lambda _: None) -> list[Path]:
+    """The training files that `shard` and `tokenizer` are given, which may be brace ranges and URLs too."""
+    split, local, remote = (*DOCUMENTS, *TRAIN), [], dict[str, Path]()
+    for name in with_braces_expanded(names):
+        if name.startswith("file:/") or not is_url(name):
+            local.append(str(local_path(name)) if name.startswith("file:/") else name)
+            continue
+        for file in _in_split(remote_matches(name), split, tell, redact(name)):
+            if location_of(remote.setdefault(str(file), file)) != location_of(file):
+                raise UserError(
+                    f"Two inputs are {file}, and differ only in parts that are never stored, since they may be "
+                    "secret. Download them, and name the copies."
+                )
+    return [*expand_inputs(local, split, tell), *remote.values()]
 
 
 def _is_one_document(start: bytes) -> bool:
@@ -230,8 +273,8 @@ class InputFile:
         try:
             with self._json() as file:
                 return outline(file, self.path)
-        except UserError:
-            if self.first_line == "{":
+        except UserError as error:
+            if self.first_line == "{" or as_transient(error):
                 raise
             return None  # JSON Lines, whose first line is bad.
 

@@ -12,14 +12,13 @@ from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any
 
-from polyenc_core.errors import UserError
 from shards.text.files.capped import read_capped
 from shards.text.files.inputs import InputFile
 from shards.text.files.json_values import MOST_LISTS
 from shards.text.files.opening import MAX_RECORD_SIZE
 from shards.text.files.splits import describe_choice, is_markdown, of_split
 from shards.text.options import column_key
-from shards.text.read_stats import BadRecord, Item, Limit, ReadStats
+from shards.text.read_stats import BadRecord, Item, Limit, ReadStats, ignoring_bad_input
 from shards.text.roles import COLUMN_NAMES, KNOWN_NAMES, NOT_ONLY_TURNS, are_speakers, column_numbers, columns_for
 from shards.text.tables.columnar import column_names, columnar_rows
 from shards.text.tables.delimited import Grid, UnclosedQuote, delimited_grids
@@ -59,7 +58,7 @@ class Table:
     def head(self) -> list[Row]:
         """The first rows. What is wrong with them is reported when the table is read."""
         rows: list[Row] = []
-        with suppress(UserError):
+        with ignoring_bad_input():
             rows.extend(row for _, row in _first(self.rows(ReadStats()), HEAD_ROWS))
         return rows
 
