@@ -73,8 +73,25 @@ def test_stock_webdataset_iterates_tars_of_the_chosen_size(finished_set):
     assert len(stored_pairs(finished_set, "train")) == manifest["train"]["pairs"]
     assert len(stored_pairs(finished_set, "valid")) == manifest["valid"]["pairs"]
     shards = manifest["train"]["shards"]
-    assert len(shards) > 1 and all(len(shard["blocks"]) > 1 for shard in shards[:-1])
+    assert len(shards) > 1 and all(shard["block_count"] > 1 for shard in shards[:-1])
     assert all(shard["bytes"] <= 25_000 for shard in shards)
+
+
+def test_a_single_sentence_becomes_a_pair_of_its_halves(saved, tmp_path):
+    rows = [{"text": text} for text in ("Where is my new card?", "我的卡在哪里", "Thanks!")]
+    out = build(saved(json_lines(rows)), tmp_path / "set", cased=True)
+    assert text_pairs(out) == [(("Where is my",), "new card?"), (("我的卡",), "在哪里")]
+    assert manifest_of(out)["sources"]["jsonl"]["skipped"] == {"fewer than two words": 1}
+
+
+def test_text_tokens_count_each_turn_once(saved, tmp_path):
+    talks = [[f"turn {turn} of talk {talk}" for turn in range(6)] for talk in range(10)]
+    out = build(saved(json_lines({"turns": talk} for talk in talks)), tmp_path / "set", valid_share=0.2)
+    texts = {tuple(text) for turns, label in stored_pairs(out, "train") for text in (*turns, label)}
+    shard_set = ShardSet(str(out))
+    assert shard_set.text_tokens == sum(map(len, texts)) < shard_set.manifest["train"]["tokens"] / 3
+    del shard_set.manifest["counts"]["train_text_tokens"]  # As in an older set.
+    assert shard_set.text_tokens == pytest.approx(sum(map(len, texts)), rel=0.05)
 
 
 def test_closing_table_and_report(saved, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Shards in S3, against MinIO on loopback, behind a proxy that can answer with errors."""
 
 import functools
+import gzip
 import http.client
 import http.server
 import os
@@ -24,6 +25,7 @@ from tests.needs import skip_unless
 from tests.processes import polyenc, refusal
 from tests.shards.sets import build, contents, small_blocks
 from tests.shards.test_remote import batches
+from tests.shards.writers import parquet
 
 KEY, SECRET = "made-up-key", "made-up-secret"
 SETTINGS = {"max_tokens": 48, "shard_size": 0.025, "valid_share": 0.1}
@@ -161,14 +163,37 @@ def test_the_commands(s3, conversations, tmp_path):
 
 
 @pytest.mark.slow
+def test_inputs_are_read_from_the_store(s3, conversations, saved, tmp_path):
+    lines = conversations.read_text().splitlines(keepends=True)
+    files = [
+        saved(gzip.compress("".join(lines[:200]).encode()), "data/train-1.jsonl.gz"),
+        saved(parquet([{"text": f"Line {n} is here. It has an end."} for n in range(50)]), "data/train-2.parquet"),
+        saved("".join(lines[200:]), "data/test.jsonl"),
+    ]
+    for path in files:
+        s3.client.put_file(path, f"{s3.url}/{path.name}")
+    expected, faults = contents(build(files[:2], tmp_path / "files")), [503, 429]
+    s3.fault = lambda method, path: faults.pop() if faults and method == "GET" and "train-1" in path else None
+    assert contents(build(f"{s3.url}/*", tmp_path / "glob")) == expected and not faults
+    names = f"{s3.url}/train-{{1.jsonl.gz,2.parquet}}"
+    polyenc("shard", names, "--out", "range", "--vocab-size", 500, "--set", "workers=2", env=s3.env, cwd=tmp_path)
+    assert contents(tmp_path / "range") == expected
+    s3.client.put_file(files[2], f"{s3.url}/{files[0].name}")
+    refusals = {"/*": r"train-1\.jsonl\.gz has changed", "": "is a folder", "/x*": "matches no", "/x": "no such file"}
+    for end, message in refusals.items():
+        with pytest.raises(UserError, match=message):
+            build(s3.url + end, tmp_path / "glob")
+
+
+@pytest.mark.slow
 def test_an_upload_that_breaks_shows_no_set_and_resumes(s3, conversations, finished_set):
-    s3.fault = lambda method, path: 503 if method == "PUT" and "valid-" in path else None
+    s3.fault = lambda method, path: 503 if method == "PUT" and "valid-000000.tar" in path else None
     with small_blocks():
         with pytest.raises(RunFailed, match=r"Cannot write .*valid-000000\.tar.*This may be a transient error"):
             build(conversations, s3.url, **SETTINGS)
         assert "manifest.json" not in s3.stored()
         faults = [429, 500]
-        s3.fault = lambda method, path: faults.pop() if faults and "valid-000000" in path else None
+        s3.fault = lambda method, path: faults.pop() if faults and "valid-000000.tar" in path else None
         s3.requests.clear()
         build(conversations, s3.url, **SETTINGS)
     assert not faults and not any("train-" in path for _, path in s3.requests)
@@ -200,7 +225,7 @@ def test_a_server_that_alters_uploads_is_named_and_the_build_is_kept(s3, convers
     with pytest.raises(UserError, match="alters uploads: a trial file"):
         build(conversations, s3.url, **SETTINGS)
     assert not s3.stored() and not any(tmp_path.iterdir())
-    s3.alters = lambda path: "valid-" in path
+    s3.alters = lambda path: "valid-000000.tar" in path
     with small_blocks(), pytest.raises(UserError, match=r"alters uploads: valid-000000\.tar"):
         build(conversations, s3.url, **SETTINGS)
     s3.alters = lambda _: False

@@ -112,7 +112,7 @@ def test_the_cache_keeps_to_its_bound(server, finished_set, tmp_path):
     limit = 2 * max(sizes)
     shard_set = ShardSet(server.url, ShardCache(str(tmp_path), limit / 1e9))
     assert sum(sizes) > limit
-    for number in [*range(len(shard_set.splits["train"].pairs))] * 2:
+    for number in [*range(shard_set.splits["train"].first_blocks[-1])] * 2:
         shard_set.read_block("train", number)
         assert 0 < sum(path.stat().st_size for path in cached(tmp_path)) <= limit
     assert server.requests[FIRST] == 2

@@ -15,15 +15,21 @@ import numpy as np
 import pytest
 
 from polyenc_core import retries
+from polyenc_core.draws import derive, key_of
 from polyenc_core.errors import RunFailed, UserError
+from shards.build.merge import describe_split
+from shards.formats import index_name
 from shards.report import show_contents, show_counts
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
-from tests.shards.sets import manifest_of
+from shards.stream.order import EpochOrder
+from tests.shards.sets import manifest_of, sequences_of
 from tests.shards.test_fuzz import ROUNDS, mutated, with_odd_value
 from tests.shards.writers import tar
 
-FIRST = "train-000000.tar"
+FIRST, INDEX = "train-000000.tar", "blocks/train-000000.json"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+NOTHING = {"pairs": 0, "tokens": 0, "shards": []}
 
 
 @pytest.fixture
@@ -53,9 +59,20 @@ def rewrite(folder, manifest):
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
+def as_version_1(folder):
+    """The manifest that lists every block."""
+    manifest = manifest_of(folder)
+    for shard in manifest["train"]["shards"] + manifest["valid"]["shards"]:
+        shard["blocks"] = json.loads((folder / index_name(shard["name"])).read_text())
+        for key in ("pairs", "tokens", "block_count", "index_sha256"):
+            del shard[key]
+    return {**manifest, "format_version": 1}
+
+
 def flip_a_byte(path):
     content = path.read_bytes()
-    path.write_bytes(content[:2000] + bytes([content[2000] ^ 1]) + content[2001:])
+    at = min(2000, len(content) // 2)
+    path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
 
 
 DAMAGE = {
@@ -66,7 +83,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("name", [FIRST, "tokenizer/tokenizer.json"])
+@pytest.mark.parametrize("name", [FIRST, INDEX, "tokenizer/tokenizer.json"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_named(folder, name, damage):
     ShardSet(str(folder)).verify()
@@ -83,9 +100,65 @@ def test_a_damaged_manifest_is_named(folder, damage):
         use(folder)
 
 
+@pytest.mark.parametrize(
+    ("version", "fingerprint", "checksum"),
+    [
+        ("version-1", "9dea3fa75f12e4e1afd9b25830ba9fc1", 832353204),
+        ("version-3", "12b6c51dd629544e203bfc783c084c28", 1537140945),
+    ],
+)
+def test_a_stored_set_gives_the_pairs_that_it_gave(version, fingerprint, checksum):
+    shard_set = ShardSet(str(FIXTURES / version / "shards"))
+    shard_set.verify()
+    tokens = PairStream([shard_set], 2000, seed=0).batch(3, masks=False, false_labels=False).tokens
+    assert (shard_set.fingerprint, zlib.crc32(tokens.tobytes())) == (fingerprint, checksum)
+
+
+def test_both_versions_give_the_order_of_one_sort_of_all_blocks(finished_set, folder):
+    rewrite(folder, manifest := as_version_1(folder))
+    shutil.rmtree(folder / "blocks")
+    shard_of = np.array([n for n, shard in enumerate(manifest["train"]["shards"]) for _ in shard["blocks"]])
+    shard_key, block_key = derive(derive(key_of(5), 2), np.arange(2))[:, None]
+    expected = np.lexsort((derive(block_key, np.arange(len(shard_of))), derive(shard_key, shard_of))).tolist()
+    total, sets = manifest["train"]["tokens"], [ShardSet(str(path)) for path in (folder, finished_set)]
+    for shard_set in sets:
+        stretches = EpochOrder(shard_set.splits["train"], key_of(5), 1).stretches(2 * total, 3 * total, 0, 1)
+        assert [stretch.block for stretch in stretches] == expected
+    old, new = ((s.fingerprint, sequences_of(PairStream([s], 1500, seed=0).batch(9))) for s in sets)
+    assert old == new
+
+
+def test_a_rank_reads_only_the_indexes_of_the_shards_that_it_needs(folder):
+    def first_batch():
+        return sequences_of(PairStream([ShardSet(str(folder))], 48, seed=0).batch(0))
+
+    expected, needed = first_batch(), []
+    for path in sorted((folder / "blocks").iterdir()):
+        content = path.read_bytes()
+        path.unlink()
+        try:
+            assert first_batch() == expected
+        except UserError:
+            needed.append(path.write_bytes(content))
+    assert len(needed) == 1
+    with pytest.raises(UserError, match=r"blocks/train-\d+\.json is missing"):
+        ShardSet(str(folder)).check_present()
+
+
+def test_fuzzed_indexes(folder):
+    rng, manifest, rows = random.Random(0), manifest_of(folder), json.loads((folder / INDEX).read_text())
+    outcomes = set()
+    for changed in [rows, rows[1:], *(with_odd_value(rows, rng) for _ in range(ROUNDS // 4))]:
+        (folder / INDEX).write_bytes(content := json.dumps(changed).encode())
+        manifest["train"]["shards"][0]["index_sha256"] = hashlib.sha256(content).hexdigest()
+        rewrite(folder, manifest)
+        outcomes.add(is_usable(folder))
+    assert outcomes == {True, False}
+
+
 def test_a_newer_format_is_refused(folder):
-    rewrite(folder, {**manifest_of(folder), "format_version": 2})
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade polyenc"):
+    rewrite(folder, {**manifest_of(folder), "format_version": 3})
+    with pytest.raises(UserError, match=r"format version 3.*Upgrade polyenc"):
         use(folder)
 
 
@@ -117,7 +190,7 @@ def with_only_block(folder, manifest, members):
     pairs, tokens = manifest["train"]["shards"][0]["blocks"][0][2:4]
     shard = {"name": FIRST, "bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
     shard["blocks"] = [[0, len(content), pairs, tokens, zlib.crc32(content)]]
-    rewrite(folder, {**manifest, "train": {"pairs": pairs, "tokens": tokens, "shards": [shard]}})
+    rewrite(folder, {**manifest, "format_version": 2, "train": describe_split([shard], folder), "valid": NOTHING})
 
 
 class _LeavesAMark:
@@ -129,7 +202,7 @@ class _LeavesAMark:
 
 
 def test_no_pickle_is_loaded_and_no_header_believed(folder, tmp_path):
-    manifest, members = manifest_of(folder), ShardSet(str(folder)).read_block("train", 0).to_sample()
+    manifest, members = as_version_1(folder), ShardSet(str(folder)).read_block("train", 0).to_sample()
     with_only_block(folder, manifest, members)
     assert is_usable(folder)
     objects, huge = io.BytesIO(), io.BytesIO()
@@ -143,7 +216,7 @@ def test_no_pickle_is_loaded_and_no_header_believed(folder, tmp_path):
 
 
 def test_fuzzed_blocks(folder):
-    rng, manifest, block = random.Random(0), manifest_of(folder), ShardSet(str(folder)).read_block("train", 0)
+    rng, manifest, block = random.Random(0), as_version_1(folder), ShardSet(str(folder)).read_block("train", 0)
     outcomes = set()
     for _ in range(ROUNDS):
         name = rng.choice(["tokens", "lengths", "parents", "pairs"])
@@ -157,8 +230,9 @@ def test_fuzzed_blocks(folder):
     assert outcomes == {True, False}
 
 
-def test_fuzzed_manifests(folder):
-    rng, manifest, outcomes = random.Random(0), manifest_of(folder), set()
+@pytest.mark.parametrize("version", [manifest_of, as_version_1])
+def test_fuzzed_manifests(folder, version):
+    rng, manifest, outcomes = random.Random(0), version(folder), set()
     for _ in range(ROUNDS):
         key = rng.choice([*manifest, *["train"] * 8])
         rewrite(folder, {**manifest, key: with_odd_value(manifest[key], rng)})

@@ -133,7 +133,7 @@ def test_a_late_step_reads_only_the_blocks_of_its_rank(finished_set, monkeypatch
     read, numbers = ShardSet.read_block, []
     monkeypatch.setattr(ShardSet, "read_block", lambda *args: numbers.append(args[2]) or read(*args))
     assert len(stream_of(finished_set, tokens=400).batch(10**9, 0, 4).tokens)
-    assert len(numbers) <= 4 < len(ShardSet(str(finished_set)).splits["train"].pairs) / 2
+    assert len(numbers) <= 4 < ShardSet(str(finished_set)).splits["train"].first_blocks[-1] / 2
 
 
 def test_pairs_are_cut_and_laid_out_as_the_reference_tokenizer_would(tmp_path):
