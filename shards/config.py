@@ -90,8 +90,9 @@ class ShardConfig(TokenizerConfig):
     exclude: list[str] = setting(
         [], "Drop documents and threads that overlap this test file. May be repeated.", flag="TASK_FILE", runtime=True
     )
+    # With 6, stock phrases of ConvAI2's validation set drop 43% of its training dialogues; with 8, 6%.
     exclude_min_words: int = setting(
-        6, "The fewest words of a sentence or turn that count as an overlap.", ge=2, le=NGRAM_WORDS, runtime=True
+        8, "The fewest words of a sentence or turn that count as an overlap.", ge=2, le=NGRAM_WORDS, runtime=True
     )
     shard_size: float = setting(128, "The size of each tar, in MB.", flag="MB", gt=0)
     valid_share: float = setting(0.005, "The fraction of documents or threads held out for validation.", ge=0, lt=1)

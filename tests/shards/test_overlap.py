@@ -14,14 +14,14 @@ from tests.shards.sets import build, contents, manifest_of, text_pairs
 from tests.shards.writers import comment, json_lines
 
 LONG = "The night train to the coast leaves from the second platform at ten past nine on weekdays"
-SHORT = "How do I locate my card?"
+SHORT = "How do I locate my new debit card?"
 CHINESE = "我上周订购的银行卡为什么到现在还没有收到"
 THAI = "ฉันสั่งบัตรไปเมื่อสัปดาห์ที่แล้วแต่ยังไม่ได้รับ"
 TEXTS = [LONG, f"Hi! {SHORT}", "thank you", "谢谢你的帮助", CHINESE, THAI]
 
 
 def overlap(texts, documents):
-    return ExcludedTexts({"test": texts}, ShardConfig()).overlap(documents).tolist()
+    return ExcludedTexts({"test": texts}, ShardConfig.build({"exclude_min_words": 6})).overlap(documents).tolist()
 
 
 def test_what_counts_as_an_overlap():
@@ -29,7 +29,7 @@ def test_what_counts_as_an_overlap():
     found = [
         [f"They say {' '.join(words[2:14]).upper()} or so."],
         [", ".join(words[:6]), " ".join(words[6:12])],
-        ["hello", "how do i locate my card", "ask at the desk"],
+        ["hello", "how do i locate my new debit card", "ask at the desk"],
         [f"Good day. {SHORT} It is lost."],
         [f"你好。{' '.join(CHINESE)}？"],
         *map(halves, (SHORT, CHINESE, THAI)),
@@ -37,7 +37,7 @@ def test_what_counts_as_an_overlap():
     not_found = [
         [f"They say {' '.join(words[2:13])} or so."],
         ["Hi!", "thank you", "谢谢你的帮助"],
-        ["Tell me how do I locate my card abroad"],
+        ["Tell me how do I locate my new debit card abroad"],
         [" ".join(words[:6])],
         [" ".join(words[6:12])],
         [" ".join(reversed(words))],
@@ -102,7 +102,7 @@ def test_the_texts_define_the_build_and_not_the_path(corpus, tmp_path, finished_
         build_without(TEXTS, corpus, out, exclude_min_words=7)
     with pytest.raises(UserError, match=r"exclude: was \w+, is now absent"):
         build(corpus, out, vocab_size=320)
-    with pytest.raises(UserError, match=r"All texts of test\.csv have under 6 words"):
+    with pytest.raises(UserError, match=r"All texts of test\.csv have under 8 words"):
         build_without(["hi"], corpus, tmp_path / "other")
     assert not any(
         key.startswith("exclude") for key in manifest_of(finished_set)["settings"].keys() - {"exclude_subreddits"}
