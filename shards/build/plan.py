@@ -176,7 +176,7 @@ def planned_inputs(stored: Sequence[Json], names: Sequence[str]) -> list[Input]:
     given = {str(file): location_of(file) for file in expand_corpus(list(filter(is_url, names)))} if hidden else {}
     if missing := hidden - given.keys():
         raise UserError(f"Every stage needs the inputs that --stage plan had, and {min(missing)} is not given.")
-    return [Input.from_json(item, given.get(item["path"], item["path"])) for item in stored]
+    return [Input.from_json(item, given.get(item["path"]) or item["path"]) for item in stored]
 
 
 def describe_inputs(inputs: Sequence[Input]) -> list[Json]:

@@ -58,7 +58,7 @@ def write_talks(folder, month, word="Answer"):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(retries, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(retries, "PAUSES", (0,) * 20)
     monkeypatch.setattr(remote_files, "RANGE_BYTES", 2000)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:

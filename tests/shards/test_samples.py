@@ -40,7 +40,7 @@ def test_reddit_gives_a_pair_for_each_reply_whose_parent_is_there(samples, bert_
     expected = sum(item.get("parent_id") in items for item in items.values())
     assert expected - 10 <= manifest["train"]["pairs"] + manifest["valid"]["pairs"] <= expected
     train = ShardSet(str(out)).splits["train"]
-    assert train.sizes.sum() / train.tokens.sum() < 3
+    assert sum(shard.bytes for shard in train.shards) / train.tokens.sum() < 3
 
 
 def seen_in_tree(code):
