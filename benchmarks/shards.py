@@ -248,10 +248,12 @@ def merge_without_tars(out, tokenizer):
 
 def start_rank(location, block):
     """The only rank, which reads from all 32 lanes. No tar is there, so `block` stands for each block."""
+    import webdataset  # noqa: F401  (A rank needs it to read a block, and it imports PyTorch.)
+
     with mock.patch.multiple(ShardSet, read_block=lambda *_: block, prefetch=lambda *_: None):
-        start = time.monotonic()
-        PairStream([ShardSet(location)], 1_024_000, seed=0).batch(500_000)
-        return time.monotonic() - start, sum(os.times()[:4]), peak_megabytes()
+        start, imports = time.monotonic(), peak_megabytes()
+        PairStream([ShardSet(location)], BATCH_TOKENS, seed=0).batch(5_000_000)
+        return time.monotonic() - start, sum(os.times()[:4]), peak_megabytes(), imports
 
 
 class QuietHandler(http.server.SimpleHTTPRequestHandler):
@@ -270,10 +272,11 @@ def trillion(corpus):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=out)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         for name, location in (("in a folder", str(out)), ("at a URL", f"http://127.0.0.1:{server.server_port}")):
-            wall, cpu, peak = in_new_process(start_rank, location, block)
+            wall, cpu, peak, imports = in_new_process(start_rank, location, block)
             yield row(f"a rank's start {name}, wall seconds", wall, "<= 10")
             yield row("  CPU seconds, with imports", cpu, "<= 10")
             yield row("  peak MB", peak, "<= 500")
+            yield row("  of which Python and its imports", imports)
         server.shutdown()
 
 
