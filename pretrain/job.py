@@ -150,7 +150,7 @@ def _token_entropy(sets: list[ShardSet], fractions: list[float]) -> float:
     """The loss of guessing each token by its frequency, from a few blocks of each set."""
     chances = np.zeros(sets[0].tokenizer.size)
     for shard_set, fraction in zip(sets, fractions, strict=True):
-        blocks = range(min(_SAMPLED_BLOCKS, len(shard_set.splits["train"].tokens)))
+        blocks = range(min(_SAMPLED_BLOCKS, sum(shard.block_count for shard in shard_set.splits["train"].shards)))
         tokens = np.concatenate([shard_set.read_block("train", number).tokens for number in blocks])
         chances += fraction * np.bincount(tokens, minlength=len(chances)) / len(tokens)
     return float(-(chances * np.log(np.maximum(chances, 1e-30))).sum())

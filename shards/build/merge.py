@@ -125,7 +125,8 @@ def merge(workspace: Workspace, folder: Path) -> None:
     for number, bucket in enumerate(plan.buckets):
         report = workspace.bucket_report(bucket)
         source_stats[bucket.source].add(ReadStats.from_json(report["tally"]))
-        counts.update(report["counts"])
+        # A bucket that an earlier release built has only the count of both splits.
+        counts.update({"train_text_tokens": report["counts"].get("text_tokens", 0), **report["counts"]})
         lengths += report["lengths"]
         for split, by_bucket in blocks.items():
             by_bucket.append(np.array([_located(number, b) for b in report["blocks"] if b["split"] == split], _BLOCK))
