@@ -49,7 +49,8 @@ def check_context(config: PretrainConfig, model: Json, longest: int, name: str) 
     if not is_rotary and longest > positions:
         raise UserError(
             f"The shards hold pairs of {longest} tokens, and {name} has {positions} positions. Learnt positions cannot "
-            f"grow, as ModernBERT's rotary ones can. Shard with --max-tokens {positions}."
+            f"grow, as ModernBERT's rotary ones can. Shard with --max-tokens {positions}, or start a new model with "
+            f"--positions {longest}."
         )
     if config.positions and config.positions < longest:
         raise UserError(

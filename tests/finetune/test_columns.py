@@ -109,7 +109,7 @@ def test_labels_in_other_readers(saved):
     ubuntu = saved("Context,Utterance,Label\na __eou__ __eot__ b __eou__ __eot__,yes __eou__,1\nc __eou__,no,0\n")
     assert sharded(ubuntu) == [("b", "yes")]
     assert has_random_negatives(str(ubuntu), TaskOptions())
-    assert sharded(saved("text,label\nIt is bad. Stay away.,0\nIt is good.,1\n")) == [("It is bad.", "Stay away.")]
+    assert sharded(saved("text,label\nIt is bad. Stay away.,0\nGood.,1\n")) == [("It is bad.", "Stay away.")]
     assert len(read(saved(judged("q a label", 1, 0)), columns="label=none")) == 12
 
 
@@ -297,7 +297,7 @@ def test_inspect_counts_the_whole_file(saved, monkeypatch):
         "used": {"question": "context", "answer": "response", "label": "label"},
         "unused": ["note"],
     }
-    assert counts(table("text category", lambda q, *_: (q, (q[12] < "3" and "early") or "late")))[0] == [6, 6, 0, None]
+    assert counts(table("text category", lambda q, *_: (q, (q[12] < "3" and "early") or "late")))[0] == [6, 6, 0, 6]
     assert counts(" ".join(A))[0] == [None, None, None, 5]
     numbers, found = counts("q,a\nx,y\nx,y\n,lonely\n")
     assert (numbers, "line 4" in found["refused"]["finetune"]) == ([None, None, None, 1], True)

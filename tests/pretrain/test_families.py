@@ -122,7 +122,7 @@ def test_keys_that_cannot_be_followed_are_refused(plan, toy_bert):
         ({"encoder": "modernbert", "objectives": "joint"}, "needs a next head.* Choose one of mlm, contrastive"),
         ({"encoder": "roberta"}, "choose one of bert, modernbert"),
         ({"width": 100}, "Change --width or --heads"),
-        ({"positions": 47}, "pairs of 48 tokens, more than --positions 47"),
+        ({"positions": 47}, "pairs of 48 tokens, .* has 47 positions.* or start a new model with --positions 48"),
         ({"init": init, "encoder": "modernbert"}, "has encoder bert, not modernbert. Leave out --encoder"),
         ({"init": init, "layers": 3}, "has layers 2, not 3"),
         ({"init": init, "positions": 512}, "has positions 49, not 512"),
