@@ -5,7 +5,7 @@ from pathlib import Path
 
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
-from shards.build.destinations import stand_in
+from shards.build.destinations import local_folder
 from shards.object_stores import uses_fsspec
 from slurm.client import QueuedJob
 from slurm.work import is_log_folder, log_folders
@@ -17,7 +17,7 @@ def writers(path: Path, jobs: Sequence[QueuedJob]) -> list[str]:
 
 
 def _folder(name: str) -> Path:
-    return stand_in(name if uses_fsspec(name) else Path(name)).resolve()
+    return local_folder(name if uses_fsspec(name) else Path(name)).resolve()
 
 
 class Predecessors:

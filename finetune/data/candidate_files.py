@@ -14,7 +14,7 @@ from shards.readers.exchanges import texts_in
 from shards.readers.markdown import blocks_of, read_page
 from shards.readers.prose_evidence import is_log_mail_or_page
 from shards.readers.shapes import choose_columns, shape_of
-from shards.text.columns.mapping import Columns, account_for, advice, choose_one, holds_lists, rows_with_columns
+from shards.text.columns.mapping import Columns, advice, choose_one, holds_lists, mapped_columns, rows_with_columns
 from shards.text.columns.missing import missing_columns
 from shards.text.files.inputs import InputFile
 from shards.text.files.splits import is_markdown
@@ -66,7 +66,7 @@ def _columns(source: InputFile, table: Table) -> Columns:
         used |= find_roles(table.header, named, "candidates")
     # A label says whether an answer is right. Beside a document it is a topic.
     is_answer = role == "response" or chosen[0] in COLUMN_NAMES["response"]
-    columns = account_for(source, table, used, (lambda row: str(row.get(chosen[0]))) if is_answer else None)
+    columns = mapped_columns(source, table, used, (lambda row: str(row.get(chosen[0]))) if is_answer else None)
     columns.listed.update(name for name in chosen if holds_lists(table, name))
     return columns
 

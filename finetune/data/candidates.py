@@ -55,7 +55,7 @@ class _Collector:
     """Texts are keyed by their cleaned form. Each of the user's ids is a candidate, even if another has its text."""
 
     def __init__(self, options: RowOptions, fields: Sequence[str], with_questions: bool, stats: ReadStats) -> None:
-        self._options, self._fields, self._with_questions, self._tally = options, fields, with_questions, stats
+        self._options, self._fields, self._with_questions, self._stats = options, fields, with_questions, stats
         # For each text, its ids. None stands for the rows without one.
         self.texts: dict[str, dict[Id | None, str]] = {}
         self.counts: Counter[str] = Counter()
@@ -78,7 +78,7 @@ class _Collector:
         elif key := self._options.clean(found.text):
             self._add_text(key, found, fields)
         elif found.text.strip():
-            self._tally.skip("nothing left by --redact")
+            self._stats.skip("nothing left by --redact")
 
     def _add_text(self, key: str, found: Found, fields: Fields) -> None:
         if found.id is not None and self._text_of_id.setdefault(found.id, key) != key:
@@ -94,7 +94,7 @@ class _Collector:
         elif isinstance(first := ids[found.id], Candidate) and fields != first.fields:
             self._other_fields.setdefault((key, found.id), {})[tuple(fields.values())] = fields
         elif found.counts and not (found.context and self._with_questions):
-            self._tally.skip("duplicate")
+            self._stats.skip("duplicate")
         self.counts[key] += found.counts
         if self._with_questions and (question := _stored("\n".join(found.context), self._options)):
             self._questions.setdefault((key, found.id), []).append(StoredQuestion(question, fields))
@@ -110,7 +110,7 @@ class _Collector:
         out_of_scope = [question for question in self.out_of_scope if question.text]
         for position, (key, ids) in enumerate(self.texts.items()):
             if max(1, self.counts[key]) < min_count:
-                self._tally.skip(f"said fewer than {min_count} times")
+                self._stats.skip(f"said fewer than {min_count} times")
                 continue
             # Rows without an id join the first that has their text, unless they may be another tenant's.
             named = [name for name in ids if name is not None]
@@ -130,7 +130,7 @@ class _Collector:
         return CandidateDict(zip(unique, texts, strict=True))
 
 
-def _account_for_fields(name: str, fields: Sequence[str], stats: ReadStats) -> None:
+def _note_fields(name: str, fields: Sequence[str], stats: ReadStats) -> None:
     known = [column for mapping in stats.mappings.values() for column in mapping.header if column]
     if missing := [field for field in fields if field not in known]:
         cure = suggestion(missing[0], known) if known else "Leave out --fields."
@@ -162,7 +162,7 @@ def read_candidates(
         stats.skip("a question without an answer", unanswered)
         for mapping in stats.mappings.values():
             mapping.used.pop("context", None)
-    _account_for_fields(name, fields, stats)
+    _note_fields(name, fields, stats)
     report_reading(name, stats)
     if not candidates:
         raise UserError(

@@ -18,7 +18,7 @@ from pretrain.config import PretrainConfig
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.recipes import Values
 from pretrain.engine.saving.run_folder import RunFolder
-from shards.build.destinations import stand_in
+from shards.build.destinations import local_folder
 from shards.build.stages import Build
 from shards.build.vocabulary import plan_tokenizer
 from shards.config import TokenizerConfig
@@ -131,7 +131,7 @@ def _resume_command(args: argparse.Namespace, inner: argparse.Namespace) -> list
 
 
 def _scripts(args: argparse.Namespace, inner: argparse.Namespace, site: Site, earlier: Predecessors) -> list[Script]:
-    out = stand_in(inner.out) if getattr(inner, "out", None) else None
+    out = local_folder(inner.out) if getattr(inner, "out", None) else None
     for output in filter(None, (out, getattr(inner, "rankings", None), getattr(inner, "mistakes", None))):
         check_writable(output, output.absolute().parent)
     work = Work(inner.argv, out, scratch=_check(inner, site, preflight.Inputs(earlier)))

@@ -20,7 +20,7 @@ from shards.tokenizer import FILES
 _UPLOADS_AT_ONCE = 4
 
 
-def stand_in(out: str | Path) -> Path:
+def local_folder(out: str | Path) -> Path:
     """The path beside which a build keeps its work and its logs. For a URL, that is in the current folder."""
     if isinstance(out, Path) or not uses_fsspec(out):
         return local_path(out)
@@ -52,7 +52,7 @@ class Remote:
     """An object store cannot rename a folder. The set appears whole because its manifest comes last."""
 
     def __init__(self, url: str) -> None:
-        self.path, self.location, self._store = stand_in(url), url, ObjectStore(url)
+        self.path, self.location, self._store = local_folder(url), url, ObjectStore(url)
 
     def check(self) -> None:
         check_target(self.path, SHARDS)

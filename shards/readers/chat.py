@@ -9,7 +9,7 @@ from polyenc_core.console import warn
 from shards.config import CorpusOptions
 from shards.readers.records import Document, Reader, Record, conversation
 from shards.readers.turns import Turn, with_response_flags
-from shards.text.columns.mapping import Columns, account_for, holds_lists, rows_with_columns
+from shards.text.columns.mapping import Columns, holds_lists, mapped_columns, rows_with_columns
 from shards.text.columns.missing import missing_columns
 from shards.text.columns.times import Readings, direction, read_time, time_order
 from shards.text.files.inputs import InputFile
@@ -40,7 +40,7 @@ def _table(source: InputFile) -> Table:
 def _columns(source: InputFile, table: Table) -> Columns:
     """A score in such a table is mostly about the turn's mood or votes, so only a label counts."""
     used = find_roles(table.header, source.options.named_columns, *_ROLES)
-    return account_for(source, table, used, lambda row: None, asks=False)
+    return mapped_columns(source, table, used, lambda row: None, asks=False)
 
 
 def is_right_turn(row: Row, columns: Columns) -> bool:

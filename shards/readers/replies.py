@@ -11,7 +11,7 @@ from shards.readers.chat import is_right_turn
 from shards.readers.records import Reader, Record
 from shards.readers.threads import assemble_thread, is_deleted
 from shards.readers.turns import may_respond
-from shards.text.columns.mapping import Columns, account_for, advice, rows_with_columns
+from shards.text.columns.mapping import Columns, advice, mapped_columns, rows_with_columns
 from shards.text.columns.missing import missing_columns
 from shards.text.files.inputs import InputFile
 from shards.text.read_stats import BadRecord, ReadStats, ignoring_bad_input
@@ -90,7 +90,7 @@ def _columns(source: InputFile, table: Table) -> Columns:
                 f"or read each row alone with {advice(source, parent='none')}."
             )
         used["id"] = [name] if linked else ids[:1]
-    return account_for(source, table, used, lambda _: None, asks=False)
+    return mapped_columns(source, table, used, lambda _: None, asks=False)
 
 
 def _root_of(name: str, parents: dict[str, str]) -> str:

@@ -120,7 +120,7 @@ def has_header(source: InputFile) -> bool:
 
 
 def _is_table(source: InputFile) -> bool:
-    if source.container == "sheet" or source.is_json_array or source.options.columns:
+    if source.container == "workbook" or source.is_json_array or source.options.columns:
         return True
     return source.has_suffix(".csv", ".tsv") or has_header(source)
 

@@ -8,7 +8,7 @@ from typing import Literal
 from polyenc_core.errors import UserError
 from shards.readers.turns import Turn, marked_turns, turns_in
 from shards.text.columns.labels import is_number_or_boolean, label_text
-from shards.text.columns.mapping import Columns, account_for, choose_one, holds_lists, holds_text, sample
+from shards.text.columns.mapping import Columns, choose_one, holds_lists, holds_text, mapped_columns, sample
 from shards.text.columns.missing import conversation_advice
 from shards.text.files.inputs import InputFile
 from shards.text.read_stats import BadRecord
@@ -243,7 +243,7 @@ def _pair_columns(source: InputFile, table: Table, for_task: bool) -> Columns:
 
     # Beside label_text, a label is the same class as a number.
     is_class_name = response[0] in ("label_text", "label_name")
-    columns = account_for(source, table, used, None if is_class_name else context_of)
+    columns = mapped_columns(source, table, used, None if is_class_name else context_of)
     if not for_task:
         for role in ("negatives", "candidates", "id", "conversation"):
             columns.listed.difference_update(columns.used.pop(role, ()))
@@ -267,7 +267,7 @@ def choose_columns(source: InputFile, table: Table, shape: Shape, for_task: bool
         if named.get("speaker", NONE) != NONE or ("text" not in named and _seems_a_chat(table, text[0])):
             as_prose = f"To read each row as prose, give only --columns text={text[0]}."
             raise UserError(f"{source.path} {conversation_advice(source)} {as_prose}")
-        return account_for(source, table, {"text": text})
+        return mapped_columns(source, table, {"text": text})
     name = _turns_column(table, named)[0]
 
     def context_of(row: Row) -> Hashable:
@@ -275,4 +275,4 @@ def choose_columns(source: InputFile, table: Table, shape: Shape, for_task: bool
             return tuple((turns_in(spelled_list(row.get(name)) or row.get(name)) or [])[:-1])
         return None
 
-    return account_for(source, table, {"turns": [name]}, context_of)
+    return mapped_columns(source, table, {"turns": [name]}, context_of)

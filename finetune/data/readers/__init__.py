@@ -50,7 +50,7 @@ def has_validation_split(name: str, options: TaskOptions) -> bool:
         source = InputFile(Path(name), options, split)
         if not source.path.is_file():
             return set(expand_inputs([name], split))
-        has_parts = source.container == "sheet" or source.json_members
+        has_parts = source.container == "workbook" or source.json_members
         table = open_table(source, lambda table: table.name and table.head) if has_parts else None
         return {part.name for part in table.parts or [table]} if table else set()
 

@@ -213,7 +213,7 @@ def empty_columns(source: InputFile, table: Table, used: dict[str, list[str]]) -
     return ""
 
 
-def account_for(
+def mapped_columns(
     source: InputFile,
     table: Table,
     used: dict[str, list[str]],

@@ -41,7 +41,7 @@ from shards.text.files.splits import (
 from shards.text.options import ReadOptions
 from shards.text.read_stats import BadRecord, Limit, ReadStats
 
-Container = Literal["text", "parquet", "arrow", "sheet", "tar", "binary"]
+Container = Literal["text", "parquet", "arrow", "workbook", "tar", "binary"]
 # What comes along in a download without being data.
 _NOT_DATA = re.compile(
     r"(?i)(\..*|__MACOSX|~\$.*|thumbs\.db|desktop\.ini|(readme|license|licence|_success|sha\d*sums?|md5sums?)(\.\w+)?"
@@ -186,7 +186,7 @@ class InputFile:
         if head.startswith(b"PAR1"):
             return "parquet"
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            return "sheet"
+            return "workbook"
         if head[257:262] == b"ustar":
             return "tar"
         if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):

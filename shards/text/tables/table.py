@@ -269,7 +269,7 @@ def _tables_in(source: InputFile, grid: Grid, top: list[tuple[int, Cells]]) -> I
 
 
 def _grids(source: InputFile) -> Iterator[tuple[str, Grid]]:
-    if source.container == "sheet":
+    if source.container == "workbook":
         for name, cells in read_sheets(source.path).items():
             yield name, lambda _, cells=cells: enumerate(cells, 1)  # type: ignore[misc]
     elif source.container == "text" and not source.is_json:
