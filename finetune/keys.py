@@ -91,6 +91,11 @@ class CommonKeys(SplitOptions, TrainingConfig, _ModelKeys, TaskFiles):
         reading = self.model_dump(mode="json", include=RowOptions.model_fields.keys() - {"redact"})
         return [reading, self.candidate_count, self.all_answers, self.valid_examples, is_given or self.valid_share]
 
+    def held_out_fingerprint(self, inputs: dict[str, str]) -> str:
+        return super().held_out_fingerprint(
+            inputs | ({"answers": inputs.get("--train", "")} if self.all_answers else {})
+        )
+
     def length_in_steps(self, facts: Facts) -> float:
         return self.steps or (self.epochs or 1) * (facts.examples / self.global_batch_size)
 

@@ -42,12 +42,14 @@ class Facts:
     is_sentence_encoder: bool  # Whether --init is.
 
 
-def _usual_epochs(facts: Facts) -> int:
+def _usual_epochs(config: "PretrainConfig", facts: Facts) -> int:
+    if config.weigh_by == "pairs":  # As in every run of an earlier release, whose length must stay.
+        return _EPOCHS
     return max(1, min(_EPOCHS, _MOST_READINGS * facts.text_tokens // facts.tokens))
 
 
 def _usual_steps(config: "PretrainConfig", facts: Facts) -> int:
-    return _usual_epochs(facts) * facts.tokens // config.global_batch_tokens
+    return _usual_epochs(config, facts) * facts.tokens // config.global_batch_tokens
 
 
 def _warmup_steps(config: "PretrainConfig", facts: Facts) -> int:
@@ -87,7 +89,7 @@ RULES: dict[str, Rule["PretrainConfig", Facts]] = {
     ),
     "epochs": Rule(
         f"{_EPOCHS}, or fewer so that a text is read at most {_MOST_READINGS} times",
-        lambda config, facts: _usual_epochs(facts) if _usual_steps(config, facts) < _MOST_STEPS else None,
+        lambda config, facts: _usual_epochs(config, facts) if _usual_steps(config, facts) < _MOST_STEPS else None,
     ),
     "steps": Rule(
         f"set by --epochs, but at most {_MOST_STEPS:,}",

@@ -55,7 +55,7 @@ def given_values(recipe: str | None, flags: Values) -> Values:
     """A recipe's section with the name of a size, such as `tiny`, applies only to a model of that size from scratch."""
     values, sections = read_sections(recipe, RECIPES, PretrainConfig, SIZES)
     if flags.get("init"):
-        values = {key: value for key, value in values.items() if key not in ARCHITECTURE_KEYS}
+        values = {key: value for key, value in values.items() if key not in (*ARCHITECTURE_KEYS, "positions")}
     elif not values.get("init"):
         size = flags.get("size", values.get("size"))
         values = overlay(values, sections.get("base" if size in (None, "auto") else str(size), {}))
@@ -105,7 +105,7 @@ def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str],
         check_architecture(given, model)
         inputs["--init"] = model_fingerprint(folder)
     else:
-        model = new_model_config(given, sets)
+        model = new_model_config(given, sets + held_out)
     check_context(given, model, longest := longest_pair(sets), given.init or "the model")
     _check_held_out(held_out, model, [shard_set.fingerprint for shard_set in sets])
     if run.earlier() is None:  # A run's inputs cannot change, and were compared when it began.
@@ -267,6 +267,9 @@ class PretrainJob(Job):
         update_model_config(run, config, longest_pair(sets))
         stage = {"data": list(map(public_name, config.data)), "weights": self.weights, "longest": longest_pair(sets)}
         entropy = run.description().get("token_entropy") or _token_entropy(sets, self._batch_fractions)
+        before = run.description()
+        if before.get("validated_on", self.validated_on)["probe"] != self.validated_on["probe"]:
+            run.update(probes_since=(before["saved_step"] or -1) + 1)
         run.update(contrastive=splits_pairs(config.objectives), stage=stage, token_entropy=entropy)
 
     def task(self, run: RunFolder, ranks: Ranks) -> Task:
@@ -277,7 +280,9 @@ class PretrainJob(Job):
 
     def final_report(self, run: RunFolder) -> None:
         """Each probe, before this run's first step and after its last."""
-        lines = [line for line in read_log(run.validation) if any(key.startswith("probe_") for key in line)]
+        since = run.description().get("probes_since", 0)
+        lines = [line for line in read_log(run.validation) if line["step"] >= since]
+        lines = [line for line in lines if any(key.startswith("probe_") for key in line)]
         if self.probes and lines:
             first = next((line for line in reversed(lines) if line["step"] <= self.first_step), lines[0])
             rows = []

@@ -10,7 +10,7 @@ from torch import nn
 from polyenc_core.console import warn
 from polyenc_core.storage import Json, new_folder, write_json
 from pretrain.architecture import grown, new_model_config
-from pretrain.config import PretrainConfig, longest_pair
+from pretrain.config import PretrainConfig, longest_pair, open_sets
 from pretrain.engine.saving.run_folder import RunFolder
 from pretrain.model.encoder import set_dropout
 from pretrain.model.encoders import pretraining_for
@@ -44,7 +44,7 @@ def model_config_of(config: PretrainConfig, sets: list[ShardSet]) -> Any:
     if config.init:
         model_config = _stored_config(locate_model(config.init))
     else:
-        values = new_model_config(config, sets)
+        values = new_model_config(config, sets + open_sets(config, config.valid))
         model_config = pretraining_class(values).config_class.from_dict(values)
     model_config.update(grown(config, model_config.to_dict(), longest_pair(sets)))
     set_dropout(model_config, *config.dropouts)
@@ -63,7 +63,7 @@ def write_model_config(folder: Path, config: PretrainConfig, sets: list[ShardSet
             if module_folders(start):  # Its limit may be that of its tokenizer, which has just been replaced.
                 stated = read_json(start / TEXT_LENGTH_FILE)
                 has_grown = usable_positions(values) > usable_positions(read_json(start / "config.json"))
-                length = longest_pair(sets) if has_grown else trained_length(start)
+                length = max(trained_length(start), longest_pair(sets) * has_grown)
                 write_json(tmp_folder / TEXT_LENGTH_FILE, stated | {"max_seq_length": length})
 
 

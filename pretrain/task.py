@@ -103,7 +103,7 @@ class PretrainTask(Task):
         self._counted = self._objectives + self._always
         self.measures = tuple(key for name in self._counted for key in _curves(name, self._set_names))
         self.max_counts = 1 + len(self._counted)
-        self._tokenizer, self._token_entropy = sets[0].tokenizer, run.description()["token_entropy"]
+        self._tokenizer = sets[0].tokenizer
         masking = Masking(config.mask_share, config.mask_whole_words, config.final_mask_share, total_steps)
         stream, weights = partial(PairStream, cut_apart=splits_pairs(config.objectives)), set_weights(config, sets)
         self._stream = stream(sets, config.global_batch_tokens, config.seed, weights, masking, cursors=cursors)
@@ -167,10 +167,10 @@ class PretrainTask(Task):
         return StepWork(loss, dict(totals), len(batch.tokens), flops, self._chance(global_count))
 
     def _chance(self, counts: dict[str, int]) -> float | None:
-        """The mean over a cycle of steps."""
+        """The mean over a cycle of steps. An anchor may hold a healthy model at chance."""
         rows = [(OBJECTIVES[name], counts[name]) for step in self._cycle for name in step]
-        losses = [row.chance(count, self._token_entropy) for row, count in rows if row.chance]
-        is_telling = len(losses) == len(rows) and not all(row.starts_slowly for row, _ in rows)
+        losses = [row.chance(count, self.run_description["token_entropy"]) for row, count in rows if row.chance]
+        is_telling = len(losses) == len(rows) and not self._anchor and not all(row.starts_slowly for row, _ in rows)
         return sum(losses) / len(self._cycle) if is_telling else None
 
     def _inputs(self, texts: PairBatch) -> PretrainingInputs:

@@ -135,4 +135,7 @@ def show_comparison(comparison: Json) -> None:
             ["rank", "run", ranking["metric"], "at step"],
         )
     elif sum(bool(_scores(run)) for run in runs) > 1:
-        say("\nThese runs were validated on different data, so they are not ranked. Give them the same --valid.")
+        say(
+            "\nThese runs differ in their held-out data or in what they measure on it, so they are not ranked. "
+            "Compare them with `polyenc evaluate RUN... --data FILE`."
+        )

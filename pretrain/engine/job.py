@@ -68,6 +68,8 @@ class Task(ABC):
     # The last step that is validated, where the validation data is then trained on too.
     last_valid_step: int | None = None
     max_counts: int
+    # Set by the loop, as the first rank reads it. A network file system may show the others an older one.
+    run_description: dict[str, Any]
 
     @abstractmethod
     def load(self, step: int) -> Any:

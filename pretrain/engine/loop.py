@@ -66,7 +66,8 @@ class _Loop:
         if self.saved_step is not None:
             load_weights(task.module, StoredTensors(run.checkpoints.path(self.saved_step)))
         fast_paths = choose_fast_paths(task.module, self.config, zero, ranks)  # First, since they change the memory.
-        fitted: dict[str, int] = ranks.on_first(lambda: run.description()["micro_batch_tokens"])
+        task.run_description = ranks.on_first(run.description)
+        fitted: dict[str, int] = task.run_description["micro_batch_tokens"]
         micro_batch_tokens = self.config.micro_batch_tokens or _micro_batch_tokens(fitted, job, task, ranks, zero)
         self.engine = Engine(task.module, self.config, zero, ranks, micro_batch_tokens)
         self.progress = TrainingState()
@@ -209,7 +210,8 @@ class _Loop:
     def prune(self, healthy_step: int) -> None:
         def prune_as_holder() -> None:
             self.confirm_lease()
-            self.run.prune(self.config, healthy_step)
+            may_stall = self.progress.watch.is_at_chance and not self.is_finished
+            self.run.prune(self.config, healthy_step, also=self.job.first_step if may_stall else None)
 
         with self.phases.during("storage", counted_as="saving"):
             self.ranks.on_first(prune_as_holder)

@@ -1,6 +1,8 @@
 """Curves for each shard set, validation that can be compared, and text that is counted once."""
 
 import json
+import shutil
+from pathlib import Path
 import random
 
 import numpy as np
@@ -12,6 +14,7 @@ from polyenc_core.errors import UserError
 from shards.shard_set import ShardSet
 from shards.stream.batches import PairStream
 from tests.corpora import TOPICS, sentence, write_lines
+from tests.fixtures.write import PRETRAIN
 from tests.pretrain import plain
 from tests.pretrain.runs import KEYS, logged, run_all
 from tests.pretrain.test_branching import planned
@@ -107,3 +110,13 @@ def test_default_weights_and_the_warning_go_by_text_without_repeats(runs, prose,
     steps = 101 * sets[0].text_tokens // 300
     assert steps * 300 < 60 * sets[0].manifest["train"]["tokens"]
     assert f"reads the text of {small_shards} 101 times" in polyenc(*command(tmp_path, steps), "--dry-run").err
+
+
+def test_the_default_length_counts_text_once_but_an_older_run_keeps_its_ten_epochs(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/version-1", tmp_path / "stored"))
+    manifest = json.loads(Path("shards/manifest.json").read_text())
+    manifest["counts"]["text_tokens"] = manifest["train"]["tokens"] // 18
+    Path("shards/manifest.json").write_text(json.dumps(manifest))
+    words = PRETRAIN.split()
+    assert planned(words).config.epochs == 10
+    assert planned([*words, "--overwrite"]).config.epochs == 2

@@ -102,6 +102,9 @@ def test_the_decay_starts_at_the_branch(stages):
         ({"schedule": "wsd", "steps": 100}, {"steps": 12}, [2 / 3, 1 / 3]),
         ({"schedule": "wsd", "steps": 12, "decay_share": 0.5}, {}, [2 / 6, 1 / 6]),
         ({"schedule": "wsd", "steps": 10}, {"steps": 100}, [1, 1]),
+        ({"schedule": "linear", "steps": 12}, {"schedule": "constant"}, [1 / 3] * 2),
+        ({"schedule": "wsd", "steps": 20}, {"steps": 29, "decay_share": 1}, [19 / 20, 18 / 20]),
+        ({"schedule": "inverse_sqrt"}, {"schedule": "wsd", "steps": 12}, [0.3**0.5 * 2 / 3, 0.3**0.5 / 3]),
         ({"schedule": "inverse_sqrt"}, {"schedule": "wsd", "steps": 100}, [0.3**0.5] * 2),
         ({"schedule": "inverse_sqrt"}, {"schedule": "wsd", "steps": 13, "decay_share": 1, "lr": 1e-3}, [3 / 8, 2 / 8]),
     ],
@@ -116,7 +119,7 @@ def test_a_schedule_continues_from_the_parents_learning_rate(parent, child, expe
     for progress.step in (11, 12):
         found.append(progress.learning_rate(job.total_steps, job.config) / 2e-3)
     assert found == pytest.approx(expected)
-    assert progress.learning_rate(10_000, job.config) <= job.config.lr  # If the branch is made longer.
+    assert progress.learning_rate(10_000, job.config) <= job.config.lr * progress.branch_level * 1.001  # Made longer.
 
 
 def test_a_branchs_curves_include_its_ancestors_but_never_join_other_held_out_data(stages):

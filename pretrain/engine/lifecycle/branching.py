@@ -190,11 +190,11 @@ def _continue_schedule(progress: TrainingState, job: JobPlan, before: Values, pa
     level = progress.learning_rate(parent_steps, parent) / parent.lr
     if "schedule" in before:
         progress.plateau_scale, level = 1.0, 1.0 if "lr" in before else level
-    progress.branch_scale = 1.0
-    if progress.step > max(config.warmup_steps, parent.warmup_steps):
-        scale = level * config.lr / progress.learning_rate(job.total_steps, config)
-        # After a decay towards zero there is no level to continue from, so a longer schedule starts afresh.
-        progress.branch_scale = max(1.0, scale) if SCHEDULES[parent.schedule].follows_length else scale
+    # A decay towards zero leaves no level to continue from, so a longer run rises again, as a resumed one does.
+    is_longer = job.total_steps > parent_steps and SCHEDULES[parent.schedule].follows_length
+    rises = is_longer and progress.learning_rate(job.total_steps, config) > level * config.lr
+    if not rises and progress.step > max(config.warmup_steps, parent.warmup_steps):
+        progress.plateau_scale, progress.branch_step, progress.branch_level = 1.0, progress.step, level
 
 
 def _carried_over(content: Json, job: JobPlan, parent_steps: int) -> TrainingState:

@@ -51,6 +51,7 @@ class LossWatch:
     window_steps: int = 0
     progress_mean: float | None = None
     progress_steps: int = 0
+    is_at_chance: bool = False
     has_stalled: bool = False
 
     @property
@@ -72,6 +73,7 @@ class LossWatch:
         pair = loss if self.last_loss is None else (loss + self.last_loss) / 2
         self.recent = [*self.recent, pair][-_LEVEL_STEPS:]
         level = self.level
+        self.is_at_chance = chance is not None and level > _STALLED * chance
         if self.limit is not None and level > self.limit:
             self.steps_above_limit += 1
         else:

@@ -17,8 +17,9 @@ class TrainingState:
     seconds: float = 0.0
     tokens: int = 0
     plateau_scale: float = 1.0
-    # Makes a branch's schedule start at its parent's learning rate.
-    branch_scale: float = 1.0
+    # Where a branch's schedule took over: the step, and the learning rate there as a part of the peak.
+    branch_step: int = 0
+    branch_level: float = 1.0
     lowest_loss: float | None = None
     best_metric: float | None = None
     best_step: int | None = None
@@ -33,12 +34,12 @@ class TrainingState:
         return cls(**{**stored, "watch": LossWatch(**stored.get("watch", {"healthy_step": stored["step"]}))})
 
     def learning_rate(self, total_steps: int, config: TrainingConfig) -> float:
-        peak = config.lr * self.plateau_scale
-        schedule = SCHEDULES[config.schedule]
-        lr = schedule.learning_rate(peak, self.step, config.warmup_steps, total_steps, config.decay_share)
-        return min(
-            self.branch_scale * lr, max(lr, config.lr)
-        )  # A branch may be made longer, and must not pass the peak.
+        def at(peak: float, step: int) -> float:
+            schedule = SCHEDULES[config.schedule]
+            return schedule.learning_rate(peak, step, config.warmup_steps, total_steps, config.decay_share)
+
+        lr = at(config.lr * self.plateau_scale, self.step)
+        return lr * self.branch_level / at(1.0, self.branch_step) if self.branch_step else lr
 
     def note_loss(self, loss: float, config: TrainingConfig) -> None:
         if self.lowest_loss is None or loss < self.lowest_loss:

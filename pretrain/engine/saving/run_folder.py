@@ -169,12 +169,12 @@ class RunFolder:
         return {}
 
     def validated_on(self, settings: type[TrainingConfig]) -> dict[str, str]:
-        """An earlier release did not record it, but its settings tell."""
+        """An earlier release did not record it, and its settings tell all but the probe's content."""
         description = self.description()
         if "validated_on" in description:
             return dict(description["validated_on"])
         config = settings.model_construct(**self.last_settings() | stored_settings(description, settings))
-        return {"": config.held_out_fingerprint(description["inputs"])}
+        return {"": config.held_out_fingerprint(description["inputs"]), "probe": self.location}
 
     def earlier(self) -> Json | None:
         """The description of the run that this command resumes, if there is one."""
@@ -289,11 +289,11 @@ class RunFolder:
         milestone = [step] if config.keep_every and step % config.keep_every == 0 else []
         self.update(saved_step=step, kept_steps=sorted({*self.description().get("kept_steps", []), *milestone}))
 
-    def prune(self, config: TrainingConfig, healthy_step: int) -> None:
+    def prune(self, config: TrainingConfig, healthy_step: int, also: int | None = None) -> None:
         """The newest checkpoint up to `healthy_step` stays, beside those that the settings keep."""
         try:
             steps = self.checkpoints.steps()
-            healthy = [step for step in steps if step <= healthy_step][:1]
+            healthy = [step for step in steps if step <= healthy_step][:1] + [step for step in steps if step == also]
             milestones = [step for step in steps if config.keep_every and step % config.keep_every == 0]
             self.checkpoints.prune(
                 config.keep_checkpoints, {*healthy, *milestones, *self.description().get("kept_steps", [])}
