@@ -1,9 +1,9 @@
 """Curves for each shard set, validation that can be compared, and text that is counted once."""
 
 import json
+import random
 import shutil
 from pathlib import Path
-import random
 
 import numpy as np
 import pytest
