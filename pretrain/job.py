@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, partial
@@ -280,8 +281,9 @@ class PretrainJob(Job):
 
     def final_report(self, run: RunFolder) -> None:
         """Each probe, before this run's first step and after its last."""
-        since = run.description().get("probes_since", 0)
-        lines = [line for line in read_log(run.validation) if line["step"] >= since]
+        since, lines = run.description().get("probes_since", 0), []
+        with suppress(OSError):  # Trouble with a log must not keep the run from finishing.
+            lines = [line for line in read_log(run.validation) if line["step"] >= since]
         lines = [line for line in lines if any(key.startswith("probe_") for key in line)]
         if self.probes and lines:
             first = next((line for line in reversed(lines) if line["step"] <= self.first_step), lines[0])
