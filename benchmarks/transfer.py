@@ -79,7 +79,7 @@ def measure(args, run):
     quiet = f"--log-steps 100 --set valid_steps={steps} --set valid_tokens=20000"
     flags = f"{method.pretraining} --size tiny --steps {steps} --seed {seed} {quiet}"
     polyenc("pretrain", "--data", args.out / method.corpus, "--out", encoder, flags=flags)
-    flags = f"--seed {seed} --log-steps 100 {method.finetuning}"
+    flags = f"--arch poly --set lexical=false --seed {seed} --log-steps 100 {method.finetuning}"
     polyenc("finetune", "--train", args.train, "--init", encoder, "--out", ranker, flags=flags)
     *_, last = read_log(RunFolder(encoder).metrics)
     result = {
