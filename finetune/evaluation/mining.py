@@ -18,6 +18,7 @@ from polyenc_core.arrays import Ints
 from polyenc_core.console import ProgressBar, log
 from polyenc_core.draws import Keys, derive, key_of, permutation
 from polyenc_core.errors import UserError
+from shards.text.options import clean_text
 
 _CONTEXTS_AT_ONCE = 256
 # The work for one context is bounded, so that the time grows only with the rows. Its vectors together look through this
@@ -41,10 +42,12 @@ def default_search_share(model: DualEncoder, contexts: ContextVectors, candidate
 
 def _keys(stored: StoredModel, examples: ExampleSet) -> Keys:
     """For each text. They are equal for two that the model cannot tell apart."""
-    tokens, text_format = stored.tokenize(examples.all_texts()), stored.model.text_format
-    keys = text_format.candidate_keys(tokens, rows := np.arange(len(tokens)))
+    texts, text_format = list(map(clean_text, examples.all_texts())), stored.model.text_format
+    keys = text_format.candidate_keys(tokens := stored.tokenize(texts), np.arange(len(tokens)))
+    # The keys cover only a first passage. An index gives copies one row, so they must share a key here too.
+    numbers = {text: number for number, text in enumerate(texts)}
     is_split = stored.answers.passages & (tokens.as_candidates.lengths > text_format.max_candidate_tokens)
-    return np.where(is_split, derive(keys, rows), keys)
+    return np.where(is_split, derive(keys, np.array([numbers[text] for text in texts])), keys)
 
 
 def with_hard_negatives(

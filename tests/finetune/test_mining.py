@@ -1,5 +1,7 @@
 """`mine` against the model's scores of every candidate."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,16 @@ def test_past_a_bound_few_candidates_are_scored_and_most_of_the_best_are_found(t
     assert len(scored) == 1 + len(examples) and np.mean(scored[1:]) < 0.6 * len(examples)
     assert np.mean([len(set(own) & set(best)) / 3 for own, best in zip(found, best_of_all, strict=True)]) > 0.75
     assert found == mined(stored, examples, 3, 0)
+
+
+@pytest.mark.parametrize("margin", [None, 0.05])
+def test_long_texts_that_differ_only_in_spaces_are_one_candidate(trained, margin):
+    stored, examples = load_model(trained("bi")), examples_of(40)
+    stored = replace(stored, answers=replace(stored.answers, passages=True))
+    long = " ".join(example.responses[0] for example in examples)
+    assert len(stored.split([long])[0]) > 1
+    same, spaced = (
+        mined(stored, [Example(["cats"], [long]), Example(["trains"], [copy]), *examples], 3, 0, margin)
+        for copy in (long, long.replace(" ", "  "))
+    )
+    assert spaced == same
