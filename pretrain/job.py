@@ -265,10 +265,10 @@ class PretrainJob(Job):
         if not run.model_config.exists():
             with run.recording(run.model_config):
                 write_model_config(run.model_config, config, sets)
-        update_model_config(run, config, longest_pair(sets))
-        stage = {"data": list(map(public_name, config.data)), "weights": self.weights, "longest": longest_pair(sets)}
-        entropy = run.description().get("token_entropy") or _token_entropy(sets, self._batch_fractions)
+        update_model_config(run, config, longest := longest_pair(sets))
+        stage = {"data": list(map(public_name, config.data)), "weights": self.weights, "longest": longest}
         before = run.description()
+        entropy = before.get("token_entropy") or _token_entropy(sets, self._batch_fractions)
         if before.get("validated_on", self.validated_on)["probe"] != self.validated_on["probe"]:
             run.update(probes_since=(before["saved_step"] or -1) + 1)
         run.update(contrastive=splits_pairs(config.objectives), stage=stage, token_entropy=entropy)

@@ -1,7 +1,6 @@
 """What a shard set's manifest must hold. It may be a stranger's, so nothing in it is used before it is checked."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -67,16 +66,6 @@ class _Manifest(_Checked):
     valid: _Totals
 
 
-@dataclass(frozen=True)
-class ShardOf:
-    """Each block's shard, without an array that has an entry for each block."""
-
-    first_blocks: Ints
-
-    def __getitem__(self, block: int) -> int:
-        return int(self.first_blocks.searchsorted(block, "right")) - 1
-
-
 class Split:
     """The shards of the training or validation data. Their blocks are numbered through, shard by shard."""
 
@@ -85,7 +74,9 @@ class Split:
         # Of each shard.
         self.tokens = np.array([shard.tokens for shard in shards], np.int64)
         self.first_blocks = np.cumsum([0, *(shard.block_count for shard in shards)])
-        self.shard_of = ShardOf(self.first_blocks)
+
+    def shard_of(self, block: int) -> int:
+        return int(self.first_blocks.searchsorted(block, "right")) - 1
 
 
 def _as_table(rows: Any) -> Ints:

@@ -187,7 +187,7 @@ class ShardSet:
         from webdataset.tariterators import group_by_keys, tar_file_expander
 
         split = self.splits[split_name]
-        shard = split.shards[shard_number := split.shard_of[number]]
+        shard = split.shards[shard_number := split.shard_of(number)]
         offset, length, pairs, tokens, checksum = self._index(shard)[number - split.first_blocks[shard_number]]
         data = self._read_range(shard, offset, length, checksum)
         size, specials = self.tokenizer.size, self.tokenizer.special_tokens.pair_specials

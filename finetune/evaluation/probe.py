@@ -25,6 +25,27 @@ if TYPE_CHECKING:
     from pretrain.engine.cluster.ranks import Ranks
 
 
+def _exporter(model_config: Path, init: str | None, ranks: Ranks) -> Callable[[Any], StoredModel]:
+    """Gives a function from the encoder in training to the model that its export would be."""
+    from finetune.model.towers import build_model, cosine_encoder
+
+    if not (init and module_folders(model_config)):
+        tokenizer = TextTokenizer.read(model_config)
+        text_format = trained_text_format(model_config, tokenizer)
+        return lambda encoder: StoredModel(cosine_encoder(encoder, text_format), tokenizer, "", PLAIN_ENCODER)
+    start = SentenceTransformer(locate_model(init), init)
+    prompts = Prompts.of(start.tokenizer, *start.parts.prompts)
+    text_format = trained_text_format(model_config, start.tokenizer, prompts)
+    config = replace(start.head_config(prompts), text_format=text_format)
+
+    def with_modules(encoder: Any) -> StoredModel:
+        start.load_head(model := build_model(config, [encoder]))
+        model.head.to(ranks.device)
+        return StoredModel(model, start.tokenizer, "", start.answers)
+
+    return with_modules
+
+
 @dataclass(frozen=True)
 class RankingProbe:
     """It gives the R@1 that `polyenc evaluate` gives for the exported encoder."""
@@ -46,23 +67,9 @@ class RankingProbe:
         from finetune.evaluation.baselines import best_bm25
         from finetune.evaluation.report import collect, mean_metrics
         from finetune.evaluation.scoring import ModelScorer
-        from finetune.model.towers import build_model, cosine_encoder
 
-        task, tokenizer = replace(self.task, ranks=ranks), TextTokenizer.read(model_config)
-        text_format = trained_text_format(model_config, tokenizer)
+        task, as_exported = replace(self.task, ranks=ranks), _exporter(model_config, init, ranks)
         bm25 = best_bm25(task)["recall@1"]
-
-        def as_exported(encoder: Any) -> StoredModel:
-            if not (init and module_folders(model_config)):
-                return StoredModel(cosine_encoder(encoder, text_format), tokenizer, "", PLAIN_ENCODER)
-            start = SentenceTransformer(locate_model(init), init)
-            prompts = Prompts.of(start.tokenizer, *start.parts.prompts)
-            config = replace(
-                start.head_config(prompts), text_format=trained_text_format(model_config, start.tokenizer, prompts)
-            )
-            start.load_head(model := build_model(config, [encoder]))
-            model.head.to(ranks.device)
-            return StoredModel(model, start.tokenizer, "", start.answers)
 
         def measure(encoder: Any, micro_batch_tokens: int) -> dict[str, float]:
             batch_tokens = micro_batch_tokens if ranks.device.type == "cuda" else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from finetune.data.examples import RowOptions, TaskOptions
 from polyenc.cli import Command, parse
 from polyenc.commands.data import shard_build, shard_config
-from polyenc.commands.training import _KINDS, prepare_training
+from polyenc.commands.training import KINDS, prepare_training
 from polyenc.doctor.checks import LAYOUT_KEYS, TIMED_KEYS, examine, trial_settings
 from polyenc.flags import add_settings, given_settings, positive
 from polyenc.serving.config import ServeConfig
@@ -70,7 +70,7 @@ def _inner_command(args: argparse.Namespace) -> argparse.Namespace:
 
 def _given(inner: argparse.Namespace) -> tuple[type[TrainingConfig], Values]:
     """A training's settings, and the values in its flags and recipe."""
-    kind = _KINDS[inner.command]
+    kind = KINDS[inner.command]
     return kind.settings(), kind.given_values(inner.recipe, given_settings(inner, kind.settings()))
 
 

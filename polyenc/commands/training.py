@@ -34,7 +34,7 @@ class _Kind(NamedTuple):
     plan: Callable[[Values, RunFolder, str | None, Values], Job]
 
 
-_KINDS = {
+KINDS = {
     "pretrain": _Kind(
         lambda: PretrainConfig,
         pretraining.RECIPES,
@@ -68,7 +68,7 @@ def prepare_training(
     args: argparse.Namespace, for_slurm: bool = False
 ) -> tuple[TrainingConfig, Callable[[], Job], RunFolder]:
     """The settings as given, a way to resolve them against the data, and the run's folder."""
-    kind, run = _KINDS[args.command], RunFolder(args.out, args.overwrite)
+    kind, run = KINDS[args.command], RunFolder(args.out, args.overwrite)
     flags = given_settings(args, settings := kind.settings())
     branch = Branch.of(run, args.parent, args.from_step, args.command, settings)
     if branch is None:
@@ -95,5 +95,5 @@ def _run_training(args: argparse.Namespace) -> int:
     return 0
 
 
-PRETRAIN = Command(partial(_define_training, _KINDS["pretrain"]), _run_training, _NOT_STARTED)
-FINETUNE = Command(partial(_define_training, _KINDS["finetune"]), _run_training, _NOT_STARTED)
+PRETRAIN = Command(partial(_define_training, KINDS["pretrain"]), _run_training, _NOT_STARTED)
+FINETUNE = Command(partial(_define_training, KINDS["finetune"]), _run_training, _NOT_STARTED)

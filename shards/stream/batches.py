@@ -76,7 +76,7 @@ class _Prefetcher:
             for distance in self._distances
             for stretch in self._order.stretches(start + distance, stop + distance, rank, ranks)
         )
-        wanted = list(dict.fromkeys(int(self._split.shard_of[stretch.block]) for stretch in stretches))
+        wanted = list(dict.fromkeys(self._split.shard_of(stretch.block) for stretch in stretches))
         for number in wanted:
             if number not in self._wanted:
                 self._set.prefetch(self._split.shards[number])

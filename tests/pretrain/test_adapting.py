@@ -34,19 +34,14 @@ def start(tmp_path_factory, toy_bert):
     return folder
 
 
+def adapting(start, shards, out, *flags):
+    return ["pretrain", "--data", shards, "--init", start, "--out", out, *flags]
+
+
 @pytest.fixture(scope="module")
 def runs(start, small_shards):
     def words(name, steps, **keys):
-        return [
-            "pretrain",
-            "--data",
-            small_shards,
-            "--init",
-            start,
-            "--out",
-            start.with_name(name),
-            *settings(steps=steps, **KEYS | keys),
-        ]
+        return adapting(start, small_shards, start.with_name(name), *settings(steps=steps, **KEYS | keys))
 
     legs = [words(f"zero{stage}", 2, zero_stage=stage) for stage in (1, 2, 3)]
     legs += [words("broken", steps, zero_stage=3) for steps in (1, 2)]
@@ -95,19 +90,7 @@ def test_the_model_keeps_its_pooling_modules_prompts_and_limit(runs, start):
 
 def test_by_default_it_is_anchored_and_ends_with_each_probe_before_and_after(start, small_shards, tmp_path):
     probes = [write_lines(tmp_path / f"{name}.jsonl", topic_pairs(60, seed, 9)) for seed, name in enumerate("ab")]
-    words = [
-        "pretrain",
-        "--data",
-        small_shards,
-        "--init",
-        start,
-        "--out",
-        tmp_path / "run",
-        "--steps",
-        3,
-        "--lr",
-        0.002,
-    ]
+    words = adapting(start, small_shards, tmp_path / "run", "--steps", 3, "--lr", 0.002)
     ended = polyenc(*words, "--global-batch-tokens", 300, "--probe", probes[0], "--probe", probes[1])
     assert "does not use" not in ended.err and logged(tmp_path / "run", "anchor_loss")[-1] > 0
     for probe, row in zip(probes, ended.out.splitlines()[1:], strict=True):

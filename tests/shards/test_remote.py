@@ -148,7 +148,7 @@ def test_a_shard_arrives_before_it_is_read_if_the_cache_has_room(server, tmp_pat
     split, read_block, was_there = shard_set.splits["train"], shard_set.read_block, {}
 
     def noting(name, block):
-        sha256 = split.shards[split.shard_of[block]].sha256
+        sha256 = split.shards[split.shard_of(block)].sha256
         was_there.setdefault(sha256, (tmp_path / "shard-cache" / f"{sha256}.tar").exists())
         return read_block(name, block)
 
