@@ -1,4 +1,4 @@
-"""Pre-train BERT encoders, fine-tune them to rank candidates, and use the result.
+"""Pre-train text encoders, fine-tune them to rank candidates, and use the result.
 
 import polyenc
 ranker = polyenc.finetune(train="faq.xlsx", out="faq")  # Later: polyenc.Ranker.load("faq")
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from polyenc.candidates import read_candidates
     from polyenc_core.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Index", "Ranker", "Result", "UserError", "evaluate", "finetune", "pretrain", "read_candidates", "shard"]
 
 # Imported on first use, since torch takes seconds.

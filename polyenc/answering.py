@@ -103,7 +103,6 @@ def chat(rank: Rank, clean: Clean, remembers: bool = True) -> None:
                 history = []
             elif turn:
                 results = rank([*history, turn])
-                # FAQ questions stand alone, and an earlier one would only confuse the next.
                 history += [turn, *(result.text for result in results[:1])] if remembers else []
                 for position, result in enumerate(results):
                     text = (result.passage or result.text).replace("\n", "\n" + " " * 20)

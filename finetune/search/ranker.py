@@ -108,7 +108,7 @@ class Ranker:
         self._stored, self._model = stored, stored.model
         # The folder or Hub id that it was loaded from, and the prompts that `load` was given.
         self.source, self.given_prompts = source, prompts
-        self._may_warn = not stored.answers.calibration.rows
+        self._may_warn = not self.is_calibrated
 
     def __repr__(self) -> str:
         return f"<Ranker: {self._model.config} on {self._model.device}>"
@@ -252,6 +252,15 @@ class Ranker:
         )
         kept = [[result for result in results if result.reaches(min_score, min_confidence)] for results in ranked]
         return kept if is_batch else kept[0]
+
+    @property
+    def is_calibrated(self) -> bool:
+        return bool(self._stored.answers.calibration.rows)
+
+    @property
+    def reads_conversations(self) -> bool:
+        """False for an FAQ's model and an untrained encoder, which an earlier question would only confuse."""
+        return not self._stored.answers.matches_questions
 
     def is_same_model(self, other: "Ranker") -> bool:
         return self._stored.fingerprint == other._stored.fingerprint

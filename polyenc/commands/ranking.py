@@ -153,7 +153,7 @@ def _run_rank(args: argparse.Namespace) -> None:
     }
     rank = partial(ranker.rank, candidates=index, rerank=second, where=where, **given)
     if sys.stdin.isatty() and sys.stdout.isatty():
-        chat(rank, options.clean, remembers=not index.records.has_questions)
+        chat(rank, options.clean, remembers=ranker.reads_conversations)
     else:  # With --candidates, --encoding is that file's.
         answer_lines(rank, options.clean, None if args.candidates else options.encoding)
 

@@ -42,7 +42,7 @@ def _run(args: argparse.Namespace) -> None:
     check_search_flags(args)
     config, token = ServeConfig.build(given_settings(args, ServeConfig)), _token()
     patterns = ReadOptions.build({"redact": args.redact}).redact
-    check_extra("serve", "serve", "fastapi", "fastapi_offline", "uvicorn")
+    check_extra("serve", "serve", "fastapi", "fastapi_offline", "prometheus_client", "uvicorn")
     with listen(config.host, config.port) as listener:
         if not (local := is_loopback(listener.getsockname()[0])) and not token:
             warn(f"Anyone who can reach {config.host} can read the candidates. Set {TOKEN_VARIABLE} to need a token.")
@@ -50,8 +50,8 @@ def _run(args: argparse.Namespace) -> None:
         from finetune.search.index import Index
         from finetune.search.ranker import Ranker
         from finetune.search.results import Result
-        from polyenc.serving.app import build_app
-        from polyenc.serving.batching import Batcher, Options
+        from polyenc.serving.app import build_app, front_page
+        from polyenc.serving.batching import Options
         from polyenc.serving.live_index import LiveIndex
         from polyenc.serving.server import run_until_stopped
 
@@ -65,10 +65,10 @@ def _run(args: argparse.Namespace) -> None:
             return ranker.rank(contexts, index, top, rerank=second, fields=args.fields, where=where, **given)
 
         live = LiveIndex(args.index, lambda index: rank(index, [["hello"]], Options(1, {})))
-        batcher = Batcher(lambda *request: rank(live.index, *request), config.max_batch, config.max_waiting)
+        page = front_page(ranker.reads_conversations, (second or ranker).is_calibrated)
         log(f"Ranking {live.index.contents}. Open the URL in a browser, or POST to /rank. Ctrl-C stops it.")
-        app = build_app(batcher, live, patterns, config, token, local)
-        run_until_stopped(app, listener, config.stop_seconds, args.verbose)
+        app = build_app(lambda *request: rank(live.index, *request), live, page, patterns, config, token, local)
+        run_until_stopped(app, listener, config, args.verbose)
 
 
 SERVE = Command(_define, _run, "The server had not started.")

@@ -1,18 +1,22 @@
 """The HTTP interface."""
 
 import asyncio
+import json
 import secrets
+import traceback
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from fastapi import FastAPI, Request, Response, Security
 from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
+from prometheus_client.exposition import choose_encoder
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -24,14 +28,18 @@ from finetune.search.results import Result
 from polyenc import __version__
 from polyenc.answering import answer_json, error_json
 from polyenc.serving.addresses import host_in, is_loopback
-from polyenc.serving.batching import Batcher, Options
+from polyenc.serving.batching import Batcher, Options, RankBatch
 from polyenc.serving.config import TOKEN_VARIABLE, ServeConfig
 from polyenc.serving.live_index import LiveIndex
+from polyenc.serving.metrics import Metrics
 from polyenc.serving.requests import RankRequest, RequestReader
 from polyenc_core.console import warn
 from polyenc_core.errors import UserError
 
-_PAGE = (Path(__file__).parent / "page.html").read_text(encoding="utf-8")
+
+def front_page(reads_conversations: bool, is_calibrated: bool) -> str:
+    page = Template((Path(__file__).parent / "page.html").read_text(encoding="utf-8"))
+    return page.substitute(model=json.dumps({"conversation": reads_conversations, "calibrated": is_calibrated}))
 
 
 class Answer(BaseModel):
@@ -86,10 +94,25 @@ def _answer(results: list[Result], asked: RankRequest) -> Response:
 
 
 def build_app(
-    batcher: Batcher, live: LiveIndex, redact: Sequence[str], config: ServeConfig, token: str | None, local: bool
+    rank_batch: RankBatch,
+    live: LiveIndex,
+    page: str,
+    redact: Sequence[str],
+    config: ServeConfig,
+    token: str | None,
+    local: bool,
 ) -> FastAPI:
     """`local` says that it listens on loopback."""
     refusals, read_request = _refusals(config), RequestReader(redact, config.max_top)
+    metrics = Metrics(live)
+
+    def measured(contexts: list[list[str]], options: Options) -> list[list[Result]]:
+        metrics.batch_size.observe(len(contexts))
+        for results in (ranked := rank_batch(contexts, options)):
+            metrics.confidence.observe(results[0].confidence if results else 0)
+        return ranked
+
+    batcher = Batcher(measured, config.max_batch, config.max_waiting)
     # The event loop only waits, so that /health always answers. More threads would compete with it for the GIL.
     text_thread, reading = ThreadPoolExecutor(1, "text"), asyncio.Semaphore(config.max_waiting)
 
@@ -115,7 +138,7 @@ def build_app(
                 if (body := await _body(request, config.max_body_bytes)) is None:
                     return refuse(413)
             if reading.locked():
-                raise asyncio.QueueFull
+                return refuse(503, {"Retry-After": "1"})
             async with reading:
                 asked, turns = await in_thread(read_request, body)
                 options = Options(
@@ -129,10 +152,23 @@ def build_app(
             results = await batcher.rank(turns, options, request.is_disconnected)
         except UnknownField as error:
             return _json(error_json(str(error)), 400)
-        except UserError as error:  # Such as a damaged index, whose path is not for clients.
-            warn(str(error))
+        except asyncio.QueueFull:
+            return refuse(503, {"Retry-After": "1"})
+        except Exception as error:  # Such as a damaged index, whose path is not for clients.
+            warn(str(error) if isinstance(error, UserError) else traceback.format_exc())
             return _json(error_json("The server cannot rank. Its log says why."), 500)
         return await in_thread(_answer, results, asked)
+
+    async def guarded(request: Request) -> Response:
+        if token and not _has_token(request, token):
+            return refuse(401, {"WWW-Authenticate": "Bearer"})
+        # Any web page can point a name of its own at 127.0.0.1, and would then be allowed to read the answers.
+        if local and not token and not is_loopback(host_in(request.headers.get("host", "localhost")), config.host):
+            return refuse(403)
+        try:
+            return await answer(request)
+        except asyncio.CancelledError:  # By a stop that can wait no longer. uvicorn would log it as a crash.
+            return _json(error_json("The server is stopping. Try again in a moment."), 503, {"Retry-After": "1"})
 
     # The body is read by hand, so that the token and the size are checked first.
     schema = {"application/json": {"schema": RankRequest.model_json_schema()}}
@@ -146,25 +182,24 @@ def build_app(
     )
     async def rank(request: Request) -> Response:
         """The best candidates for a context."""
-        if token and not _has_token(request, token):
-            return refuse(401, {"WWW-Authenticate": "Bearer"})
-        # Any web page can point a name of its own at 127.0.0.1, and would then be allowed to read the answers.
-        if local and not token and not is_loopback(host_in(request.headers.get("host", "localhost")), config.host):
-            return refuse(403)
-        try:
-            return await answer(request)
-        except asyncio.QueueFull:
-            return refuse(503, {"Retry-After": "1"})
-        except asyncio.CancelledError:  # By a stop that can wait no longer. uvicorn would log it as a crash.
-            return _json(error_json("The server is stopping. Try again in a moment."), 503, {"Retry-After": "1"})
+        with metrics.in_progress.track_inprogress(), metrics.seconds.time():
+            response = await guarded(request)
+        metrics.requests.labels(response.status_code).inc()
+        return response
 
     @app.get("/health")
     async def health() -> Health:
         """Answers once the model is ready."""
         return Health(candidates=live.index.candidate_count, index_is_current=live.is_current)
 
+    @app.get("/metrics", response_class=Response)
+    async def scrape(request: Request) -> Response:
+        """For Prometheus."""
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(metrics.registry), media_type=media_type)
+
     @app.get("/", include_in_schema=False)
-    async def page() -> HTMLResponse:
-        return HTMLResponse(_PAGE)
+    async def front() -> HTMLResponse:
+        return HTMLResponse(page)
 
     return app

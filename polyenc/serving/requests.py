@@ -44,7 +44,8 @@ def _parsed(body: bytes, max_top: int) -> RankRequest:
     try:
         asked = RankRequest.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
-        problem = error.errors()[0]
+        # A misspelt key is also a missing one.
+        problem = max(error.errors(), key=lambda found: found["type"] == "extra_forbidden")
         key = str(problem["loc"][0])[:100] if problem["loc"] else None
         if problem["type"] == "extra_forbidden":
             raise UserError(f"There is no key '{key}'. {suggestion(str(key), RankRequest.model_fields)}") from None

@@ -12,6 +12,7 @@ from fastapi import FastAPI
 from starlette.routing import Route
 
 from polyenc.serving.addresses import url_of
+from polyenc.serving.config import ServeConfig
 from polyenc_core.console import log, say
 from pretrain.engine.cluster.stopping import SIGNALS
 
@@ -31,10 +32,10 @@ async def _serve(server: uvicorn.Server, app: FastAPI, listener: socket.socket) 
         await server.serve([listener])
 
 
-def run_until_stopped(app: FastAPI, listener: socket.socket, stop_seconds: int, verbose: bool) -> None:
+def run_until_stopped(app: FastAPI, listener: socket.socket, settings: ServeConfig, verbose: bool) -> None:
     if verbose:
         logging.basicConfig(level=logging.INFO, format="%(message)s")
-        paths = {route.path for route in app.routes if isinstance(route, Route)}
+        paths = {settings.root_path + route.path for route in app.routes if isinstance(route, Route)}
         logging.getLogger("uvicorn.access").addFilter(partial(_without_client_text, paths))
     # h11 limits the size of the headers, whichever other parsers are installed.
     config = uvicorn.Config(
@@ -44,7 +45,8 @@ def run_until_stopped(app: FastAPI, listener: socket.socket, stop_seconds: int, 
         lifespan="off",
         log_config=None,
         access_log=verbose,
-        timeout_graceful_shutdown=stop_seconds,
+        timeout_graceful_shutdown=settings.stop_seconds,
+        root_path=settings.root_path,
     )
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has stopped. With these handlers, the exit code is then 0.

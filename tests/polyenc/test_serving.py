@@ -11,12 +11,14 @@ import signal
 import socket
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import urljoin
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from polyenc import Index, Ranker, read_candidates
 from polyenc.cli import main
@@ -44,7 +46,7 @@ def serve_behind_a_gate(folder, *argv):
             with (folder / "batches").open("a") as file:
                 print(json.dumps(contexts), file=file)
             eventually(lambda: not (folder / "gate").exists())
-            if ["break"] in contexts:
+            if any(turns[-1] == "break" for turns in contexts):
                 raise RuntimeError("The model broke.")
         return rank(self, contexts, *args, **options)
 
@@ -195,6 +197,7 @@ def test_no_work_is_done_for_a_client_that_has_left_and_a_fault_ends_nothing(ser
         ({"context": [["a batch"]]}, 400, '"context"'),
         ({"context": [{"no": "text"}]}, 400, '"context"'),
         ({"context": "a", "topk": 2}, 400, "Did you mean 'top'?"),
+        ({"contxt": "a"}, 400, "no key 'contxt'"),
         ({"context": "a", "top": "2"}, 400, "top: "),
         ({"context": "a", "top": 0}, 400, "top: "),
         ({"context": "a", "top": 51}, 400, "50 or fewer"),
@@ -233,6 +236,27 @@ def test_the_pages_need_no_other_host(server):
     keys = [*server.ask(example)[1]["results"][0], "question", "passage"]  # Only some results have those.
     assert sorted(keys) == sorted(spec["components"]["schemas"]["Result"]["properties"])
     assert "2,000 bytes" in operation["responses"]["413"]["description"]
+
+
+def test_metrics_count_requests_by_status_and_hold_no_text(server):
+    def scraped():
+        text = server.ask(None, "/metrics")[1]
+        assert "zebra" not in text
+        samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+        return Counter({(sample.name, *sample.labels.values()): sample.value for sample in samples})
+
+    before, waiting = scraped(), server.occupy()
+    assert scraped()["polyenc_requests_in_progress",] == 1
+    server.gate.unlink()
+    answers = [answer_on(waiting)[1], server.ask({"context": "zebra"})[1]]
+    assert server.ask({"zebra": 1})[0] == 400 and server.ask(None, "/zebra")[0] == 404
+    now = scraped()
+    gained = now - before
+    assert [gained["polyenc_requests_total", status] for status in ("200", "400", "404")] == [2, 1, 0]
+    assert (gained["polyenc_request_seconds_count",], gained["polyenc_batch_size_sum",]) == (3, 2)
+    confidences = sum(answer["results"][0]["confidence"] for answer in answers)
+    assert gained["polyenc_top_confidence_sum",] == pytest.approx(confidences)
+    assert (now["polyenc_candidates",], now["polyenc_index_is_current",]) == (len(REPLIES), 1)
 
 
 def test_the_manuals_request_works(server):
