@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -17,7 +18,7 @@ from finetune.objectives import OBJECTIVES
 from finetune.objectives.objective import Objective
 from finetune.sources import open_source
 from finetune.starting_point import unused_parts
-from polyenc_core.console import log, warn
+from polyenc_core.console import format_bytes, log, warn
 from polyenc_core.storage import Json, copy_file, replacing, write_json
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.saving.run_folder import RunFolder
@@ -154,3 +155,8 @@ class FinetuneJob(Job):
 
         with run.recording(run.report):
             deliver(self.config, run, is_trained=bool(run.description()["saved_step"]))
+        if size := sum(path.stat().st_size for path in run.checkpoints.folder.glob("step-*/*.safetensors")):
+            log(
+                f"The model does not need the {format_bytes(size)} of checkpoints. Unless you will lengthen or branch "
+                f"this run, free them with: rm -r -- {shlex.quote(str(run.checkpoints.folder))}"
+            )

@@ -76,9 +76,12 @@ def _whole_hash(path: Path, size: int) -> str:
         return hashlib.file_digest(file, lambda: hashlib.sha256(b"%d" % size)).hexdigest()[:32]
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "polyenc")  # noqa: PTH111
+
+
 def _cached_hash(path: Path, size: int) -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    entry, stamp = Path(home, "polyenc", "fingerprints", fingerprint(str(path.resolve()))), change_stamp(path)
+    entry, stamp = cache_folder() / "fingerprints" / fingerprint(str(path.resolve())), change_stamp(path)
     with suppress(OSError, ValueError):
         cached_stamp, cached = json.loads(entry.read_bytes())
         if cached_stamp == stamp:

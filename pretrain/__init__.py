@@ -1,1 +1,1 @@
-"""The encoder, its two objectives and its export; `engine` is the training loop."""
+"""Pre-training: the encoders, their objectives and their export. `engine` is the loop that fine-tuning shares."""

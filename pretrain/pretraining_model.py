@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pretrain.anchor import ANCHOR, pooled
 from pretrain.config import PretrainConfig, longest_pair
 from pretrain.engine.job import ModelShape
-from pretrain.model.encoder import encode, pack_layers, runs_padded
+from pretrain.model.encoder import encode, pack_layers, runs_padded, token_flops
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.encoders.family import PretrainingHead
 from pretrain.model.packing import Packed, to_device
@@ -27,7 +27,8 @@ def shape_of(model_config: Any, config: PretrainConfig, sets: list[ShardSet]) ->
         parameters = pretraining_class(model_config.to_dict())(model_config).num_parameters()
     longest, logits = longest_pair(sets), config.mask_share * model_config.vocab_size
     layers, width = model_config.num_hidden_layers, model_config.hidden_size
-    return ModelShape(parameters, layers, width, longest, logits, runs_padded(model_config))
+    flops = token_flops(model_config, longest) + 6 * width * logits
+    return ModelShape(parameters, layers, width, longest, logits, runs_padded(model_config), flops)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,9 @@ from filelock import FileLock
 os.environ.setdefault("POLYENC_QUIET", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# The speeds of stand-in GPUs must not reach the developer's own plans. The Hub's cache stays where it is.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
+os.environ["XDG_CACHE_HOME"] = str(Path(tempfile.gettempdir(), f"polyenc-test-cache-{os.getuid()}"))
 
 from tests.corpora import topic_pairs, write_conversations, write_lines
 from tests.gpu.choice import IS_NULL, hide_gpus

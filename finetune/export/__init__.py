@@ -1,4 +1,4 @@
-"""A ranking model in a format for other software. The command reads this table, so it does not import torch."""
+"""Exporting checkpoints, and converting rankers. The command reads this table, so it does not import torch."""
 
 import pkgutil
 from dataclasses import dataclass

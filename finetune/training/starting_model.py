@@ -23,7 +23,7 @@ from polyenc_core.draws import key_of, permutation
 from polyenc_core.errors import UserError
 from polyenc_core.storage import new_folder, write_json
 from pretrain.engine.job import ModelShape
-from pretrain.model.encoder import runs_padded, set_dropout
+from pretrain.model.encoder import runs_padded, set_dropout, token_flops
 from pretrain.model.model_files import usable_positions
 from pretrain.model.start_files import keep_start_files
 
@@ -108,5 +108,5 @@ def shape_of(head_config: HeadConfig, tower: Any, config: FinetuneConfig) -> Mod
         model = assemble(head_config, empty, config.top_layers, config.freeze_embeddings)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     head_floats = 4 * tower.hidden_size + head_config.head.token_floats(head_config)
-    layers, width = tower.num_hidden_layers, tower.hidden_size
-    return ModelShape(parameters, layers, width, head_config.longest_text, head_floats, runs_padded(tower))
+    layers, width, longest = tower.num_hidden_layers, tower.hidden_size, head_config.longest_text
+    return ModelShape(parameters, layers, width, longest, head_floats, runs_padded(tower), token_flops(tower, longest))

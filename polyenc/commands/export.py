@@ -110,6 +110,12 @@ def _convert(run: RunFolder | None, args: argparse.Namespace) -> None:
         convert(Path(scratch) / "model", str(checkpoint), args.to, args.out, args.overwrite)
 
 
+def _has_only_its_model(run: RunFolder) -> bool:
+    """The start was delivered, which has no checkpoint; or the checkpoints were deleted."""
+    is_finished = run.description().get("finished") and run.model.exists()
+    return bool(is_finished and (run.exported_step() == 0 or not run.checkpoints.steps()))
+
+
 def _run(args: argparse.Namespace) -> None:
     folder = Path(args.model)
     run = RunFolder(folder) if (folder / RUN.marker).exists() else None
@@ -124,8 +130,8 @@ def _run(args: argparse.Namespace) -> None:
         check_not_of_a_run(args.out)
         if args.to:
             _convert(run, args)
-        elif run and args.step is None and run.description().get("finished") and run.exported_step() == 0:
-            _copy_model(run.model, args)  # The start was delivered, and it has no checkpoint.
+        elif run and args.step is None and _has_only_its_model(run):
+            _copy_model(run.model, args)
         elif run:
             _export_run(run, args)
         else:

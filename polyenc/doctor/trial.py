@@ -25,6 +25,7 @@ from polyenc_core.storage import nearest_existing, write_text
 from pretrain.engine.cluster import stopping
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.config import TrainingConfig
+from pretrain.engine.hardware.speed import remember_speed
 from pretrain.engine.job import Job
 from pretrain.engine.loop import train
 from pretrain.engine.recipes import Values
@@ -166,7 +167,12 @@ class _Trial:
         fixed = {"data": [str(self.shards)], "warmup_steps": int(values["steps"]), "valid_tokens": 2000}
         run = self.train("pretrain", "timed", {**values, **fixed})
         host_bytes = max(self.ranks.gather(peak_resident_bytes()))
-        return self.ranks.on_first(lambda: Speed.of(run, self.ranks.size, host_bytes))
+        speed = self.ranks.on_first(lambda: Speed.of(run, self.ranks.size, host_bytes))
+        if self.ranks.is_first:
+            shape, _ = plan_pretraining({**values, **fixed}, run).describe()
+            flops = shape.token_flops * speed.metrics["tokens_per_second"]
+            remember_speed(self.ranks.device, self.ranks.size, flops / self.ranks.size)
+        return speed
 
 
 def _scratch_folder(parent: Path, stack: ExitStack) -> Path:

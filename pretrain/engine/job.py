@@ -44,7 +44,7 @@ class Validation:
 
 @dataclass(frozen=True)
 class ModelShape:
-    """Enough to estimate memory."""
+    """Enough to estimate memory and time."""
 
     parameters: int
     layers: int
@@ -53,6 +53,7 @@ class ModelShape:
     # Floats that one token adds outside the layers, such as vocabulary logits.
     head_floats: float = 0
     is_padded: bool = False
+    token_flops: float = 0  # Forward and backward.
 
 
 class Task(ABC):

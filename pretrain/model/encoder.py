@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -93,6 +94,11 @@ def _encode_padded(model: Any, packed: Packed) -> Tensor:
     with sdpa_kernel(_UNPLANNED_ATTENTION):
         output = model(**inputs, attention_mask=padded(torch.ones_like(packed.tokens)))
     return torch.as_tensor(output.last_hidden_state).flatten(0, 1).index_select(0, places)
+
+
+def token_flops(config: Any, longest: int) -> float:
+    """An estimate, for texts of half the `longest`."""
+    return training_flops(config, np.array([length := max(1, longest // 2)])) / length
 
 
 def training_flops(config: Any, lengths: Ints, outputs: int | None = None) -> float:

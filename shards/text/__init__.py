@@ -1,1 +1,1 @@
-"""Opening files as people save them. Compression, encodings and table dialects end here."""
+"""Reading files as people save them: compression, encodings, tables, and what a table's columns mean."""

@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import re
 import signal
+import subprocess
 import time
 
 import pytest
@@ -255,3 +257,14 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, small_encoder
     assert "overlap" in plan.err
     assert "late-interaction model" in plan.out
     assert not (tmp_path / "run").exists()
+
+
+def test_a_finished_run_says_how_to_drop_its_checkpoints_and_needs_none(tmp_path, small_encoder, task_files):
+    run = tmp_path / "my $run"
+    command = "finetune", "--train", task_files[1], "--init", small_encoder, "--steps", 2, "--global-batch-size", 4
+    advice = re.search(r"need the [\d.]+ MB of checkpoints\. .* with: (.*)", polyenc(*command, "--out", run).err)
+    subprocess.run(advice[1], shell=True, check=True)
+    assert not (run / "checkpoints").exists()
+    assert "already finished" in polyenc(*command, "--out", run).err
+    polyenc("export", run, "--out", tmp_path / "exported")
+    assert Ranker.load(tmp_path / "exported").score("hi", ["cats"]) == Ranker.load(run).score("hi", ["cats"])

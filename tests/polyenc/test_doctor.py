@@ -1,14 +1,17 @@
+import json
 import os
 import re
 from dataclasses import replace
 
 import pytest
+import torch
 
 from polyenc.cli import main
 from polyenc.doctor import probes
 from polyenc.doctor.checks import cautions, faults
 from polyenc.doctor.probes import AllReduce, RankFacts
 from polyenc.doctor.trial_report import Comparison, Findings, Speed
+from pretrain.engine.hardware.speed import remember_speed
 from tests.processes import polyenc, refusal, started, wait_for_all
 
 A100 = RankFacts("n1", "A100", "gpu-1", "bf16", 8, "torch 2.13")
@@ -73,8 +76,9 @@ def _doctor_where_fine_tuning_loses_a_ranks_gradient(folder):
 
 
 @pytest.mark.slow
-def test_training_is_compared_with_the_cpu_and_timed_and_leaves_nothing(tmp_path):
-    with started(_doctor_where_fine_tuning_loses_a_ranks_gradient, tmp_path, ranks=2) as children:
+def test_training_is_compared_with_the_cpu_and_timed_and_leaves_nothing(tmp_path, tmp_path_factory):
+    env = {"XDG_CACHE_HOME": str(cache := tmp_path_factory.mktemp("cache"))}
+    with started(_doctor_where_fine_tuning_loses_a_ranks_gradient, tmp_path, ranks=2, env=env) as children:
         first, second = wait_for_all(children)
     assert (first.value, second.value) == (2, 2), first.err + second.err
     errors = {(row[0], row[1]): float(row[2]) for row in re.findall(r"(?m)^(\w+) +(\w+) +([\d.]+)% ", first.out)}
@@ -83,6 +87,26 @@ def test_training_is_compared_with_the_cpu_and_timed_and_leaves_nothing(tmp_path
     assert re.search(r"error: These differ .*finetune's gradients, finetune's updates\. .*precision=fp32", first.err)
     assert re.search(r"BERT-tiny, ZeRO-1, fp32, 256 tokens .*\n(.*\n)*speed +[1-9][\d,]* tokens/s, MFU", first.out)
     assert not second.out and not list(tmp_path.iterdir())
+    tokens_per_second = int(re.search(r"([\d,]+) tokens/s", first.out)[1].replace(",", ""))
+    stored = json.loads((cache / "polyenc/speed-cpu.json").read_text())
+    # Two layers of 12 matrices of 128 x 128, and at most 30,000 logits for 15% of the tokens.
+    assert 6 * 24 * 128**2 < 2 * stored["flops_per_rank"] / tokens_per_second < 6 * (28 * 128**2 + 4500 * 128)
+
+
+def test_a_plan_takes_its_time_from_the_measured_speed(small_shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    flags = "reddit", "--data", small_shards, "--out", tmp_path / "run", "--steps", 1000, "--dry-run"
+
+    def planned(*more):
+        out = polyenc("pretrain", *flags, *more, env={"XDG_CACHE_HOME": str(tmp_path)}).out
+        return re.search(r"(?m)^time +(.*)", out)[1]
+
+    assert "`polyenc doctor --train` measures it" in planned()
+    remember_speed(torch.device("cpu"), 2, 1e12)
+    # 32M tokens through BERT-base's 85M weights of matrices, and a little for attention and the logits.
+    assert pytest.approx(4.55 * 3600, rel=0.01) == 6 * 85e6 * 32e6 / 1e12
+    assert re.match(r"roughly 4h 3\dm, at the speed that doctor measured on 2 x CPU", planned())
+    assert re.match(r"roughly 2h 1\dm, but --max-hours ends it first", planned("--nproc", 2, "--max-hours", 1))
 
 
 def test_what_the_trial_advises(capsys):

@@ -1,1 +1,1 @@
-"""Fitting a run to its device: the fast paths that it takes, and the micro-batch that its memory holds."""
+"""A run on its device: the fast paths that it takes, the micro-batch that fits, and how long it will take."""

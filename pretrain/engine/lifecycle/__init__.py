@@ -1,1 +1,1 @@
-"""A run from outside its loop: planning it, opening it, branching from it, and ending one that diverged."""
+"""A run from outside its loop: describing it, opening it, branching from it, and ending one that diverged."""

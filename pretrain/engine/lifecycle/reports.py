@@ -69,6 +69,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     """`on_gpu` describes another machine; without it the plan is for this one. Returns a rank's bytes on its host."""
     from pretrain.devices import default_device
     from pretrain.engine.hardware.memory import LARGEST_MICRO_BATCH, activation_bytes, state_bytes
+    from pretrain.engine.hardware.speed import expected_time
     from pretrain.engine.zero.config import zero_config
     from pretrain.engine.zero.engine import check_with_deepspeed, zero_config_on
 
@@ -96,6 +97,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
     start = f"continues from step {resumes_at:,}" if resumes_at else f"step {job.first_step:,}"
     if job.lineage and not resumes_at:
         start += f" of {job.lineage[-1]['run']}"
+    flops = shape.token_flops * step_tokens * max(0, job.total_steps - (resumes_at or job.first_step))
     rows = {
         "steps": f"{job.total_steps:,}" + (f", or {config.max_hours:g} hours" if config.max_hours else ""),
         "tokens": f"{step_tokens * job.total_steps:,.0f} in all, {step_tokens:,.0f} a step, "
@@ -103,6 +105,7 @@ def show_plan(job: Job, run: RunFolder, ranks: int, on_gpu: bool | None = None) 
         "epochs": f"{(job.total_steps + job.steps_ahead) / job.steps_per_epoch:,.2f}",
         "learning rate": f"{config.lr:g}, {config.warmup_steps:,} warm-up steps, then {config.schedule}",
         "layout": f"{ranks} x {'GPU' if on_gpu else 'CPU'}, {zero}",
+        "time": expected_time(flops, ranks, on_gpu, config.max_hours),
         "memory": f"about {format_bytes(states + activations)} for each rank: {format_bytes(states)} of state, "
         f"{format_bytes(activations)} for {micro:,.0f} tokens at once",
         "host memory": f"about {format_bytes(host)} for each rank{'' if on_gpu else ', with the above'}",
