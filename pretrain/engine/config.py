@@ -29,7 +29,9 @@ class _Optimization(Settings):
     attention_dropout: float | None = setting(
         None, "The dropout probability in attention, if it differs from dropout.", ge=0, lt=1
     )
-    optimizer: str = one_of(OPTIMIZERS, "adam", "The optimizer. adam has decoupled weight decay.")
+    optimizer: str = one_of(
+        OPTIMIZERS, "adam", "The optimizer. adam is AdamW, which muon uses outside the layers' matrices."
+    )
     beta1: float = setting(0.9, "The decay of the optimizer's first moment.", ge=0, lt=1)
     beta2: float = setting(0.98, "The decay of the optimizer's second moment.", ge=0, lt=1)
     epsilon: float = setting(1e-8, "Added to the optimizer's denominator.", gt=0)

@@ -11,6 +11,8 @@ class Optimizer:
     build: Callable[..., Any]
     # The tensors that it keeps for each parameter, apart from `step`. Checkpoints hold them under these names.
     state: tuple[str, ...]
+    # Whether the layers' matrices get a group to themselves, which also lists them as `matrices`.
+    needs_whole_matrices: bool = False
 
 
 def _adam(groups: list[dict[str, Any]], **options: Any) -> Any:
@@ -25,7 +27,14 @@ def _adamax(groups: list[dict[str, Any]], **options: Any) -> Any:
     return torch.optim.Adamax(groups, **options)
 
 
+def _muon(groups: list[dict[str, Any]], **options: Any) -> Any:
+    from pretrain.engine.muon import Muon
+
+    return Muon(groups, fused=True, **options)
+
+
 OPTIMIZERS = {
     "adam": Optimizer(_adam, ("exp_avg", "exp_avg_sq")),
     "adamax": Optimizer(_adamax, ("exp_avg", "exp_inf")),
+    "muon": Optimizer(_muon, ("exp_avg", "exp_avg_sq"), needs_whole_matrices=True),
 }

@@ -1,7 +1,9 @@
 """Pre-training in plain PyTorch on a stock, padded `BertForPreTraining`: what the tuned path must equal."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
+from unittest.mock import patch
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -88,6 +90,23 @@ class Step:
     state: dict
 
 
+class MuonAndAdamW:
+    """torch's own two, with Muon's products in fp32."""
+
+    def __init__(self, groups, matrices, lr, **options):
+        others = [group | {"params": [p for p in group["params"] if p not in matrices]} for group in groups]
+        self.adam = torch.optim.AdamW(others, lr, **options)
+        self.muon = torch.optim.Muon(list(matrices), lr, groups[0]["weight_decay"], adjust_lr_fn="match_rms_adamw")
+        self.param_groups = self.adam.param_groups + self.muon.param_groups
+
+    def step(self):
+        self.adam.step()
+        with patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            self.muon.step()
+        momenta = {p: state["momentum_buffer"] for p, state in self.muon.state.items()}
+        self.state = self.adam.state | {p: {"exp_avg": mean, "exp_avg_sq": 0 * mean} for p, mean in momenta.items()}
+
+
 def train(init, shards, steps, keys):
     """`keys` are a recipe's, with dropout off and the inverse square root."""
     model = BertForPreTraining.from_pretrained(init, attn_implementation="eager").eval()
@@ -96,8 +115,9 @@ def train(init, shards, steps, keys):
         {"params": [p for p in named.values() if p.ndim == 2], "weight_decay": keys["weight_decay"]},
         {"params": [p for p in named.values() if p.ndim == 1], "weight_decay": 0},
     ]
-    kind = {"adam": torch.optim.AdamW, "adamax": torch.optim.Adamax, "sgd": sgd, "adagrad": adagrad}[keys["optimizer"]]
-    optimizer = kind(groups, lr=keys["lr"], betas=(keys["beta1"], keys["beta2"]), eps=keys["epsilon"])
+    muon = partial(MuonAndAdamW, matrices={p for name, p in named.items() if ".layer." in name and p.ndim == 2})
+    kinds = {"adam": torch.optim.AdamW, "adamax": torch.optim.Adamax, "muon": muon, "sgd": sgd, "adagrad": adagrad}
+    optimizer = kinds[keys["optimizer"]](groups, lr=keys["lr"], betas=(keys["beta1"], keys["beta2"]), eps=keys["epsilon"])
     cut_apart, history = keys["objectives"] == "contrastive", []
     stream = PairStream([ShardSet(str(shards))], keys["global_batch_tokens"], seed=0, cut_apart=cut_apart)
     sep = ShardSet(str(shards)).tokenizer.special_tokens.prefix[0]

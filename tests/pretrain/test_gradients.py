@@ -19,6 +19,7 @@ OFFLOADS = ["zero2-offload", "zero3-offload"]
 # One pair a step, or none.
 SCARCE = {"global_batch_tokens": 48, "objectives": "alternate"}
 CONTRASTIVE = {"objectives": "contrastive"}
+MUON, SUB_GROUPS = {"optimizer": "muon"}, Path(__file__).with_name("zero3-sub-groups.json")
 # Ranks, the layout's keys, and the recipe's.
 CASES = [
     *(
@@ -41,6 +42,10 @@ CASES = [
         for precision in ("bf16", "fp16")
     ),
     (1, {"ds_config": "zero1", "precision": "bf16"}, {}),
+    *((ranks, {"ds_config": layout}, MUON) for ranks, layout in [(1, "zero0"), (1, "zero3"), (2, "zero1")]),
+    *((3, {"ds_config": layout}, MUON) for layout in [*LAYOUTS, *OFFLOADS, SUB_GROUPS]),
+    *((2, {"ds_config": layout, "precision": "bf16"}, MUON) for layout in LAYOUTS[1:]),
+    (2, {"ds_config": "zero2", "precision": "fp16"}, MUON | {"objectives": "alternate"}),
     (1, {"ds_config": "zero1", "micro_batch_tokens": 1000}, {"objectives": "mlm", "weight_decay": 0}),
 ]
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.08, "fp16": 0.01}

@@ -114,10 +114,12 @@ class Engine:
         }
         self.frozen = {name: value for name, value in exact.items() if name not in self.trained}
         self._replica = _Replica(module, ranks.device, DTYPES[zero.precision]) if zero.stage == 3 else None
-        self._optimizer = build_optimizer(list(self.trained.values()), config)
+        in_layers = {p for layer in module.modules() if isinstance(layer, PackedLayer) for p in layer.parameters()}
+        self._optimizer = build_optimizer(list(self.trained.values()), config, in_layers)
         self.deepspeed = internals.initialize(
             module, self._optimizer, copy.deepcopy(zero.deepspeed_config), ranks.device
         )
+        internals.describe_partitions(self.deepspeed)
         if zero.precision != "fp32":
             for name, parameter in self.trained.items():
                 internals.set_full(self.deepspeed, parameter, exact[name])

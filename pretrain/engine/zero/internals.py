@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import logging
 import os
 import sys
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from pretrain.engine.zero.partitions import Partition
 
 _QUIET = "POLYENC_QUIET" in os.environ
 # DeepSpeed must take the device that we take, whatever the shell on a login node had set.
@@ -112,6 +115,25 @@ def master_weights(engine: Any) -> list[Tensor]:
     if engine.zero_optimization_stage() == 3:
         return list(engine.optimizer.fp32_partitioned_groups_flat)
     return [tensor for group in _torch_optimizer(engine).param_groups for tensor in group["params"]]
+
+
+def describe_partitions(engine: Any) -> None:
+    """Tell each group that lists `matrices` where they lie in its flat tensors."""
+    zero, stage = engine.optimizer, engine.zero_optimization_stage()
+    for number, group in enumerate(_torch_optimizer(engine).param_groups):
+        if stage == 0 or not (matrices := group.get("matrices")):
+            continue
+        # fp16 has too little range for a gradient that is no longer scaled.
+        exchange = torch.device(engine.device), torch.bfloat16 if engine.bfloat16_enabled() else torch.float32
+        if stage < 3:
+            offsets, shapes = [p.storage_offset() for p in matrices], [p.shape for p in matrices]
+            group["partitions"] = {group["params"][0]: Partition(offsets, shapes, False, *exchange)}
+            continue
+        group["partitions"] = {}
+        for index, (flat, members) in enumerate(zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True)):
+            if zero.sub_group_to_group_id[index] == number:
+                offsets = [0, *itertools.accumulate(p.partition_numel() for p in members[:-1])]
+                group["partitions"][flat] = Partition(offsets, [p.ds_shape for p in members], True, *exchange)
 
 
 def create_optimizer_state(engine: Any, example: dict[str, Any], updates: int) -> None:

@@ -1,5 +1,6 @@
 """Building a run's optimizer, and checking that ZeRO can split it and a checkpoint can hold it."""
 
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -15,17 +16,27 @@ def has_odd_size(parameter: Tensor) -> bool:
     return parameter.numel() % 8 > 0
 
 
-def build_optimizer(parameters: list[nn.Parameter], config: TrainingConfig) -> Any:
+def build_optimizer(
+    parameters: list[nn.Parameter], config: TrainingConfig, in_layers: Set[Tensor] | None = None
+) -> Any:
+    row = OPTIMIZERS[config.optimizer]
     # ZeRO lays a group's weights end to end. Compiled kernels fault on misaligned ones, and tensor cores slow down.
     parameters = sorted(parameters, key=has_odd_size)
-    decayed = [p for p in parameters if p.ndim > 1 or not config.weight_decay]
+    whole = {p for p in parameters if row.needs_whole_matrices and p.ndim == 2 and p in (in_layers or ())}
+    if row.needs_whole_matrices and in_layers is not None and not whole:
+        raise UserError(
+            f"optimizer={config.optimizer} trains the layers of a BERT, ModernBERT, RoBERTa or DistilBERT, and this run "
+            "trains none. Use --set optimizer=adam."
+        )
+    matrices = [p for p in parameters if p in whole]
+    decayed = [p for p in parameters if p not in whole and (p.ndim > 1 or not config.weight_decay)]
     others = [p for p in parameters if p.ndim <= 1 and config.weight_decay]
     groups = [
-        {"params": group, "weight_decay": decay}
-        for group, decay in ((decayed, config.weight_decay), (others, 0.0))
-        if group
+        {"params": decayed, "weight_decay": config.weight_decay},
+        {"params": others, "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": config.weight_decay, "matrices": list(matrices)},
     ]
-    row = OPTIMIZERS[config.optimizer]
+    groups = [group for group in groups if group["params"]]
     return row.build(groups, lr=config.lr, betas=(config.beta1, config.beta2), eps=config.epsilon)
 
 
