@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 CUDA := .venv/cuda
 
-.PHONY: setup cuda-setup demo test test-slow test-cuda test-gpu gpu-report test-wheel lint benchmark-setup
+.PHONY: setup cuda-setup demo test test-slow test-cuda test-gpu gpu-report test-wheel lint docs benchmark-setup
 
 setup: $(INSTALLED)
 
@@ -54,6 +54,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python docs/write_keys.py
+	$(BIN)/sphinx-build --quiet --fail-on-warning --nitpicky --fresh-env docs site
 
 benchmark-setup: setup
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[benchmarks]'

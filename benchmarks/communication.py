@@ -67,7 +67,8 @@ def _count_bytes(gate, data, out):
 
     PretrainTask.accumulate, Engine.step = in_passes, noted
     for stage, precision in LAYOUTS:
-        words = f"--size tiny --steps 4 --zero-stage {stage} --precision {precision} --set valid_tokens=1"
+        words = f"--encoder bert --size tiny --steps 4 --zero-stage {stage} --precision {precision}"
+        words += " --set valid_tokens=1"
         if main(["pretrain", "--data", data, "--out", f"{out}/{stage}", *words.split(), "--loader-workers", "0"]):
             return
     gate.pipe.send(results)

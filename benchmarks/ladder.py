@@ -1,151 +1,178 @@
-"""Does pre-training pay, and does conversation beat prose for dialogue? Tested at tiny size, with the real commands.
+"""Pre-train a grid of encoders with the real commands, to see how the best settings follow a model's width.
 
-    python -m benchmarks.transfer --prose FILE... --conversation FILE... --train FILE --test FILE --out DIR
+    python -m benchmarks.ladder --conversation FILE --out DIR width=64,128,256:lr=2e-3,4e-3,8e-3
+    python -m benchmarks.ladder --conversation FILE --out DIR base=defaults:size=small,base:millions=2000:lr=4e-4,8e-4
 
-One tokenizer serves tiny encoders that are pre-trained in several ways, and Chit-Chat joins the conversations. Each
-encoder then becomes a poly-encoder. DIR/results keeps a file for each finished run, and the same command does the rest.
+A grid is KEY=VALUE,VALUE:KEY=VALUE, with a run for each combination. Its keys are those of `polyenc pretrain`, and
+`millions` (of tokens), `data` (conversation or prose) and `base` (a row of BASES). Chit-Chat joins the conversations.
+With --train each encoder also becomes a poly-encoder without a lexical part. Choose by its held-out rows, and give
+--test only for what was chosen. DIR/results keeps a file for each finished run, and the same command does the rest.
 """
 
 import argparse
+import itertools
 import json
+import math
 import os
-import statistics
 import subprocess
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from finetune.evaluation.report import metric_cell
+import numpy as np
+
 from polyenc.commands.demo import write_conversations
 from polyenc_core.console import say, show_table
 from polyenc_core.processes import polyenc_command, usable_cores
 from polyenc_core.storage import write_json
+from pretrain.config import SIZES
+from pretrain.engine.cluster.placement import count_gpus
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 
-VOCABULARY, PAIR_TOKENS, BATCH_TOKENS = 8192, 64, 4096
-
-
-class Method(NamedTuple):
-    label: str
-    corpus: str
-    pretraining: str
-    finetuning: str = ""
-
-
-METHODS = {
-    "dialogue": Method("dialogue", "conversation", "dialogue"),
-    "prose": Method("prose", "prose", "prose"),
-    # A lightly trained encoder needs these settings, and `finetune` detects only a contrastive one.
-    "paper": Method(
-        "the paper's objectives",
-        "conversation",
-        f"--global-batch-tokens {BATCH_TOKENS} --set objectives=joint --set schedule=linear",
-        f"--lr 1e-3 --max-context-tokens {2 * PAIR_TOKENS} --set code_range=1 --set shared_tower=true "
-        "--set freeze_embeddings=false",
-    ),
+# What a run starts from. `plain` is spelt out, so that its results do not move with the defaults that they decide.
+_PLAIN = {
+    "encoder": "modernbert", "objectives": "contrastive", "optimizer": "adam", "lr": 2e-3, "schedule": "wsd",
+    "dropout": 0, "clip_norm": 1, "epsilon": 1e-5, "weight_decay": 0, "mask_share": 0.15, "global_batch_tokens": 4096,
+}  # fmt: skip
+BASES = {
+    "plain": lambda width: _PLAIN | {"embedding_std": round(0.1 * math.sqrt(128 / width), 3)},
+    "defaults": lambda width: {},
 }
-# METHOD:MILLIONS_OF_TOKENS:SEED, the longest first.
-RUNS = ["paper:17:0", "dialogue:5:0", "dialogue:5:1", "dialogue:5:2", "prose:5:0", "dialogue:1.2:0", "paper:1.2:0"]
+_UNLESS_GIVEN = {"base": "plain", "data": "conversation", "millions": "1.2", "seed": "0"}
 
 
-def polyenc(*words, flags=""):
+def polyenc(*words):
     # A thread for each run gets more out of the cores than all of them for one run at a time.
-    env, command = {**os.environ, "OMP_NUM_THREADS": "1"}, polyenc_command([*map(str, words), *flags.split()])
+    env, command = {**os.environ, "OMP_NUM_THREADS": "1"}, polyenc_command(list(map(str, words)))
     return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout
 
 
-def write_shards(args, corpus_names):
+def runs_of(grid):
+    choices = {key: values.split(",") for key, values in (part.split("=") for part in grid.split(":"))}
+    return [_UNLESS_GIVEN | dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def name_of(run):
+    return ",".join(f"{key}={value}" for key, value in sorted(run.items()) if _UNLESS_GIVEN.get(key) != value)
+
+
+def write_shards(args, names):
     chats = [args.out / "chit-chat-1.jsonl", args.out / "chit-chat-2.jsonl"]
     write_conversations(*chats)
     corpora, tokenizer = {"prose": args.prose, "conversation": [*chats, *args.conversation]}, args.out / "tokenizer"
-    polyenc("tokenizer", *corpora["prose"], *corpora["conversation"], "--out", tokenizer, "--vocab-size", VOCABULARY)
-    for name in corpus_names:
+    polyenc("tokenizer", *args.prose, *corpora["conversation"], "--out", tokenizer, "--vocab-size", args.vocab_size)
+    for name in names:
         polyenc(
-            "shard", *corpora[name], "--tokenizer", tokenizer, "--out", args.out / name, "--max-tokens", PAIR_TOKENS
+            "shard", *corpora[name], "--tokenizer", tokenizer, "--out", args.out / name, "--max-tokens", args.max_tokens
         )
 
 
-def result_file(args, run):
-    return args.out / "results" / f"{run.replace(':', '-')}.json"
+def pretrain(args, run, encoder):
+    keys = {key: value for key, value in run.items() if key not in ("base", "data", "millions")}
+    width = int(keys.get("width") or SIZES[keys.setdefault("size", "tiny")][1])
+    keys = BASES[run["base"]](width) | {"size": "tiny"} | keys
+    shards = args.out / run["data"]
+    epochs = float(run["millions"]) * 1e6 / json.loads((shards / "manifest.json").read_bytes())["train"]["tokens"]
+    # Validation waits for the end, so that the clock shows training. --valid masks alike whatever a run trains on.
+    keys |= {"epochs": epochs, "log_steps": 20, "valid_steps": 10**9, "valid_tokens": 40_000, "keep_checkpoints": 1}
+    flags = [word for key, value in keys.items() for word in ("--set", f"{key}={value}")]
+    polyenc("pretrain", "--data", shards, "--valid", shards, "--out", encoder, *flags)
+    (*_, last), (*_, held_out) = read_log(RunFolder(encoder).metrics), read_log(RunFolder(encoder).validation)
+    losses = {key: held_out[key] for key in ("loss", "mlm_loss", "contrastive_loss") if key in held_out}
+    settings = RunFolder(encoder).description()["settings"]
+    layers = json.loads((RunFolder(encoder).model_config / "config.json").read_bytes())["num_hidden_layers"]
+    return {
+        "run": run,
+        "width": width,
+        "lr": settings["lr"],
+        "optimizer": settings["optimizer"],
+        "tokens": last["tokens"],
+        "flops": 6 * last["tokens"] * (12 * layers * width + settings["mask_share"] * args.vocab_size) * width,
+        "seconds": last["hours"] * 3600,
+    } | losses
 
 
 def measure(args, run):
-    name, millions, seed = run.split(":")
-    method, folder = METHODS[name], args.out / result_file(args, run).stem
-    encoder, ranker, steps = folder / "encoder", folder / "poly", int(float(millions) * 1e6) // BATCH_TOKENS
-    # Validation waits for the end, so that the clock shows training.
-    quiet = f"--log-steps 100 --set valid_steps={steps} --set valid_tokens=20000"
-    flags = f"{method.pretraining} --size tiny --steps {steps} --seed {seed} {quiet}"
-    polyenc("pretrain", "--data", args.out / method.corpus, "--out", encoder, flags=flags)
-    flags = f"--arch poly --set lexical=false --seed {seed} --log-steps 100 {method.finetuning}"
-    polyenc("finetune", "--train", args.train, "--init", encoder, "--out", ranker, flags=flags)
-    *_, last = read_log(RunFolder(encoder).metrics)
-    result = {
-        "method": name,
-        "seed": int(seed),
-        "millions": float(millions),
-        "tokens": last["tokens"],
-        "seconds": last["hours"] * 3600,
-        "held_out": max(line["recall@1"] for line in read_log(RunFolder(ranker).validation)),
-        "test": json.loads(polyenc("evaluate", ranker, "--data", args.test, "--json")),
-    }
-    write_json(result_file(args, run), result)
+    folder, path = args.out / "runs" / name_of(run), args.out / "results" / f"{name_of(run)}.json"
+    encoder, ranker = folder / "encoder", folder / "poly"
+    result = json.loads(path.read_bytes()) if path.exists() else pretrain(args, run, encoder)
+    write_json(path, result)
+    if args.train and "ranker" not in result:
+        flags = "--arch", "poly", "--set", "lexical=false", "--seed", run["seed"], "--log-steps", 100
+        polyenc("finetune", "--train", args.train, "--init", encoder, "--out", ranker, *flags)
+        result["ranker"] = max(read_log(RunFolder(ranker).validation), key=lambda line: line["recall@1"])
+        write_json(path, result)
+    if args.test and "test" not in result:
+        result["test"] = json.loads(polyenc("evaluate", ranker, "--data", args.test, "--json"))
+        write_json(path, result)
+    return result
 
 
-def plot(recalls, bm25, path):
-    """`recalls` has each seed's R@1 in percent, by method and by millions of tokens."""
+def best_rate(losses):
+    """The lowest point of a parabola in the rate's logarithm, through the best rate and its two neighbours."""
+    rates = sorted(losses)
+    best = rates.index(min(losses, key=losses.get))
+    if not 0 < best < len(rates) - 1:
+        return f"{rates[best]:.2g}, at the edge of those tried"
+    near = rates[best - 1 : best + 2]
+    a, b, _ = np.polyfit(np.log(near), [losses[rate] for rate in near], 2)
+    return f"{math.exp(-b / (2 * a)):.2g}"
+
+
+def report(results):
+    rows, sweeps = [], defaultdict(dict)
+    for result in results:
+        losses = (f"{result[key]:.3f}" if key in result else "" for key in ("loss", "mlm_loss", "contrastive_loss"))
+        recalls = (f"{100 * result[key]['recall@1']:.1f}" if key in result else "" for key in ("ranker", "test"))
+        rows.append((name_of(result["run"]), f"{result['seconds']:.0f}", *losses, *recalls))
+        others = {key: value for key, value in result["run"].items() if key != "lr"}
+        sweeps[name_of(others)][result["lr"]] = result["loss"]
+    show_table(rows, ("run", "seconds", "held-out loss", "MLM", "contrastive", "held-out R@1", "test R@1"))
+    for name, losses in sweeps.items():
+        if len(losses) > 2:
+            say(f"{name}: the best learning rate is {best_rate(losses)}.")
+
+
+def plot(results, path):
+    """For each width and optimizer, the lowest held-out loss at each length, against the arithmetic that it took."""
     from matplotlib.figure import Figure
 
-    axes = Figure(figsize=(6, 3.6), layout="constrained").subplots()
-    for name, by_tokens in recalls.items():
-        means = [statistics.mean(seeds) for seeds in by_tokens.values()]
-        (line,) = axes.plot(list(by_tokens), means, marker="o", label=METHODS[name].label)
-        for millions, seeds in by_tokens.items():
-            axes.scatter([millions] * len(seeds), seeds, marker="_", color=line.get_color())
-    axes.axhline(bm25, color="grey", linestyle="--", label="BM25")
-    ticks = sorted({millions for by_tokens in recalls.values() for millions in by_tokens})
-    axes.set(xscale="log", xlabel="Pre-training tokens", ylabel="R@1 of 20 after fine-tuning (%)", ylim=(0, None))
-    axes.set_xticks(ticks, [f"{millions:g}M" for millions in ticks])
-    axes.minorticks_off()
-    axes.figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    curves = defaultdict(dict)
+    for result in sorted(results, key=lambda result: -result["loss"]):
+        curves[result["width"], result["optimizer"]][float(result["run"]["millions"])] = result
+    axes, widths = Figure(figsize=(6.4, 3.8), layout="constrained").subplots(), sorted({width for width, _ in curves})
+    for (width, optimizer), by_length in sorted(curves.items()):
+        points = [(result["flops"], result["loss"]) for _, result in sorted(by_length.items())]
+        style = {"color": f"C{widths.index(width)}", "linestyle": "-" if optimizer == "muon" else ":"}
+        axes.plot(*zip(*points, strict=True), marker="o", label=f"width {width}, {optimizer}", **style)
+    axes.set(xscale="log", xlabel="Training FLOPs", ylabel="Held-out loss: MLM + contrastive")
+    axes.legend(frameon=False, fontsize="small")
     axes.figure.savefig(path, dpi=130)
-
-
-def report(args):
-    results = [json.loads(path.read_bytes()) for path in (args.out / "results").glob("*.json")]
-    results.sort(key=lambda result: (result["method"], result["millions"], result["seed"]))
-    rows, recalls = [], defaultdict(lambda: defaultdict(list))
-    for result in results:
-        figures = f"{result['seconds']:.0f}", f"{100 * result['held_out']:.1f}", metric_cell(result["test"], "recall@1")
-        rows.append((result["method"], f"{result['tokens']:,}", result["seed"], *figures))
-        recalls[result["method"]][result["millions"]].append(100 * result["test"]["recall@1"])
-    show_table(rows, ("pre-training", "tokens", "seed", "seconds", "held-out R@1", "test R@1"))
-    for name, by_tokens in recalls.items():
-        for millions, seeds in by_tokens.items():
-            if len(seeds) > 1:
-                say(f"{name} at {millions:g}M tokens: {statistics.mean(seeds):.1f}, the mean of {len(seeds)} seeds.")
-    bm25, path = 100 * results[0]["test"]["baselines"]["bm25"]["recall@1"], args.out / "transfer.png"
-    plot(recalls, bm25, path)
-    say(f"BM25 gets {bm25:.1f}. The plot is {path}.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--prose", nargs="+", required=True)
-    parser.add_argument("--conversation", nargs="*", default=[])
-    parser.add_argument("--train", required=True)
-    parser.add_argument("--test", required=True)
-    parser.add_argument("--runs", nargs="+", default=RUNS, metavar="METHOD:MILLIONS:SEED", help="Default: %(default)s")
+    parser.add_argument("grids", nargs="+", metavar="GRID")
+    parser.add_argument("--conversation", action="append", default=[], metavar="FILE")
+    parser.add_argument("--prose", action="append", default=[], metavar="FILE")
+    parser.add_argument("--vocab-size", type=int, default=8192)
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--train", help="A task file to fine-tune on.")
+    parser.add_argument("--test", help="With --train: a task file to evaluate on.")
+    parser.add_argument("--jobs", type=int, default=1 if count_gpus() else usable_cores(), help="Runs at a time.")
+    parser.add_argument("--plot", type=Path, metavar="PNG")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     (args.out / "results").mkdir(parents=True, exist_ok=True)
-    if waiting := [run for run in args.runs if not result_file(args, run).exists()]:
-        write_shards(args, {METHODS[run.partition(":")[0]].corpus for run in waiting})
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            list(pool.map(partial(measure, args), waiting))
-    report(args)
+    runs = list({name_of(run): run for grid in args.grids for run in runs_of(grid)}.values())
+    if missing := {run["data"] for run in runs if not (args.out / run["data"] / "manifest.json").exists()}:
+        write_shards(args, missing)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        results = list(pool.map(partial(measure, args), runs))
+    report(results)
+    if args.plot:
+        plot(results, args.plot)
 
 
 if __name__ == "__main__":

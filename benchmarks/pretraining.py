@@ -37,7 +37,7 @@ KINDS_OF_WORK = {
 
 def pretrain_words(args, out, batch_tokens, **keys):
     uninterrupted = {"valid_tokens": 1, "valid_steps": 10**9, "save_minutes": 10**9}
-    keys = {"encoder": args.encoder, **RECIPES[args.encoder], **uninterrupted, **keys}
+    keys = {"encoder": args.encoder, "optimizer": "adam", **RECIPES[args.encoder], **uninterrupted, **keys}
     words = ["pretrain", "--data", args.data, "--out", out, "--size", args.size or "base", "--steps", 10**6]
     return [*words, "--global-batch-tokens", batch_tokens, *(f"--set={key}={value}" for key, value in keys.items())]
 

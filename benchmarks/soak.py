@@ -49,8 +49,9 @@ def outage_flag(out):
 def training(args, out, steps, fault=errno.ESTALE):
     words = f"--size {args.size} --steps {steps} --nproc {args.nproc} --zero-stage {args.zero_stage} --log-steps 1"
     words += f" --global-batch-tokens 2048 --save-steps 5 --keep-checkpoints {KEPT} --set micro_batch_tokens=700"
-    # The default warm-up follows the length, with which the two runs start differently.
+    # The default learning rate and its schedule follow the length, with which the two runs start differently.
     words += " --set valid_steps=50 --set valid_tokens=4000 --set warmup_steps=100"
+    words += " --lr 2e-3 --set schedule=inverse_sqrt --dropout 0.1"
     command = polyenc_command(["pretrain", "--data", args.data, "--out", str(out), *words.split()])
     hooks = out.with_name("hooks")
     hooks.mkdir(exist_ok=True)

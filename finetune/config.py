@@ -1,6 +1,6 @@
 """All settings of `polyenc finetune`, and the rules of those that follow the starting model and the data.
 
-The defaults suit a few thousand pairs; docs/benchmarks.md says how they were chosen. A rule applies only to a key that
+The defaults suit a few thousand pairs, and were chosen on held-out rows. A rule applies only to a key that
 the run uses, and gives way to the `defaults` of the run's head and objective.
 """
 

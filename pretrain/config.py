@@ -1,16 +1,16 @@
-"""The settings of `polyenc pretrain`, and the rules of those that follow the data and the model."""
+"""The settings of `polyenc pretrain`."""
 
 from collections import ChainMap
-from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from polyenc_core.settings import Rule, one_of, setting
-from pretrain.engine.config import ENGINE_RULES, TrainingConfig
+from polyenc_core.settings import one_of, setting
+from pretrain.engine.config import TrainingConfig
 from pretrain.engine.schedules import SCHEDULES
 from pretrain.model.encoders import NEW_CONFIGS
 from pretrain.objectives import MIXTURES, OBJECTIVES, trained_by
+from pretrain.rules import RULES
 from shards.remote import DEFAULT_CACHE_GB, ShardCache
 from shards.shard_set import ShardSet
 
@@ -23,84 +23,8 @@ SIZES: dict[Size, tuple[int, int]] = {
     "base": (12, 768),
     "large": (24, 1024),
 }
-_EPOCHS, _MOST_STEPS, _MOST_READINGS = 10, 2_000_000, 50
-# At 10, the contrastive objective cost MiniLM nearly 4 points on short questions.
-_ANCHOR = 100.0
-# From scratch, by width. Narrow models tolerate higher learning rates.
-_LEARNING_RATES = {128: 2e-3, 256: 1e-3, 512: 5e-4, 768: 2e-4, 1024: 1e-4}
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What the rules know of the shards and the model."""
-
-    tokens: int
-    text_tokens: int  # Without the repeats of a text in several pairs.
-    longest_pair: int
-    width: int
-    predicts_next: bool  # Whether the encoder has a head for that.
-    is_sentence_encoder: bool  # Whether --init is.
-
-
-def _usual_epochs(config: "PretrainConfig", facts: Facts) -> int:
-    if config.weigh_by == "pairs":  # As in every run of an earlier release, whose length must stay.
-        return _EPOCHS
-    return max(1, min(_EPOCHS, _MOST_READINGS * facts.text_tokens // facts.tokens))
-
-
-def _usual_steps(config: "PretrainConfig", facts: Facts) -> int:
-    return _usual_epochs(config, facts) * facts.tokens // config.global_batch_tokens
-
-
-def _warmup_steps(config: "PretrainConfig", facts: Facts) -> int:
-    """A run that is made longer later keeps the warm-up that it began with."""
-    steps = config.steps or int((config.epochs or 1) * facts.tokens / config.global_batch_tokens)
-    return min(4000, max(20, steps // 50), steps // 10)
-
-
-def _learning_rate(config: "PretrainConfig", facts: Facts) -> float:
-    from_scratch = _LEARNING_RATES[min(_LEARNING_RATES, key=lambda width: abs(width - facts.width))]
-    return from_scratch / (20 if config.anchor else 4 if config.init else 1)
-
-
-# The paper's recipe, scaled down where the corpus or the model is small.
-RULES: dict[str, Rule["PretrainConfig", Facts]] = {
-    **ENGINE_RULES,
-    "weigh_by": Rule("text", lambda *_: "text"),
-    "exclude_self": Rule("true", lambda *_: True),
-    "anchor": Rule(
-        f"{_ANCHOR:g} if --init is a sentence-transformers model, or else 0",
-        lambda _, facts: _ANCHOR if facts.is_sentence_encoder else 0.0,
-    ),
-    "dropout": Rule("0.1, or 0 with an anchor", lambda config, _: 0.0 if config.anchor else 0.1),
-    "encoder": Rule("bert, or that of --init", lambda config, _: None if config.init else "bert"),
-    "objectives": Rule(
-        "alternate, or mlm with an anchor or if the encoder has no head for next prediction",
-        lambda config, facts: "alternate" if facts.predicts_next and not config.anchor else "mlm",
-    ),
-    "size": Rule("base, or that of --init", lambda config, _: None if config.init else "base"),
-    "lr": Rule(
-        "by width, from 2e-3 for tiny to 1e-4 for large; a quarter of that with --init, and a twentieth with an anchor",
-        _learning_rate,
-    ),
-    "global_batch_tokens": Rule(
-        "a thousandth of the corpus, but at least 4,096 and four of the longest pairs, and at most 32,000",
-        lambda _, facts: min(32_000, max(4096, facts.tokens // 1000, 4 * facts.longest_pair)),
-    ),
-    "epochs": Rule(
-        f"{_EPOCHS}, or fewer so that a text is read at most {_MOST_READINGS} times",
-        lambda config, facts: _usual_epochs(config, facts) if _usual_steps(config, facts) < _MOST_STEPS else None,
-    ),
-    "steps": Rule(
-        f"set by --epochs, but at most {_MOST_STEPS:,}",
-        lambda config, facts: None if _usual_steps(config, facts) < _MOST_STEPS else _MOST_STEPS,
-    ),
-    "warmup_steps": Rule("2% of the run, from 20 to 4,000 steps, but at most a tenth of it", _warmup_steps),
-    "valid_steps": Rule(
-        "5% of the default length, from 100 to 1,000",
-        lambda config, facts: min(1000, max(100, _usual_steps(config, facts) // 20)),
-    ),
-}
+# The recipes `dialogue` and `prose` of earlier releases gave these, and rules do now.
+_ONCE_IN_RECIPES = {"global_batch_tokens", "embedding_std", "epsilon", "mask_share", "final_mask_share"}
 
 
 class PretrainConfig(TrainingConfig):
@@ -172,6 +96,11 @@ class PretrainConfig(TrainingConfig):
     def inheritable(cls, parent: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         are_stale = "data" in given and len(given["data"] or []) != len(parent.get("weights", []))
         return {key: value for key, value in parent.items() if not (key == "weights" and are_stale)}
+
+    @classmethod
+    def keys_to_repeat(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
+        has_older_recipe = "data_kind" in given and "optimizer" not in given and stored["optimizer"] == "adam"
+        return given - _ONCE_IN_RECIPES if has_older_recipe and stored["size"] else given
 
     def held_out_keys(self, is_given: bool) -> list[object]:
         of_data = [self.weights, self.weigh_by, self.final_mask_share or self.mask_share, self.mask_whole_words]

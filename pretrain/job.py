@@ -20,7 +20,7 @@ from polyenc_core.fingerprints import fingerprint
 from polyenc_core.storage import Json
 from polyenc_core.urls import redact
 from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, check_context, new_model_config
-from pretrain.config import RULES, SIZES, Facts, PretrainConfig, longest_pair, open_sets, set_weights
+from pretrain.config import SIZES, PretrainConfig, longest_pair, open_sets, set_weights
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder, read_log
@@ -30,6 +30,7 @@ from pretrain.model.model_files import model_fingerprint, read_model_config, usa
 from pretrain.model.start_files import module_folders
 from pretrain.names import curve_names, probe_key, public_name
 from pretrain.objectives import in_every_pass, splits_pairs
+from pretrain.rules import RULES, Facts
 from shards.shard_set import ShardSet
 from shards.stream.batches import Cursor, tokens_per_step
 from shards.stream.masking import word_boundaries
@@ -94,7 +95,7 @@ def _check_held_out(held_out: list[ShardSet], model: Json, trained_on: Collectio
 
 
 def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str], Probe] | None = None) -> PretrainJob:
-    given = PretrainConfig.build(values)
+    given, stored = PretrainConfig.build(values), run.inherited(PretrainJob.kind, PretrainConfig)
     sets, held_out, inputs = open_sets(given), open_sets(given, given.valid), {}
     for flag, listed in (("--data", sets), ("--valid", held_out)):
         for number, shard_set in enumerate(listed, 1):
@@ -106,15 +107,25 @@ def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str],
         check_architecture(given, model)
         inputs["--init"] = model_fingerprint(folder)
     else:
-        model = new_model_config(given, sets + held_out)
+        # The other rules need the model, and so its encoder comes first.
+        chosen, _ = resolve(PretrainConfig, values, stored, {"encoder": RULES["encoder"]}, None)
+        model = new_model_config(chosen, sets + held_out)
     check_context(given, model, longest := longest_pair(sets), given.init or "the model")
     _check_held_out(held_out, model, [shard_set.fingerprint for shard_set in sets])
     if run.earlier() is None:  # A run's inputs cannot change, and were compared when it began.
         _check_tokenizers(sets + held_out, given.init)
     tokens, texts = [s.manifest["train"]["tokens"] for s in sets], [s.text_tokens for s in sets]
-    stored, heads = run.inherited(PretrainJob.kind, PretrainConfig), pretraining_for(model).heads
-    width, is_sentence_encoder = model.get("hidden_size", 768), bool(folder and module_folders(folder))
-    facts = Facts(sum(tokens), sum(texts), longest, width, "next" in heads, is_sentence_encoder)
+    heads = pretraining_for(model).heads
+    facts = Facts(
+        sum(tokens),
+        sum(texts),
+        pairs=sum(shard_set.manifest["train"]["pairs"] for shard_set in sets),
+        longest_pair=longest,
+        has_long_texts=any(shard_set.manifest["settings"].get("long_texts") for shard_set in sets),
+        width=model.get("hidden_size", 768),
+        predicts_next="next" in heads,
+        is_sentence_encoder=bool(folder and module_folders(folder)),
+    )
     config, sources = resolve(PretrainConfig, values, stored, RULES, facts)
     in_every_pass(config.objectives, heads)  # Refuses an objective without its head.
     if config.mask_whole_words:

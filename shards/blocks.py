@@ -1,4 +1,4 @@
-"""A block: one WebDataset sample, holding many tokenized documents of one source. docs/formats.md describes it."""
+"""A block: one WebDataset sample, with many tokenized documents of one source. See docs/reference/formats.md."""
 
 import io
 from dataclasses import dataclass

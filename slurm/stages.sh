@@ -41,9 +41,8 @@ stage() {
         pretrain "${@:4}" "${from[@]}" --data "$out/shards/$2" --valid "${sets[@]}" --steps "$steps" --out "$run"
     from=(--from "$run" --from-step "$steps")
 }
-# 32,000 tokens for each of 32 GPUs. A falling mask share follows the run's length, and would rise again with each stage.
-stage 1-short short "$SHORT_STEPS" prose --set schedule=constant --set final_mask_share=null \
-    --global-batch-tokens 1024000 $PRETRAIN_FLAGS
+# 32,000 tokens for each of 32 GPUs.
+stage 1-short short "$SHORT_STEPS" prose --set schedule=constant --global-batch-tokens 1024000 $PRETRAIN_FLAGS
 stage 2-long long "$LONG_STEPS" --positions "$POSITIONS" ${ROPE_BASE:+--set "rope_base=$ROPE_BASE"} $LONG_FLAGS
 stage 3-decay best "$DECAY_STEPS" --set schedule=wsd --set decay_share=1 $DECAY_FLAGS
 

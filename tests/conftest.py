@@ -85,7 +85,7 @@ def small_shards(made_once, conversations):
 @pytest.fixture(scope="session")
 def small_encoder(made_once, small_shards):
     """A briefly pre-trained tiny BERT."""
-    flags = ("--size", "tiny", "--steps", 4, "--global-batch-tokens", 512)
+    flags = ("--encoder", "bert", "--size", "tiny", "--steps", 4, "--global-batch-tokens", 512)
     return made_once("encoder", lambda run: polyenc("pretrain", "--data", small_shards, "--out", run, *flags)) / "model"
 
 

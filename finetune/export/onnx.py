@@ -195,7 +195,7 @@ def write_onnx(stored: StoredModel, origin: Json, folder: Path, int8: bool = Fal
         _write_graph(stored, tower, folder / f"{tower}.onnx", int8)
     stored.tokenizer.save(folder)
     summary = f"A {config} that ranks candidate texts for a context, in ONNX{' with int8 towers' * int8}."
-    note = "That needs `polyenc[onnx]`. Its `docs/export.md` shows how to run it with onnxruntime and tokenizers alone."
+    note = "That needs `polyenc[onnx]`. Its `docs/examples/onnx_scores.py` runs it without polyenc."
     if stored.answers.lexicon:
         note += " The graphs give the neural part of a score. The lexical part's weights are in `polyenc.json`."
     write_card(folder, "library_name: onnx\npipeline_tag: text-ranking", summary, RANKER_USE, origin, [note])

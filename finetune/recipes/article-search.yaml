@@ -1,6 +1,6 @@
 # Wikipedia article search as in Humeau et al. 2020.
 extends: ubuntu
-max_context_tokens: 72     # GUESS: the limits are swapped, since here the candidate is the long text.
+max_context_tokens: 72     # UNSTATED: the limits are swapped, since here the candidate is the long text.
 max_candidate_tokens: 360
 candidate_count: 10001
 cross:

@@ -2,4 +2,4 @@
 extends: ubuntu
 augment: true
 cross:
-  hard_negatives: 15  # GUESS: drawn again each epoch from the 99 that the file supplies.
+  hard_negatives: 15  # UNSTATED: drawn again each epoch from the 99 that the file supplies.

@@ -3,7 +3,7 @@
 arch: poly
 optimizer: adamax
 lr: 5.0e-5
-beta1: 0.9          # GUESS: not stated; torch's defaults.
+beta1: 0.9          # UNSTATED: torch's defaults.
 beta2: 0.999
 weight_decay: 0.0
 clip_norm: 0.1

@@ -20,23 +20,28 @@ from pretrain.engine.cluster.stopping import SIGNALS
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 
 DEMO_FOLDER = FolderKind("polyenc-demo", "demo.json", "demo")
-_HELD_OUT_EVERY = 25
+_HELD_OUT_EVERY, _VALID_EVERY = 25, 100
 _CONTEXTS = ("Hi! How are you today?", "What are you studying?", "What is your favorite movie?")
 _SHARD = "--max-tokens 48 --set valid_share=0.02"
 _PRETRAIN = (
-    "dialogue --size tiny --steps 600 --nproc 2 --zero-stage 2 --save-steps 100 "
-    "--set valid_steps=300 --set valid_tokens=10000"
+    "--size tiny --steps 900 --global-batch-tokens 2048 --nproc 2 --zero-stage 2 --save-steps 200 "
+    "--set valid_steps=450 --set valid_tokens=10000"
 )
+_FINETUNE = "--set valid_examples=500 --set valid_epochs=2"
 _TASK_EXAMPLES, _TASK_TURNS = 1000, 6
 
 
-def write_conversations(train: Path, held_out: Path) -> None:
+def write_conversations(train: Path, held_out: Path, valid: Path | None = None) -> None:
     """Chit-Chat (BYU PCCL, MIT licence), split by conversation."""
     from chitchat_dataset import ConversationDataset
 
     lines = [json.dumps({"turns": turns}) + "\n" for turns in map(list, ConversationDataset()) if len(turns) > 1]
     write_text(held_out, "".join(lines[::_HELD_OUT_EVERY]))
-    write_text(train, "".join(line for number, line in enumerate(lines) if number % _HELD_OUT_EVERY))
+    del lines[::_HELD_OUT_EVERY]
+    if valid:  # A confidence that is fitted on conversations from pre-training comes out too high.
+        write_text(valid, "".join(lines[::_VALID_EVERY]))
+        del lines[::_VALID_EVERY]
+    write_text(train, "".join(lines))
 
 
 def _write_task(conversations: Path, task: Path) -> None:
@@ -88,7 +93,7 @@ def _run(args: argparse.Namespace) -> None:
     from pretrain.devices import default_device
 
     out: Path = args.out
-    train, held_out, task = out / "train.jsonl", out / "held-out.jsonl", out / "task.jsonl"
+    train, valid, held_out, task = (out / f"{name}.jsonl" for name in ("train", "valid", "held-out", "task"))
     tokenizer, shards, pretrained, bert, ranker, index = (
         out / name for name in ("tokenizer", "shards", "pretrain", "bert", "ranker", "index")
     )
@@ -96,9 +101,9 @@ def _run(args: argparse.Namespace) -> None:
     default_device()  # A GPU that torch cannot use would otherwise stop the demo minutes later.
     _open_folder(out)
     say("1. Text to shards. The text is Chit-Chat, unfiltered conversations between students.")
-    if not (train.exists() and held_out.exists()):
-        write_conversations(train, held_out)
-    say(f"No step trains on the conversations in {held_out}.")
+    if not (train.exists() and valid.exists() and held_out.exists()):
+        write_conversations(train, held_out, valid)
+    say(f"No step trains on the conversations in {valid} and {held_out}.")
     _run_command("tokenizer", train, "--out", tokenizer, flags="--vocab-size 4096" + overwrite)
     _run_command("shard", train, "--tokenizer", tokenizer, "--out", shards, flags=_SHARD + overwrite)
 
@@ -114,7 +119,8 @@ def _run(args: argparse.Namespace) -> None:
 
     say("\n4. Fine-tuning a ranker, and measuring it on the held-out conversations.")
     _write_task(train, task)
-    _run_command("finetune", "--train", task, "--init", bert, "--out", ranker, flags=overwrite)
+    flags = _FINETUNE + overwrite
+    _run_command("finetune", "--train", task, "--valid", valid, "--init", bert, "--out", ranker, flags=flags)
     _run_command("evaluate", ranker, "--data", held_out)
     say("\nA model this small, trained for a few minutes, shows the pipeline and not its quality.")
     say("Pre-training has already matched replies in the same corpus, so here fine-tuning has little to add.")

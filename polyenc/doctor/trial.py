@@ -160,7 +160,13 @@ class _Trial:
 
     def measure_speed(self, timed_keys: Values) -> Speed:
         size, tokens, steps = _TIMED[self.ranks.device.type]
-        values = {"size": size, "global_batch_tokens": tokens * self.ranks.size, "steps": steps, **timed_keys}
+        values = {
+            "encoder": "bert",
+            "size": size,
+            "global_batch_tokens": tokens * self.ranks.size,
+            "steps": steps,
+            **timed_keys,
+        }
         # Each line of metrics must hold as many steps of one objective as of the other.
         values["log_steps"] = max(2, int(values["steps"]) // 20 * 2)
         self.announce(f"5/5: Timing BERT-{values['size']}.")

@@ -60,6 +60,11 @@ class _Optimization(Settings):
         return stored
 
     @classmethod
+    def keys_to_repeat(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
+        """Of the keys that a stored run was `given`, those that the command must give again to resume it."""
+        return given
+
+    @classmethod
     def inheritable(cls, parent: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """What a branch with the `given` keys takes of its parent's."""
         return parent

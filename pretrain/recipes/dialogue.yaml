@@ -1,33 +1,11 @@
-# For conversations: the best that we have found for an encoder that will rank replies.
-# MEASURED means at tiny size, on a few million tokens (docs/benchmarks.md). No larger size has been tried.
+# For conversations. From scratch these are the defaults, and the rest follows the model's width and the run's length by
+# the rules in pretrain/rules.py. With --init, they ask for the same objective and schedule.
 data_kind: conversation
-objectives: contrastive  # MEASURED: far ahead of the paper's objectives at equal tokens, together with the encoder.
-encoder: modernbert      # GUESS: it led BERT in one trial, by about the interval.
-
-schedule: wsd            # GUESS: published as equal to cosine, and a run can be made longer before its decay.
-dropout: 0.0             # GUESS: a few passes over a corpus do not overfit. For many passes, give --dropout 0.1.
-clip_norm: 1.0           # GUESS: the usual value.
-
-# The learning rate follows the width, and the warm-up the length.
-# A batch's pairs are each other's negatives, so a larger model gets more of them.
-tiny:
-  global_batch_tokens: 4096    # GUESS
-  embedding_std: 0.1           # MEASURED, by the MLM loss. From the usual 0.02, rare words soon become alike.
-  epsilon: 1.0e-5              # MEASURED, but only together with embedding_std.
-mini:
-  global_batch_tokens: 8192    # GUESS
-  embedding_std: 0.07          # GUESS: as tiny's, over the square root of the width.
-small:
-  global_batch_tokens: 16384   # GUESS
-  embedding_std: 0.05          # GUESS
-base:
-  global_batch_tokens: 65536   # GUESS. On several GPUs, raise it to about 32,000 for each.
-  mask_share: 0.3              # GUESS: a falling share is published to learn sooner (arXiv 2305.15096).
-  final_mask_share: 0.15       # GUESS
-large:
-  global_batch_tokens: 131072  # GUESS
-  mask_share: 0.3              # GUESS
-  final_mask_share: 0.15       # GUESS
+encoder: modernbert      # MEASURED together with the objective, at tiny size (docs/reference/benchmarks.md).
+objectives: contrastive  # MEASURED: far ahead of the paper's objectives at equal tokens.
+schedule: wsd            # CITED: arXiv 2405.18392.
+dropout: 0.0             # CITED: transformers' ModernBertConfig. For many passes over a small corpus, give --dropout 0.1.
+clip_norm: 1.0           # CITED: Devlin et al. 2019.
 
 # Set when sharding, not here. Short pairs give more labels for the same tokens, so for a small budget:
 #   polyenc shard ... --max-tokens 64 --vocab-size 8192

@@ -1,5 +1,4 @@
 # For books and articles: the settings of `dialogue`, in which each sentence finds the one that follows it.
-# They were chosen on conversations, so here each is a GUESS.
-# For shards made with --long-texts, --set objectives=mlm is the usual choice.
+# For shards made with --long-texts, add --set objectives=mlm.
 extends: dialogue
 data_kind: prose

@@ -19,7 +19,7 @@ from tests.processes import ONLY_NEURAL, refusal, started, wait_for_all
 
 
 def with_the_manuals_rows(commands):
-    for code in blocks("docs/architecture.md", "python"):
+    for code in blocks("docs/contributing/architecture.md", "python"):
         if "from finetune." in code:
             exec(code, {})
     return [main(list(map(str, words))) for words in commands]

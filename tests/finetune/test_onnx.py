@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -52,9 +51,9 @@ def scores(model):
 
 
 def scores_by_the_manual(folder):
-    page = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/examples/onnx_scores.py").read_text(encoding="utf-8")
     names = {}
-    exec(re.search(r"(?ms)^```python\n(.*?)^```", page)[1].replace('"faq-int8"', repr(str(folder))), names)
+    exec(page.replace('"faq-int8"', repr(str(folder))), names)
     return np.array([[names["score"](turns, text) for text in REPLIES] for turns in CONTEXTS])
 
 

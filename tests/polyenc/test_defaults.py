@@ -1,6 +1,5 @@
 """Where the values of `pretrain` and `finetune` come from, and that `--help` and `--dry-run` say so."""
 
-import itertools
 import json
 import re
 import shutil
@@ -23,7 +22,8 @@ from tests.fixtures.write import FINETUNE, PRETRAIN
 from tests.processes import polyenc
 
 HERE = Path(__file__).parent
-# What polyenc 0.1.0 made of each command, but for the warm-up, and for what keeps a sentence encoder's vectors.
+# What polyenc 0.1.0 made of each command without `--encoder bert`, but for the warm-up, and for what keeps a sentence
+# encoder's vectors.
 RECORDED = [json.loads(line) for line in (HERE / "resolved_settings.jsonl").read_text().splitlines()]
 BARE = {
     PretrainConfig: "pretrain --data shards --out o",
@@ -57,6 +57,7 @@ def write_larger_inputs():
 
         def enlarge(manifest, tokens=tokens):
             manifest["train"]["tokens"] = manifest["train"]["shards"][0]["blocks"][0][3] = tokens
+            manifest["train"]["pairs"] = manifest["train"]["shards"][0]["blocks"][0][2] = tokens // 30
             manifest["counts"]["text_tokens"] = tokens // 2
 
         edit_json(shutil.copytree("shards", Path(name)) / "manifest.json", enlarge)
@@ -109,26 +110,54 @@ def test_auto_undoes_a_recipes_value_and_is_refused_for_other_keys():
 
 
 @pytest.mark.parametrize("recipe", ["dialogue", "prose"])
-def test_a_recipe_scales_with_the_size_and_marks_every_value(recipe):
-    bare = f"{BARE[PretrainConfig]} {recipe}"
-    configs = [planned(f"{bare} --size {size}").config for size in SIZES]
-    for smaller, larger in itertools.pairwise(configs):
-        assert smaller.lr > larger.lr and smaller.global_batch_tokens < larger.global_batch_tokens
-    assert {(config.encoder, config.objectives) for config in configs} == {("modernbert", "contrastive")}
-    assert planned(bare).config.defining() == configs[3].defining()
-    assert planned(f"{bare} --size tiny --global-batch-tokens 999").config.global_batch_tokens == 999
-    continued = planned(f"{bare} --init start").config
+def test_a_recipe_is_the_default_from_scratch_and_marks_every_value(recipe):
+    bare = BARE[PretrainConfig]
+    for size in SIZES:
+        assert (
+            planned(f"{bare} {recipe} --size {size}").config.defining()
+            == planned(f"{bare} --size {size}").config.defining()
+        )
+    continued = planned(f"{bare} {recipe} --init start").config
     assert (continued.encoder, continued.embedding_std, continued.objectives) == (None, None, "contrastive")
+    assert (continued.optimizer, continued.mask_share) == ("adam", 0.15)
     for line in (RECIPES / f"{recipe}.yaml").read_text().splitlines():
         if re.match(r" *(?!data_kind|extends)\w+: ", line):
-            assert re.search("# (MEASURED|GUESS)", line), line
+            assert re.search("# (MEASURED|CITED)", line), line
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("shards --size tiny --steps 300", {"lr": 8.5e-3, "global_batch_tokens": 2048, "embedding_std": 0.05}),
+        ("shards --size mini --steps 1200", {"lr": 3e-3, "global_batch_tokens": 2048, "schedule": "wsd"}),
+        ("shards --steps 100000", {"lr": 7.1e-4, "embedding_std": 0.02, "optimizer": "muon", "mask_share": 0.3}),
+        ("shards --max-hours 1", {"schedule": "inverse_sqrt", "encoder": "modernbert", "objectives": "contrastive"}),
+        ("shards --set optimizer=adam", {"lr": 2e-4}),
+        ("shards --set objectives=joint", {"encoder": "bert", "optimizer": "adam", "dropout": 0.1, "lr": 2e-4}),
+        ("shards reddit --set objectives=mlm", {"encoder": "bert", "embedding_std": None}),
+        ("long", {"encoder": "modernbert", "objectives": "mlm"}),
+    ],
+)
+def test_a_new_modernbert_follows_its_width_its_length_and_its_data(flags, expected):
+    edit_json(
+        shutil.copytree("shards", Path("long")) / "manifest.json", lambda it: it["settings"].update(long_texts=True)
+    )
+    data, _, flags = flags.partition(" ")
+    config = planned(f"pretrain --data {data} --out o {flags}").config
+    assert {key: getattr(config, key) for key in expected} == expected
+
+
+def test_the_batch_grows_with_the_square_root_of_the_run():
+    write_larger_inputs()
+    batches = [planned(f"pretrain --data huge --out o --epochs {n}").config.global_batch_tokens for n in (0.5, 2, 8)]
+    assert batches == [2**16, 2**17, 2**18]
 
 
 def test_fine_tuning_follows_how_its_encoder_was_pretrained():
     pretrain = "pretrain dialogue --data shards --out chat --size tiny --steps 1 --global-batch-tokens 200 --lr 1e-9"
     assert "which are each other's negatives" in polyenc(*pretrain.split(), "--loader-workers", 0).err
     embeddings = load_file("chat/model/model.safetensors")["model.embeddings.tok_embeddings.weight"]
-    assert embeddings.std() == pytest.approx(0.1, rel=0.05)
+    assert embeddings.std() == pytest.approx(0.05, rel=0.05)
     pair = json.loads(Path("shards/manifest.json").read_text())["max_tokens"]
 
     def resolved(words="--arch poly"):

@@ -67,6 +67,13 @@ def test_a_run_of_version_2_resumes_as_it_would_have(stored_2, name):
     assert losses(stored_2 / name) == pytest.approx(expected(stored_2)["losses"][name], rel=1e-4)
 
 
+def test_a_run_of_the_dialogue_recipe_of_version_2_keeps_what_that_recipe_gave(stored):
+    shutil.copytree(FIXTURES / "version-2-dialogue", stored, dirs_exist_ok=True)
+    command = "pretrain dialogue --data shards --size tiny --layers 1 --width 8 --log-steps 1 --out dialogue --steps 4"
+    assert "Continuing from step 2" in polyenc(*command.split(), cwd=stored).err
+    assert losses(stored / "dialogue") == pytest.approx(expected(stored)["losses"], rel=1e-4)
+
+
 @pytest.mark.parametrize("model", write_version_2.INDEXES)
 def test_models_and_indexes_of_version_2_give_the_same_answers(stored_2, model):
     fields = "" if model == "late" else "url"

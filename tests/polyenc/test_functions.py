@@ -240,7 +240,7 @@ def test_the_python_page_runs_and_qdrant_ranks_exactly(forked, small_encoder, tm
         )
         csv.writer(file).writerows([("conversation_id", "text"), *turns])
     page = {}
-    for code in blocks("docs/python.md", "python"):
+    for code in blocks("docs/reference/python.md", "python"):
         code = code.replace("sentence-transformers/all-MiniLM-L6-v2", str(small_encoder))
         exec(re.sub(r'(out="runs/\w+")', r"\1, steps=3", code), page)
     assert Path("runs/replies/model/polyenc.json").exists() and page["figures"]["examples"] == 20

@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tests.corpora import TOPICS, sentence, topic_pairs, write_conversations, wr
 from tests.processes import polyenc
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *ROOT.glob("[CS]*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -49,13 +50,14 @@ def users_folder(tmp_path, monkeypatch):
 
 def run_page(page, encoder):
     for words in commands(page):
-        if words[0] in ("demo", "submit"):  # These have tests of their own.
+        if words[0] in ("demo", "submit", "serve"):  # These have tests of their own.
             continue
         words = [str(encoder) if word == "google-bert/bert-base-uncased" else word for word in words]
         if words[0] == "finetune":
             words += ["--steps", "2", "--global-batch-size", "4", *([] if "--init" in words else ["--init", encoder])]
-        if words[:2] == ["pretrain", "dialogue"]:
-            words += ["--steps", "2", "--global-batch-tokens", "512"]
+        if words[0] == "pretrain" and "--steps" in words:
+            words[at] = str(int(words[at := words.index("--steps") + 1]) // 50 - 4)
+            words += ["--global-batch-tokens", "1024", "--set", "valid_tokens=1024"]
         ended = polyenc(*words, stdin="we like cats\n")
         if words[0] == "rank":
             assert json.loads(ended.out)["results"]
@@ -63,7 +65,7 @@ def run_page(page, encoder):
         exec(code, {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/your-data.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/start/your-data.md"])
 def test_a_new_user_can_follow_the_page(page, users_folder, small_encoder, capsys):
     run_page(page, small_encoder)
     assert set(re.findall(r"\w+", capsys.readouterr().out)) & set(TOPICS)
@@ -71,11 +73,31 @@ def test_a_new_user_can_follow_the_page(page, users_folder, small_encoder, capsy
     assert not [path for path in users_folder.rglob("*.jsonl") if "example.org" in path.read_text()]
 
 
+@pytest.mark.slow
+def test_the_walkthrough_leads_from_prose_to_an_index(users_folder, small_encoder):
+    rng = random.Random(0)
+    for folder in ("corpus", "best"):
+        (users_folder / folder).mkdir()
+        texts = (" ".join(f"{sentence(rng, topic).capitalize()}." for _ in range(30)) for topic in TOPICS * 4)
+        write_lines(users_folder / folder / "texts.jsonl", ({"text": text} for text in texts))
+    write_lines(users_folder / "task.jsonl", topic_pairs(80))
+    write_lines(users_folder / "test.jsonl", topic_pairs(30, seed=3))
+    run_page("docs/start/walkthrough.md", small_encoder)
+    config = json.loads((users_folder / "runs/ranker/model/context/config.json").read_text())
+    assert (config["model_type"], config["max_position_embeddings"]) == ("modernbert", 1024)
+    assert json.loads(polyenc("rank", "runs/ranker", "--index", "index", stdin="cats\n").out)["results"]
+
+
+def test_the_reference_of_keys_is_current():
+    script = runpy.run_path(str(ROOT / "docs/write_keys.py"))
+    assert script["PAGE"].read_text(encoding="utf-8").endswith(script["MARK"] + script["generated"]()), "Run make docs"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_lead_somewhere(page):
     for words in commands(page):
         parse(["1" if word.startswith("$") else word for word in words])
-    for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
+    for target in re.findall(r"(?<!\\)\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
         name, _, anchor = target.partition("#")
         path = page.parent / name if name else page
         assert path.exists(), target

@@ -260,7 +260,7 @@ def test_metrics_count_requests_by_status_and_hold_no_text(server):
 
 
 def test_the_manuals_request_works(server):
-    manual = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/deploying.md").read_text()
     (body,) = re.findall(r"curl .*-d '(.*?)'", manual)
     shown = json.loads(re.search(r"```json\n(.*)", manual)[1])
     status, answer = server.ask(body, **{"Content-Type": "application/x-www-form-urlencoded"})

@@ -117,7 +117,9 @@ def train(init, shards, steps, keys):
     ]
     muon = partial(MuonAndAdamW, matrices={p for name, p in named.items() if ".layer." in name and p.ndim == 2})
     kinds = {"adam": torch.optim.AdamW, "adamax": torch.optim.Adamax, "muon": muon, "sgd": sgd, "adagrad": adagrad}
-    optimizer = kinds[keys["optimizer"]](groups, lr=keys["lr"], betas=(keys["beta1"], keys["beta2"]), eps=keys["epsilon"])
+    optimizer = kinds[keys["optimizer"]](
+        groups, lr=keys["lr"], betas=(keys["beta1"], keys["beta2"]), eps=keys["epsilon"]
+    )
     cut_apart, history = keys["objectives"] == "contrastive", []
     stream = PairStream([ShardSet(str(shards))], keys["global_batch_tokens"], seed=0, cut_apart=cut_apart)
     sep = ShardSet(str(shards)).tokenizer.special_tokens.prefix[0]

@@ -1,4 +1,4 @@
-"""Every encoder trains under ZeRO, and the rows that docs/architecture.md adds from outside the source work."""
+"""Every encoder trains under ZeRO, and the rows that the manual adds from outside the source work."""
 
 import copy
 import json
@@ -66,7 +66,7 @@ def test_every_encoder_gets_the_plain_update_on_two_ranks():
 
 
 def example(heading):
-    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/contributing/architecture.md").read_text(encoding="utf-8")
     return re.search(rf"(?ms)^### {heading}\n.*?^```python\n(.*?)^```", page)[1]
 
 

@@ -24,19 +24,20 @@ from tests.processes import polyenc, refusal
 
 CPU = torch.device("cpu")
 PAPER = {
-    "size": "base", "objectives": "alternate", "mask_share": 0.15, "dropout": 0.1, "optimizer": "adam", "lr": 2e-4,
-    "beta1": 0.9, "beta2": 0.98, "weight_decay": 0, "schedule": "inverse_sqrt", "max_hours": 14 * 24,
+    "encoder": "bert", "size": "base", "objectives": "alternate", "mask_share": 0.15, "dropout": 0.1,
+    "optimizer": "adam", "lr": 2e-4, "beta1": 0.9, "beta2": 0.98, "weight_decay": 0, "schedule": "inverse_sqrt",
+    "max_hours": 14 * 24,
 }  # fmt: skip
 
 
 @pytest.mark.parametrize(("name", "kind"), [("wikibooks", "prose"), ("reddit", "conversation")])
-def test_a_recipe_is_the_papers_and_marks_every_guess(name, kind):
+def test_a_recipe_is_the_papers_and_marks_what_it_does_not_state(name, kind):
     config = PretrainConfig.build(given_values(name, {"data": ["shards"]}))
     assert {key: getattr(config, key) for key in PAPER} == PAPER
     assert (config.data_kind, config.global_batch_tokens, config.dropouts) == (kind, 32_000, (0.1, 0.1))
     text = (RECIPES / f"{name}.yaml").read_text()
     for key in yaml.safe_load(text).keys() - {*PAPER, "data_kind", "extends"}:
-        assert re.search(rf"^{key}:.*# GUESS|# GUESS.*\n#.*\n{key}:", text, re.MULTILINE), key
+        assert re.search(rf"^{key}:.*# UNSTATED|# UNSTATED.*\n#.*\n{key}:", text, re.MULTILINE), key
 
 
 def test_a_recipe_extends_a_shipped_one_section_by_section(tmp_path):
@@ -53,7 +54,7 @@ def test_defaults_fit_a_small_corpus_and_flags_win_over_a_recipe(small_shards, t
         return plan_pretraining(given_values(recipe, {"data": [str(small_shards)], **flags}), RunFolder(tmp_path))
 
     job = plan(None)
-    assert (job.config.size, job.config.epochs, job.config.global_batch_tokens) == ("base", 10, 4096)
+    assert (job.config.size, job.config.epochs, job.config.global_batch_tokens) == ("base", 10, 2048)
     assert job.config.warmup_steps < job.total_steps
     config = plan("reddit", epochs=2, size="tiny").config
     assert (config.steps, config.epochs, config.size, config.lr) == (None, 2, "tiny", 2e-4)
@@ -154,7 +155,7 @@ def test_init_with_another_tokenizer_is_refused_with_the_command_that_mends_it(
 @pytest.mark.slow
 def test_size_base_takes_a_real_step(small_shards, tmp_path):
     keys = settings(steps=1, global_batch_tokens=64, micro_batch_tokens=None, zero_stage=0, valid_tokens=48)
-    assert "86," in polyenc("pretrain", "--size", "base", "--data", small_shards, "--out", tmp_path, *keys).err
+    assert "86," in polyenc("pretrain", "--encoder", "bert", "--data", small_shards, "--out", tmp_path, *keys).err
     config = json.loads((tmp_path / "model" / "config.json").read_text())
     assert [config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")] == [12, 768, 12]
     assert logged(tmp_path, "grad_norm")[0] > 0

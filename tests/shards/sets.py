@@ -49,7 +49,7 @@ def reference_tokenizer(folder):
 
 
 def stored_pairs(folder, *splits):
-    """Each pair as (its turns' ids, oldest first; its label's ids), by stock webdataset and docs/formats.md."""
+    """Each pair as (its turns' ids, oldest first; its label's ids), by stock webdataset and the manual."""
     import webdataset
 
     tars = [str(path) for split in splits or ("train", "valid") for path in sorted(folder.glob(f"{split}-*.tar"))]

@@ -4,7 +4,8 @@ from pathlib import Path
 from shards.readers import READERS
 from tests.shards.sets import text_pairs
 
-PAGE = (Path(__file__).parents[2] / "docs" / "corpora.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE, INPUTS = ((DOCS / name).read_text(encoding="utf-8") for name in ("guides/corpora.md", "reference/inputs.md"))
 
 
 def test_the_stock_webdataset_example_prints_every_pair(finished_set, tmp_path, monkeypatch, capsys):
@@ -16,4 +17,4 @@ def test_the_stock_webdataset_example_prints_every_pair(finished_set, tmp_path, 
 
 
 def test_every_format_is_listed():
-    assert [name for name in READERS if f"`{name}`" not in PAGE] == []
+    assert [name for name in READERS if f"`{name}`" not in INPUTS] == []

@@ -193,7 +193,8 @@ class RunFolder:
         if earlier["kind"] != kind:
             raise UserError(f"{self.path} holds a {earlier['kind']} run. Choose another --out, or add --overwrite.")
         stored = stored_settings(earlier, settings)
-        return {key: stored[key] for key in stored if key in settings.model_fields and key not in earlier["given"]}
+        given = settings.keys_to_repeat(set(earlier["given"]), stored)
+        return {key: stored[key] for key in stored if key in settings.model_fields and key not in given}
 
     def check(self, job: JobPlan) -> None:
         check_target(self.path, RUN)

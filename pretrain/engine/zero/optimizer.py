@@ -25,8 +25,8 @@ def build_optimizer(
     whole = {p for p in parameters if row.needs_whole_matrices and p.ndim == 2 and p in (in_layers or ())}
     if row.needs_whole_matrices and in_layers is not None and not whole:
         raise UserError(
-            f"optimizer={config.optimizer} trains the layers of a BERT, ModernBERT, RoBERTa or DistilBERT, and this run "
-            "trains none. Use --set optimizer=adam."
+            f"optimizer={config.optimizer} trains the layers of a BERT, ModernBERT, RoBERTa or DistilBERT, and this "
+            "run trains none. Use --set optimizer=adam."
         )
     matrices = [p for p in parameters if p in whole]
     decayed = [p for p in parameters if p not in whole and (p.ndim > 1 or not config.weight_decay)]

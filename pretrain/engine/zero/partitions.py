@@ -11,8 +11,8 @@ from torch import Tensor
 class Partition:
     """A rank's equal part of some matrices.
 
-    At stages 1 and 2 they lie end to end over all ranks, so a partition may start or end inside one. At stage 3 they are
-    `interleaved`: each is padded and split by itself, and an offset counts within a partition.
+    At stages 1 and 2 they lie end to end over all ranks, so a partition may start or end inside one. At stage 3 they
+    are `interleaved`: each is padded and split by itself, and an offset counts within a partition.
     """
 
     offsets: list[int]
@@ -22,7 +22,7 @@ class Partition:
     dtype: torch.dtype
 
     def transformed(self, values: Tensor, change: Callable[[list[Tensor]], None]) -> Tensor:
-        """This partition of `values`, after `change` has rewritten the matrices that it touches. All ranks call this."""
+        """This partition of `values`, once `change` has rewritten the matrices that it touches. All ranks call it."""
         size, rank, ranks = len(values), torch.distributed.get_rank(), torch.distributed.get_world_size()
         whole = local = values.to(self.device, self.dtype)
         if ranks > 1:
