@@ -46,6 +46,7 @@ def parts(folder, size, few_steps):
         *(["--steps", 1, "--pairs", 8] * few_steps),
     ]
     profile = ["pretrain", "dialogue", "--data", shards, "--size", size, "--steps", 5, "--profile-steps", 1]
+    profile += ["--global-batch-tokens", 65_536 if size == "base" else 4096]
     return [
         ("The machine", 1, ["nvidia-smi"]),
         ("doctor --train", 8, polyenc_command(["doctor", folder, "--train", *timed])),

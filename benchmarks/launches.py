@@ -16,9 +16,9 @@ from tests.cuda.runs import layer_launches, on_null_gpu, watched
 
 # The recipe and its flags, the ranks, and each card's GiB.
 STEPS = [
-    ("dialogue", 1, 80),
-    ("dialogue", 1, 40),
-    ("dialogue", 1, 24),
+    ("dialogue --global-batch-tokens 65536", 1, 80),
+    ("dialogue --global-batch-tokens 65536", 1, 40),
+    ("dialogue --global-batch-tokens 65536", 1, 24),
     ("reddit --global-batch-tokens 64000", 1, 80),
     ("reddit --global-batch-tokens 128000", 2, 80),
     ("reddit --global-batch-tokens 128000 --zero-stage 2", 2, 80),

@@ -12,7 +12,8 @@ NCCL_FLOAT32 = "type 7"
 
 
 def dialogue(shards, out, size, *flags):
-    return ["pretrain", "dialogue", "--data", shards, "--size", size, "--out", out, *flags]
+    batch = "--global-batch-tokens", {"tiny": 4096, "base": 65_536}[size]
+    return ["pretrain", "dialogue", "--data", shards, "--size", size, *batch, "--out", out, *flags]
 
 
 def test_two_ranks_make_the_same_collectives_at_every_stage(tmp_path, uneven_shards, random_encoder, task_files):

@@ -122,7 +122,8 @@ def test_keys_that_cannot_be_followed_are_refused(plan, toy_bert):
         ({"encoder": "modernbert", "objectives": "joint"}, "needs a next head.* Choose one of mlm, contrastive"),
         ({"encoder": "roberta"}, "choose one of bert, modernbert"),
         ({"width": 100}, "Change --width or --heads"),
-        ({"positions": 47}, "pairs of 48 tokens, .* has 47 positions.* or start a new model with --positions 48"),
+        ({"positions": 47}, "pairs of 48 tokens, more than --positions 47"),
+        ({"positions": 47, "encoder": "bert"}, "has 47 positions.* or start a new model with --positions 48"),
         ({"init": init, "encoder": "modernbert"}, "has encoder bert, not modernbert. Leave out --encoder"),
         ({"init": init, "layers": 3}, "has layers 2, not 3"),
         ({"init": init, "positions": 512}, "has positions 49, not 512"),
@@ -141,5 +142,5 @@ def test_init_replaces_the_architecture_of_a_recipe(plan, toy_bert, tmp_path):
 @pytest.mark.parametrize(("steps", "warmup"), [(5, 0), (100, 10), (300, 20), (10_000, 200), (10**6, 4000)])
 def test_the_default_warm_up_follows_the_length(plan, steps, warmup):
     assert plan(steps=steps).config.warmup_steps == warmup
-    assert plan(epochs=(steps + 0.5) / plan().steps_per_epoch).config.warmup_steps == warmup
+    assert plan(epochs=(steps + 0.5) / plan().steps_per_epoch, global_batch_tokens=2048).config.warmup_steps == warmup
     assert plan("reddit", steps=steps).config.warmup_steps == 4000

@@ -26,6 +26,7 @@ def trained(tmp_path_factory, small_shards):
     """A run that logged steps 21 to 40 twice, since it lost their checkpoint."""
     run = tmp_path_factory.mktemp("monitored")
     words = ["pretrain", "--data", small_shards, "--out", run, "--size", "tiny", "--global-batch-tokens", 256]
+    words += ["--encoder", "bert"]
     words += ["--zero-stage", 2, "--steps", 40, "--save-steps", 20, "--set", "valid_steps=10"]
     words += ["--set", "warmup_steps=5", "--set", "valid_tokens=800"]
     ended = polyenc(*words, ranks=2)

@@ -17,6 +17,7 @@ from pretrain.engine.lifecycle.branching import _carried_over
 from pretrain.engine.saving.run_folder import RunFolder
 from shards.shard_set import ShardSet
 from shards.stream.batches import NOT_MASKED, PairStream
+from shards.stream.masking import Masking
 from tests.corpora import TOPICS, sentence, write_lines
 from tests.pretrain.plain import padded
 from tests.pretrain.runs import content_of, logged, run_all, settings, state_of
@@ -57,7 +58,7 @@ def test_a_longer_context_trains_as_the_stock_model_with_the_new_base(stages, lo
     config = AutoConfig.from_pretrained(stages[1] / "model")
     assert (config.max_position_embeddings, config.rope_parameters["full_attention"]["rope_theta"]) == (128, 500)
     model = AutoModelForMaskedLM.from_pretrained(stages[0] / "model", config=config)
-    batch = PairStream([ShardSet(str(long_shards))], 300, 0).batch(0, false_labels=False)
+    batch = PairStream([ShardSet(str(long_shards))], 300, 0, masking=Masking(0.3)).batch(0, false_labels=False)
     assert batch.lengths.max() > 48
     inputs = padded(batch.tokens, batch.lengths), padded(torch.ones(len(batch.tokens)), batch.lengths)
     loss = model(*inputs, labels=padded(batch.targets, batch.lengths, NOT_MASKED)).loss
