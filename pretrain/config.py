@@ -1,6 +1,7 @@
 """The settings of `polyenc pretrain`."""
 
 from collections import ChainMap
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
@@ -9,7 +10,7 @@ from polyenc_core.settings import one_of, setting
 from pretrain.engine.config import TrainingConfig
 from pretrain.engine.schedules import SCHEDULES
 from pretrain.model.encoders import NEW_CONFIGS
-from pretrain.objectives import MIXTURES, OBJECTIVES, trained_by
+from pretrain.objectives import MIXTURES, OBJECTIVES, splits_pairs, trained_by
 from pretrain.rules import RULES
 from shards.remote import DEFAULT_CACHE_GB, ShardCache
 from shards.shard_set import ShardSet
@@ -36,7 +37,7 @@ class PretrainConfig(TrainingConfig):
     init: str | None = setting(
         None, "Start from this encoder or earlier run, instead of from scratch.", flag="MODEL", runtime=True
     )
-    weights: list[float] = setting([], "Each set's weight in a batch's tokens.", auto="see weigh_by", flag="W")
+    weights: list[float] = setting([], "Each set's weight in the tokens.", auto="see weigh_by", flag="W")
     weigh_by: Literal["pairs", "text"] = setting(
         "pairs", "Without --weights, a set counts by the tokens of its text, or of its pairs, which repeat that text."
     )
@@ -58,6 +59,7 @@ class PretrainConfig(TrainingConfig):
     rope_base: float | None = setting(None, "The base of rotary positions, in the layers without a window.", gt=1)
     anchor: float = setting(0.0, "The weight of a loss that holds each text's vector near that of --init.", ge=0)
     exclude_self: bool = setting(False, "In the contrastive loss, a text is never its own negative.")
+    one_set: bool = setting(False, "With the contrastive loss, the shard sets take turns, and a batch is all from one.")
     embedding_std: float | None = setting(
         None, "The standard deviation of new word embeddings, if it differs from that of other weights.", gt=0
     )
@@ -117,6 +119,8 @@ class PretrainConfig(TrainingConfig):
             raise ValueError("--data is missing. Give the folder that `polyenc shard` wrote")
         if self.weights and (len(self.weights) != len(self.data) or min(self.weights) <= 0):
             raise ValueError(f"--weights needs a number above 0 for each of the {len(self.data)} --data sets")
+        if self.one_set and self.weigh_by == "pairs" and "weigh_by" in self.model_fields_set and not self.weights:
+            raise ValueError("one_set needs weigh_by=text or --weights. Give one of them, or set one_set=false")
         if self.anchor and not self.init:
             raise ValueError("anchor holds the model near that of --init. Give --init, or leave anchor out")
         if self.final_mask_share and self.final_mask_share > self.mask_share:
@@ -135,6 +139,11 @@ def open_sets(config: PretrainConfig, locations: list[str] | None = None) -> lis
 
 def longest_pair(sets: list[ShardSet]) -> int:
     return max(shard_set.max_tokens for shard_set in sets)
+
+
+def takes_turns(settings: Mapping[str, Any]) -> bool:
+    """Whether a run's batches are each from one set."""
+    return bool(settings.get("one_set")) and splits_pairs(settings["objectives"])
 
 
 def set_weights(config: PretrainConfig, sets: list[ShardSet]) -> list[float]:

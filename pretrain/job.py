@@ -20,7 +20,7 @@ from polyenc_core.fingerprints import fingerprint
 from polyenc_core.storage import Json
 from polyenc_core.urls import redact
 from pretrain.architecture import ARCHITECTURE_KEYS, check_architecture, check_context, new_model_config
-from pretrain.config import SIZES, PretrainConfig, longest_pair, open_sets, set_weights
+from pretrain.config import SIZES, PretrainConfig, longest_pair, open_sets, set_weights, takes_turns
 from pretrain.engine.job import Job, ModelShape, Task
 from pretrain.engine.recipes import Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder, read_log
@@ -32,7 +32,7 @@ from pretrain.names import curve_names, probe_key, public_name
 from pretrain.objectives import in_every_pass, splits_pairs
 from pretrain.rules import RULES, Facts
 from shards.shard_set import ShardSet
-from shards.stream.batches import Cursor, tokens_per_step
+from shards.stream.batches import Cursor, steps_by_set, tokens_per_step
 from shards.stream.masking import word_boundaries
 from shards.tokenizer import TextTokenizer
 
@@ -158,6 +158,16 @@ def _taken_by(name: tuple[str, int], size: int, ancestor: Json) -> Fraction:
     return Fraction(batch * size, round(ancestor["steps_per_epoch"] * batch))
 
 
+def _lead(name: tuple[str, int], step: int, inputs: dict[str, str], settings: Json, weights: list[float]) -> Fraction:
+    """The tokens by which a set is ahead of its average pace at this step, where sets take turns."""
+    if not takes_turns(settings) or name not in (names := _set_names(inputs)):
+        return Fraction(0)
+    number, batch = names.index(name), int(settings["global_batch_tokens"])
+    return batch * (
+        steps_by_set(step, weights)[number] - step * Fraction(weights[number]) / sum(map(Fraction, weights))
+    )
+
+
 def _token_entropy(sets: list[ShardSet], fractions: list[float]) -> float:
     """The loss of guessing each token by its frequency, from a few blocks of each set."""
     chances = np.zeros(sets[0].tokenizer.size)
@@ -194,7 +204,12 @@ class PretrainJob(Job):
         cursors, sets = [], zip(_set_names(self.inputs), self.set_tokens, step_tokens, strict=True)
         for number, (name, size, tokens) in enumerate(sets):
             taken_by = partial(_taken_by, name, size)
-            offset = self.data_offset(tokens, taken_by)
+            offset, start = self.data_offset(tokens, taken_by), 0
+            for ancestor in self.lineage:
+                its = ancestor["inputs"], ancestor["settings"], (ancestor.get("stage") or {}).get("weights", [])
+                offset += _lead(name, ancestor["step"], *its) - _lead(name, start, *its)
+                start = ancestor["step"]
+            offset -= _lead(name, start, self.inputs, vars(self.config), self.weights)
             if first := next((ancestor for ancestor in self.lineage if taken_by(ancestor)), None):
                 cursors.append(Cursor(offset, _set_names(first["inputs"]).index(name), taken_by(first)))
             else:
@@ -255,7 +270,7 @@ class PretrainJob(Job):
         for shard_set, fraction, epochs, (name, readings) in by_set:
             train = shard_set.manifest["train"]
             size = f"{train['pairs']:,} pairs, {train['tokens']:,} tokens from {shard_set.text_tokens:,} of text"
-            use = f"{fraction:.0%} of each batch, {epochs:,.2f} epochs, which read the text {readings:,.1f} times"
+            use = f"{fraction:.0%} of the tokens, {epochs:,.2f} epochs, which read the text {readings:,.1f} times"
             rows.append(("data", f"{name}: {size}; {use}"))
         return shape_of(model_config_of(self.config, sets), self.config, sets), rows
 

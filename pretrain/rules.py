@@ -117,6 +117,12 @@ RULES: dict[str, Rule[Config, Any]] = {
         lambda _, facts: "mlm" if facts.has_long_texts else "contrastive",
         lambda config, facts: "alternate" if facts.predicts_next and not config.anchor else "mlm",
     ),
+    # Measured. In a mixed batch, most negatives can be told apart by their source alone.
+    "one_set": _by_model(
+        "true for a new ModernBERT, unless sets are weighed by pairs",
+        lambda config, _: config.weigh_by == "text",
+        False,
+    ),
     "optimizer": _fixed("muon", "adam"),  # Measured.
     # As good as cosine, and open in length until the decay (arXiv 2405.18392).
     "schedule": _by_model(

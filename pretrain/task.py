@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from polyenc_core.arrays import Ints
 from pretrain.anchor import ANCHOR, Anchor
-from pretrain.config import PretrainConfig, open_sets, set_weights
+from pretrain.config import PretrainConfig, open_sets, set_weights, takes_turns
 from pretrain.engine.cluster.ranks import Ranks
 from pretrain.engine.gradient_cache import Encoded, Side, Sums, cached_backward, in_order
 from pretrain.engine.job import StepWork, Task, Validation
@@ -106,7 +106,15 @@ class PretrainTask(Task):
         self._tokenizer = sets[0].tokenizer
         masking = Masking(config.mask_share, config.mask_whole_words, config.final_mask_share, total_steps)
         stream, weights = partial(PairStream, cut_apart=splits_pairs(config.objectives)), set_weights(config, sets)
-        self._stream = stream(sets, config.global_batch_tokens, config.seed, weights, masking, cursors=cursors)
+        self._stream = stream(
+            sets,
+            config.global_batch_tokens,
+            config.seed,
+            weights,
+            masking,
+            cursors=cursors,
+            one_set=takes_turns(vars(config)),
+        )
 
         # Validation's seed and masks are fixed, so that steps and runs can be compared.
         self._held_out_names, self._held_out = curve_names(config.valid or config.data), None

@@ -1,5 +1,6 @@
 """A step's pairs with their masks and labels. A batch is a function of the seed, the data and the step."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,6 +58,19 @@ def tokens_per_step(batch_tokens: int, weights: Sequence[float], sizes: Sequence
     return [batch_tokens * part / sum(parts) for part in parts]
 
 
+def steps_by_set(steps: int, weights: Sequence[float | Fraction]) -> list[int]:
+    """How many of the first `steps` each set gets, if a step takes only one. They take turns as evenly as they can.
+
+    >>> [steps_by_set(steps, [2, 1, 1]) for steps in (1, 2, 3, 4)]
+    [[1, 0, 0], [1, 1, 0], [2, 1, 0], [2, 1, 1]]
+    """
+    counts, weight_left = [], sum(map(Fraction, weights))
+    for weight in map(Fraction, weights):
+        counts.append(math.ceil(steps * weight / weight_left) if weight else 0)
+        steps, weight_left = steps - counts[-1], weight_left - weight
+    return counts
+
+
 class _Prefetcher:
     """Fetches a remote set's shards before a rank needs them. While one rank waits for a download, all ranks wait."""
 
@@ -94,13 +108,15 @@ class PairStream:
         split: str | Sequence[str] = "train",
         cursors: Sequence[Cursor] = (),
         cut_apart: bool = False,
+        one_set: bool = False,
     ) -> None:
         """`weights` are the sets' fractions of each batch's tokens. Without them, each set counts by its size.
 
         `split` may name one for each set.
         With `cut_apart`, an input's length does not depend on its label's, so a pair may pass the shards' longest.
+        With `one_set`, each batch is all from one set, and `weights` are the sets' fractions of the steps.
         """
-        self._sets, self._cut_apart = sets, cut_apart
+        self._sets, self._cut_apart, self._one_set, self._batch_tokens = sets, cut_apart, one_set, batch_tokens
         self._splits = splits = [split] * len(sets) if isinstance(split, str) else split
         self._sizes = sizes = [int(s.manifest[name]["tokens"]) for s, name in zip(sets, splits, strict=True)]
         self.tokens_per_step = tokens_per_step(batch_tokens, weights, sizes)
@@ -136,14 +152,20 @@ class PairStream:
         self._open.move_to_end(name)
         return self._open[name]
 
+    def _positions(self, step: int) -> list[int]:
+        passed: Sequence[int | Fraction] = [step * tokens for tokens in self.tokens_per_step]
+        if self._one_set:
+            passed = [self._batch_tokens * count for count in steps_by_set(step, self.tokens_per_step)]
+        return [int(offset + tokens) for offset, tokens in zip(self._offsets, passed, strict=True)]
+
     def batch(
         self, step: int, rank: int = 0, ranks: int = 1, *, masks: bool = True, false_labels: bool = True
     ) -> PairBatch:
         """A rank's batch for a step, counted from 0. The batches of any number of ranks make the same global batch."""
-        by_set = zip(self._offsets, self.tokens_per_step, strict=True)
-        spans = [(int(offset + step * tokens), int(offset + (step + 1) * tokens)) for offset, tokens in by_set]
+        spans = list(zip(self._positions(step), self._positions(step + 1), strict=True))
         for prefetcher, (start, stop) in zip(self._prefetchers, spans, strict=False):
-            prefetcher.look_ahead(start, stop, rank, ranks)
+            if stop > start:
+                prefetcher.look_ahead(start, stop, rank, ranks)
         return self._between(spans, step, rank, ranks, masks, false_labels)
 
     def first_step_without_repeats(self, rank: int, ranks: int, *, masks: bool, false_labels: bool) -> PairBatch:

@@ -10,7 +10,8 @@ import torch
 from polyenc.cli import parse
 from polyenc.commands.training import prepare_training
 from polyenc_core.errors import UserError
-from pretrain.config import open_sets
+from pretrain.config import open_sets, takes_turns
+from pretrain.engine.saving.run_folder import read_log
 from pretrain.engine.start import checked
 from shards.stream.batches import PairStream
 from tests.corpora import write_conversations
@@ -119,6 +120,31 @@ def test_another_batch_or_mix_continues_the_parents_epoch(parent, tmp_path, comm
     )
     new_alone = planned([*command(tmp_path, 8, **KEYS, data=other_shards)])
     assert pairs_of(mixed, range(3, 6)) == pairs_of(original, range(3, 6)) + pairs_of(new_alone, range(3))
+
+
+def test_sets_that_take_turns_skip_and_repeat_nothing_in_any_branch(tmp_path, command, small_shards, other_shards):
+    keys = KEYS | {"objectives": "contrastive", "one_set": True, "log_steps": 1}
+    words = [*command(run := tmp_path / "run", 4, **keys), "--data", other_shards, "--weights", 2, 1]
+    run_all(2, [words])
+    lines = list(read_log(run / "metrics.jsonl"))
+    names = [[key.split("/", 1)[1] for key in line if key.startswith("mlm_loss/")] for line in lines]
+    assert names[0] == names[1] == names[3] != names[2] and {len(name) for name in names} == {1}
+
+    # Step 4 of the parent is where the first set has had three batches, and the second one.
+    def next_tokens(job):
+        found = [[], []]
+        for step in range(4, 10):
+            options = {"cursors": job.cursors, "one_set": takes_turns(vars(job.config))}
+            stream = PairStream(open_sets(job.config), job.config.global_batch_tokens, 0, job.weights, **options)
+            for number, (start, stop) in enumerate(
+                zip(stream._positions(step), stream._positions(step + 1), strict=True)
+            ):
+                found[number] += range(start, stop)
+        return found
+
+    for flags in ([], ["--weights", 1, 4], ["--set", "objectives=mlm"], ["--global-batch-tokens", 700]):
+        first, second = next_tokens(planned(branch(run, tmp_path / "branch", *flags, "--steps", 10, step=4)))
+        assert first == list(range(900, 900 + len(first))) and second == list(range(300, 300 + len(second))), flags
 
 
 def test_a_branch_finds_its_parents_inputs_from_another_folder_and_leaves_the_ranks_to_slurm(
