@@ -137,16 +137,24 @@ def report(results):
 def plot(results, path):
     """For each width and optimizer, the lowest held-out loss at each length, against the arithmetic that it took."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     curves = defaultdict(dict)
     for result in sorted(results, key=lambda result: -result["loss"]):
         curves[result["width"], result["optimizer"]][float(result["run"]["millions"])] = result
     axes, widths = Figure(figsize=(6.4, 3.8), layout="constrained").subplots(), sorted({width for width, _ in curves})
     for (width, optimizer), by_length in sorted(curves.items()):
-        points = [(result["flops"], result["loss"]) for _, result in sorted(by_length.items())]
+        points = [(result["flops"] / 1e12, result["loss"]) for _, result in sorted(by_length.items())]
         style = {"color": f"C{widths.index(width)}", "linestyle": "-" if optimizer == "muon" else ":"}
-        axes.plot(*zip(*points, strict=True), marker="o", label=f"width {width}, {optimizer}", **style)
-    axes.set(xscale="log", xlabel="Training FLOPs", ylabel="Held-out loss: MLM + contrastive")
+        axes.plot(
+            *zip(*points, strict=True),
+            marker="o" if optimizer == "muon" else "x",
+            label=f"width {width}, {optimizer}",
+            **style,
+        )
+    axes.set(xscale="log", xlabel="Training TFLOP", ylabel="Held-out loss: MLM + contrastive")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+    axes.minorticks_off()
     axes.legend(frameon=False, fontsize="small")
     axes.figure.savefig(path, dpi=130)
 

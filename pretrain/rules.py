@@ -134,7 +134,7 @@ RULES: dict[str, Rule[Config, Any]] = {
     "dropout": _by_model(
         "0 for a new ModernBERT and with an anchor, or else 0.1", 0.0, lambda config, _: 0.0 if config.anchor else 0.1
     ),
-    "clip_norm": _fixed(1.0, 5.0),  # BERT's (Devlin et al. 2019).
+    "clip_norm": _fixed(1.0, 5.0),  # As in transformers' Trainer.
     "epsilon": _fixed(1e-5, 1e-8),  # Every run of the ladder has it. It keeps rare words from becoming alike.
     "weight_decay": _fixed(0.1, 0.0),  # NexteraBERT's. On the ladder it does no harm.
     "mask_share": _fixed(0.3, 0.15),  # Measured, and Ettin's.
