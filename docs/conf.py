@@ -7,3 +7,4 @@ extensions = ["myst_parser"]
 myst_heading_anchors = 3
 html_theme, html_title = "furo", f"polyenc {release}"
 html_show_copyright = html_copy_source = False
+smartquotes = False  # They would turn the two hyphens of a flag into a dash.

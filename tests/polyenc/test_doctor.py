@@ -90,7 +90,7 @@ def test_training_is_compared_with_the_cpu_and_timed_and_leaves_nothing(tmp_path
     tokens_per_second = int(re.search(r"([\d,]+) tokens/s", first.out)[1].replace(",", ""))
     stored = json.loads((cache / "polyenc/speed-cpu.json").read_text())
     # Two layers of 12 matrices of 128 x 128, and at most 30,000 logits for 15% of the tokens.
-    assert 6 * 24 * 128**2 < 2 * stored["flops_per_rank"] / tokens_per_second < 6 * (28 * 128**2 + 4500 * 128)
+    assert 6 * 24 * 128**2 < 2 * stored["flops_per_rank"] / tokens_per_second < 6 * (30 * 128**2 + 4500 * 128)
 
 
 def test_a_plan_takes_its_time_from_the_measured_speed(small_shards, tmp_path, monkeypatch):

@@ -94,6 +94,19 @@ def test_a_fitted_model_and_its_index_of_version_3_give_the_same_answers():
     assert found == [pytest.approx(result, abs=1e-3) for result in before]
 
 
+def test_an_onnx_export_of_version_2_scores_as_its_model():
+    onnx, model = (Ranker.load(FIXTURES / "version-3" / name) for name in ("onnx", "fitted/model"))
+    texts = write_version_3.TURNS, write_version_3.REPLIES
+    assert onnx.score(*texts) == pytest.approx(model.score(*texts), abs=1e-3)
+
+
+def test_a_run_with_muon_resumes_as_it_would_have(stored):
+    shutil.copytree(FIXTURES / "version-3/muon", stored / "muon")
+    assert "Continuing from step 2" in polyenc(*write_version_3.MUON.split(), "--steps", 5, cwd=stored).err
+    before = json.loads((FIXTURES / "version-3/muon-losses.json").read_text())["losses"]
+    assert losses(stored / "muon") == pytest.approx(before, rel=1e-4)
+
+
 def test_a_newer_format_is_refused(stored):
     commands = {
         "shards/manifest.json": f"{PRETRAIN} --steps 3",
