@@ -20,15 +20,15 @@ from pretrain.engine.cluster.stopping import SIGNALS
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 
 DEMO_FOLDER = FolderKind("polyenc-demo", "demo.json", "demo")
-_HELD_OUT_EVERY, _VALID_EVERY = 25, 100
+_HELD_OUT_EVERY, _VALID_EVERY = 25, 10
 _CONTEXTS = ("Hi! How are you today?", "What are you studying?", "What is your favorite movie?")
 _SHARD = "--max-tokens 48 --set valid_share=0.02"
 _PRETRAIN = (
     "--size tiny --steps 900 --global-batch-tokens 2048 --nproc 2 --zero-stage 2 --save-steps 200 "
     "--set valid_steps=450 --set valid_tokens=10000"
 )
-_FINETUNE = "--set valid_examples=500 --set valid_epochs=2"
-_TASK_EXAMPLES, _TASK_TURNS = 1000, 6
+_FINETUNE = "--set valid_epochs=2"
+_TASK_EXAMPLES, _TASK_TURNS, _VALID_TURNS_APART = 1000, 6, 12
 
 
 def write_conversations(train: Path, held_out: Path, valid: Path | None = None) -> None:
@@ -39,7 +39,10 @@ def write_conversations(train: Path, held_out: Path, valid: Path | None = None) 
     write_text(held_out, "".join(lines[::_HELD_OUT_EVERY]))
     del lines[::_HELD_OUT_EVERY]
     if valid:  # A confidence that is fitted on conversations from pre-training comes out too high.
-        write_text(valid, "".join(lines[::_VALID_EVERY]))
+        talks = (json.loads(line)["turns"] for line in lines[::_VALID_EVERY])
+        replies = [(turns, at) for turns in talks for at in range(1, len(turns)) if turns[at].strip()]
+        rows = ({"context": turns[:at], "response": turns[at]} for turns, at in replies[::_VALID_TURNS_APART])
+        write_text(valid, "".join(json.dumps(row) + "\n" for row in rows if "".join(row["context"]).strip()))
         del lines[::_VALID_EVERY]
     write_text(train, "".join(lines))
 
