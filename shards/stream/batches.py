@@ -64,8 +64,9 @@ def steps_by_set(steps: int, weights: Sequence[float | Fraction]) -> list[int]:
     >>> [steps_by_set(steps, [2, 1, 1]) for steps in (1, 2, 3, 4)]
     [[1, 0, 0], [1, 1, 0], [2, 1, 0], [2, 1, 1]]
     """
-    counts, weight_left = [], sum(map(Fraction, weights))
-    for weight in map(Fraction, weights):
+    exact = [Fraction(weight) for weight in weights]
+    counts, weight_left = [], sum(exact, Fraction())
+    for weight in exact:
         counts.append(math.ceil(steps * weight / weight_left) if weight else 0)
         steps, weight_left = steps - counts[-1], weight_left - weight
     return counts
