@@ -100,9 +100,9 @@ class PretrainConfig(TrainingConfig):
         return {key: value for key, value in parent.items() if not (key == "weights" and are_stale)}
 
     @classmethod
-    def keys_to_repeat(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
-        has_older_recipe = "data_kind" in given and "optimizer" not in given and stored["optimizer"] == "adam"
-        return given - _ONCE_IN_RECIPES if has_older_recipe and stored["size"] else given
+    def dropped_from_recipe(cls, run: dict[str, Any]) -> set[str]:
+        has_older_recipe = "data_kind" in run["given"] and "one_set" not in run["settings"]
+        return _ONCE_IN_RECIPES.intersection(run["given"]) if has_older_recipe else set()
 
     def held_out_keys(self, is_given: bool) -> list[object]:
         of_data = [self.weights, self.weigh_by, self.final_mask_share or self.mask_share, self.mask_whole_words]

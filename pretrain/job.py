@@ -26,10 +26,10 @@ from pretrain.engine.recipes import Values, overlay, read_sections, resolve
 from pretrain.engine.saving.run_folder import RunFolder, read_log
 from pretrain.model.encoders import pretraining_for
 from pretrain.model.locating import locate_model
-from pretrain.model.model_files import model_fingerprint, read_model_config, usable_positions
+from pretrain.model.model_files import model_fingerprint, read_json, read_model_config, usable_positions
 from pretrain.model.start_files import module_folders
 from pretrain.names import curve_names, probe_key, public_name
-from pretrain.objectives import in_every_pass, splits_pairs
+from pretrain.objectives import in_every_pass, splits_pairs, was_contrastive
 from pretrain.rules import RULES, Facts
 from shards.shard_set import ShardSet
 from shards.stream.batches import Cursor, steps_by_set, tokens_per_step
@@ -116,15 +116,17 @@ def plan_pretraining(values: Values, run: RunFolder, read_probe: Callable[[str],
         _check_tokenizers(sets + held_out, given.init)
     tokens, texts = [s.manifest["train"]["tokens"] for s in sets], [s.text_tokens for s in sets]
     heads = pretraining_for(model).heads
+    short = [shard_set.manifest["train"] for shard_set in sets if not shard_set.manifest["settings"].get("long_texts")]
     facts = Facts(
         sum(tokens),
         sum(texts),
-        pairs=sum(shard_set.manifest["train"]["pairs"] for shard_set in sets),
+        mean_pair=max((train["tokens"] / train["pairs"] for train in short), default=0),
         longest_pair=longest,
-        has_long_texts=any(shard_set.manifest["settings"].get("long_texts") for shard_set in sets),
+        only_long_texts=not short,
         width=model.get("hidden_size", 768),
         predicts_next="next" in heads,
         is_sentence_encoder=bool(folder and module_folders(folder)),
+        was_contrastive=bool(folder and was_contrastive(read_json(folder / "polyenc.json"))),
     )
     config, sources = resolve(PretrainConfig, values, stored, RULES, facts)
     in_every_pass(config.objectives, heads)  # Refuses an objective without its head.
@@ -168,6 +170,15 @@ def _lead(name: tuple[str, int], step: int, inputs: dict[str, str], settings: Js
     )
 
 
+def _turn_offset(
+    name: tuple[str, int], start: int, inputs: dict[str, str], settings: Json, weights: list[float]
+) -> Fraction:
+    """For a run that begins after step `start`. --skip-steps passes the very batches that those steps would take."""
+    lead = partial(_lead, name, inputs=inputs, settings=settings, weights=weights)
+    skipped = lead(start + settings.get("skip_steps", 0)) - lead(start)
+    return skipped - lead(start)
+
+
 def _token_entropy(sets: list[ShardSet], fractions: list[float]) -> float:
     """The loss of guessing each token by its frequency, from a few blocks of each set."""
     chances = np.zeros(sets[0].tokenizer.size)
@@ -207,13 +218,14 @@ class PretrainJob(Job):
             offset, start = self.data_offset(tokens, taken_by), 0
             for ancestor in self.lineage:
                 its = ancestor["inputs"], ancestor["settings"], (ancestor.get("stage") or {}).get("weights", [])
-                offset += _lead(name, ancestor["step"], *its) - _lead(name, start, *its)
+                offset += _turn_offset(name, start, *its) + _lead(name, ancestor["step"], *its)
                 start = ancestor["step"]
-            offset -= _lead(name, start, self.inputs, vars(self.config), self.weights)
+            offset += _turn_offset(name, start, self.inputs, vars(self.config), self.weights)
             if first := next((ancestor for ancestor in self.lineage if taken_by(ancestor)), None):
-                cursors.append(Cursor(offset, _set_names(first["inputs"]).index(name), taken_by(first)))
+                place, tokens, settings = _set_names(first["inputs"]).index(name), taken_by(first), first["settings"]
             else:
-                cursors.append(Cursor(offset, number, tokens))
+                place, settings = number, vars(self.config)
+            cursors.append(Cursor(offset, place, settings["global_batch_tokens"] if takes_turns(settings) else tokens))
         return cursors
 
     @property
@@ -226,8 +238,9 @@ class PretrainJob(Job):
         return [weight / sum(weights) for weight in weights]
 
     def _epochs(self, step: int) -> list[float]:
-        sets = zip(self.cursors, self._batch_fractions, self.set_tokens, strict=True)
-        return [(cursor.offset + step * self.step_tokens * fraction) / tokens for cursor, fraction, tokens in sets]
+        leads = (_lead(name, step, self.inputs, vars(self.config), self.weights) for name in _set_names(self.inputs))
+        sets = zip(self.cursors, leads, self._batch_fractions, self.set_tokens, strict=True)
+        return [(cursor.offset + lead + step * self.step_tokens * part) / size for cursor, lead, part, size in sets]
 
     def position(self, step: int) -> dict[str, float]:
         by_set = zip(curve_names(self.config.data), self._epochs(step), strict=True)
@@ -245,9 +258,8 @@ class PretrainJob(Job):
         if config.data_kind and all(shard_set.kind != config.data_kind for shard_set in sets):
             names = ", ".join(shard_set.location for shard_set in sets)
             warn(f"The recipe is meant for {config.data_kind}, and {names} holds {sets[0].kind}.")
-        pair_counts = (shard_set.manifest["train"]["pairs"] for shard_set in sets)
-        by_set = zip(self._batch_fractions, pair_counts, self.set_tokens, strict=True)
-        pairs = self.step_tokens * sum(fraction * count / tokens for fraction, count, tokens in by_set)
+        by_set = [self.step_tokens * s.manifest["train"]["pairs"] / s.manifest["train"]["tokens"] for s in sets]
+        pairs = min(by_set) if config.one_set else np.dot(by_set, self._batch_fractions)
         if splits_pairs(config.objectives) and pairs < _FEW_NEGATIVES:
             warn(
                 f"A step has only about {pairs:.0f} pairs, which are each other's negatives. Raise "

@@ -27,12 +27,13 @@ class Facts:
 
     tokens: int
     text_tokens: int  # Without the repeats of a text in several pairs.
-    pairs: int
+    mean_pair: float  # In the set where it is longest, but for those of long texts.
     longest_pair: int
-    has_long_texts: bool
+    only_long_texts: bool
     width: int
     predicts_next: bool  # Whether the encoder has a head for that.
     is_sentence_encoder: bool  # Whether --init is.
+    was_contrastive: bool  # Whether polyenc pre-trained --init so.
 
 
 def _encoder(config: Config, _: object) -> str | None:
@@ -44,6 +45,17 @@ def _encoder(config: Config, _: object) -> str | None:
 
 def _is_new_modernbert(config: Config) -> bool:
     return not config.init and config.encoder == "modernbert"
+
+
+def _is_contrastive(config: Config, facts: Facts) -> bool:
+    """By default. Without that loss, a model that had it would lose its vectors."""
+    return _is_new_modernbert(config) or (facts.was_contrastive and not config.anchor)
+
+
+def _objectives(config: Config, facts: Facts) -> str:
+    if _is_contrastive(config, facts):
+        return "mlm" if facts.only_long_texts else "contrastive"
+    return "alternate" if facts.predicts_next and not config.anchor else "mlm"
 
 
 def _by_model(text: str, new: Any, other: Any) -> Rule[Config, Facts]:
@@ -78,7 +90,7 @@ def _steps(config: Config, facts: Facts) -> int:
 def _ladder_batch(config: Config, facts: Facts) -> int:
     """--steps does not move it, or else twice the steps would be four times the tokens."""
     by_length = math.sqrt((config.epochs or _usual_epochs(config, facts)) * facts.tokens)
-    fewest = max(2048, 4 * facts.longest_pair, 0 if facts.has_long_texts else 32 * facts.tokens / facts.pairs)
+    fewest = max(2048, 4 * facts.longest_pair, 32 * facts.mean_pair)
     return int(2 ** max(round(math.log2(by_length)), math.ceil(math.log2(fewest))))
 
 
@@ -111,17 +123,15 @@ RULES: dict[str, Rule[Config, Any]] = {
     ),
     "encoder": Rule("modernbert; bert for next prediction; or that of --init", _encoder),
     "size": Rule("base, or that of --init", lambda config, _: None if config.init else "base"),
-    "objectives": _by_model(
-        "contrastive for a new ModernBERT, and alternate for a BERT; mlm for a new ModernBERT on long texts, with an "
-        "anchor, and for other encoders",
-        lambda _, facts: "mlm" if facts.has_long_texts else "contrastive",
-        lambda config, facts: "alternate" if facts.predicts_next and not config.anchor else "mlm",
+    "objectives": Rule(
+        "contrastive for a new ModernBERT and for an --init that had it, but mlm if all texts are long; alternate for "
+        "any other BERT; mlm with an anchor, and for other encoders",
+        _objectives,
     ),
     # Measured. In a mixed batch, most negatives can be told apart by their source alone.
-    "one_set": _by_model(
-        "true for a new ModernBERT, unless sets are weighed by pairs",
-        lambda config, _: config.weigh_by == "text",
-        False,
+    "one_set": Rule(
+        "true for a new ModernBERT and for a contrastive --init, unless sets are weighed by pairs",
+        lambda config, facts: _is_contrastive(config, facts) and config.weigh_by == "text",
     ),
     "optimizer": _fixed("muon", "adam"),  # Measured.
     # As good as cosine, and open in length until the decay (arXiv 2405.18392).

@@ -28,7 +28,7 @@ from pretrain.model.model_files import (
     unread_weight_files,
     usable_positions,
 )
-from pretrain.objectives import MIXTURES, splits_pairs
+from pretrain.objectives import was_contrastive
 from shards.tokenizer import FILES, TextTokenizer
 
 if TYPE_CHECKING:
@@ -51,8 +51,7 @@ class HuggingFace(Source):
         self.parts, settings = self.read_parts(), self.description.get("settings", {})
         self._scores_by_cosine = self.parts.normalizes or self.parts.similarity == "cosine"
         self.answers = PLAIN_ENCODER if self._scores_by_cosine else AnswerConfig(True, passages=True)
-        objectives = settings.get("objectives")  # Earlier releases recorded only these.
-        if self.description.get("contrastive", objectives in MIXTURES and splits_pairs(objectives)):
+        if was_contrastive(self.description):
             from_scratch = settings["encoder"] is not None
             self.contrastive = ContrastivePretraining(self.description["tokens"], trained_length(folder), from_scratch)
 

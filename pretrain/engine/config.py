@@ -32,7 +32,7 @@ class _Optimization(Settings):
     optimizer: str = one_of(
         OPTIMIZERS, "adam", "The optimizer. adam is AdamW, which muon uses outside the layers' matrices."
     )
-    beta1: float = setting(0.9, "The decay of the optimizer's first moment.", ge=0, lt=1)
+    beta1: float = setting(0.9, "The decay of Adam's or Adamax's first moment. Muon's is 0.95.", ge=0, lt=1)
     beta2: float = setting(0.98, "The decay of the optimizer's second moment.", ge=0, lt=1)
     epsilon: float = setting(1e-8, "Added to the optimizer's denominator.", gt=0)
     weight_decay: float = setting(0.0, "Applies to matrices, not to biases or layer norms.", ge=0)
@@ -60,9 +60,9 @@ class _Optimization(Settings):
         return stored
 
     @classmethod
-    def keys_to_repeat(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
-        """Of the keys that a stored run was `given`, those that the command must give again to resume it."""
-        return given
+    def dropped_from_recipe(cls, run: dict[str, Any]) -> set[str]:
+        """The keys that a stored run got from a recipe which no longer has them. They keep their stored values."""
+        return set()
 
     @classmethod
     def inheritable(cls, parent: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from polyenc_core.errors import UserError
+from polyenc_core.storage import Json
 from pretrain.objectives.contrastive import CONTRASTIVE
 from pretrain.objectives.mlm import MLM
 from pretrain.objectives.next_utterance import NEXT_UTTERANCE
@@ -40,3 +41,9 @@ def in_every_pass(key: str, heads: Collection[str]) -> list[str]:
             f"Choose one of {', '.join(fitting)}."
         )
     return [name for name in OBJECTIVES if name in trained or (name in heads and name not in used)]
+
+
+def was_contrastive(description: Json) -> bool:
+    """Of an exported model. Earlier releases recorded only the objectives."""
+    objectives = description.get("settings", {}).get("objectives")
+    return bool(description.get("contrastive", objectives in MIXTURES and splits_pairs(objectives)))

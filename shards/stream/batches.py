@@ -48,7 +48,7 @@ class Cursor:
 
     # At a step, the stream has passed this many tokens plus the step times its tokens in a step.
     offset: Fraction
-    # The set's place in the list, and its tokens in a step, where it was first read. They decide an epoch's order.
+    # The set's place in the list, and its tokens in a batch, where it was first read. They decide an epoch's order.
     number: int
     first_tokens_per_step: Fraction
 
@@ -121,7 +121,8 @@ class PairStream:
         self._splits = splits = [split] * len(sets) if isinstance(split, str) else split
         self._sizes = sizes = [int(s.manifest[name]["tokens"]) for s, name in zip(sets, splits, strict=True)]
         self.tokens_per_step = tokens_per_step(batch_tokens, weights, sizes)
-        cursors = cursors or [Cursor(Fraction(0), *first) for first in enumerate(self.tokens_per_step)]
+        in_a_batch = [Fraction(batch_tokens)] * len(sets) if one_set else self.tokens_per_step
+        cursors = cursors or [Cursor(Fraction(0), *first) for first in enumerate(in_a_batch)]
         self._offsets = [cursor.offset for cursor in cursors]
         self._keys = [key_of(seed, cursor.number) for cursor in cursors]
         # A lane's slice is at least as long as a pair, so that batches differ little in size.

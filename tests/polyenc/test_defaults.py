@@ -134,16 +134,16 @@ def test_a_recipe_is_the_default_from_scratch_and_marks_every_value(recipe):
         ("shards --max-hours 1", {"schedule": "inverse_sqrt", "encoder": "modernbert", "objectives": "contrastive"}),
         ("shards --set optimizer=adam", {"lr": 2e-4}),
         ("shards --set objectives=joint", {"encoder": "bert", "optimizer": "adam", "dropout": 0.1, "lr": 2e-4}),
-        ("shards reddit --set objectives=mlm", {"encoder": "bert", "embedding_std": None}),
+        ("shards --set objectives=mlm reddit", {"encoder": "bert", "embedding_std": None}),
         ("long", {"encoder": "modernbert", "objectives": "mlm"}),
+        ("long shards", {"objectives": "contrastive"}),
     ],
 )
 def test_a_new_modernbert_follows_its_width_its_length_and_its_data(flags, expected):
     edit_json(
         shutil.copytree("shards", Path("long")) / "manifest.json", lambda it: it["settings"].update(long_texts=True)
     )
-    data, _, flags = flags.partition(" ")
-    config = planned(f"pretrain --data {data} --out o {flags}").config
+    config = planned(f"pretrain --out o --data {flags}").config
     assert {key: getattr(config, key) for key in expected} == expected
 
 
@@ -153,11 +153,25 @@ def test_the_batch_grows_with_the_square_root_of_the_run():
     assert batches == [2**16, 2**17, 2**18]
 
 
+def test_the_set_with_the_longest_pairs_decides_whether_a_step_has_enough_negatives(capsys):
+    def lengthen(manifest):
+        train = manifest["train"]
+        train["tokens"] = train["shards"][0]["blocks"][0][3] = 100 * train["pairs"]
+
+    edit_json(shutil.copytree("shards", Path("wordy")) / "manifest.json", lengthen)
+    command = "pretrain --data shards wordy --weights 20 1 --size tiny --out o"
+    assert planned(command).config.global_batch_tokens == 4096
+    planned(f"{command} --global-batch-tokens 2000").describe()
+    assert "only about 20 pairs" in capsys.readouterr().err
+
+
 def test_fine_tuning_follows_how_its_encoder_was_pretrained():
     pretrain = "pretrain dialogue --data shards --out chat --size tiny --steps 1 --global-batch-tokens 200 --lr 1e-9"
     assert "which are each other's negatives" in polyenc(*pretrain.split(), "--loader-workers", 0).err
     embeddings = load_file("chat/model/model.safetensors")["model.embeddings.tok_embeddings.weight"]
     assert embeddings.std() == pytest.approx(0.05, rel=0.05)
+    continued = planned("pretrain --init chat --data shards --out o").config
+    assert (continued.objectives, continued.one_set) == ("contrastive", True)
     pair = json.loads(Path("shards/manifest.json").read_text())["max_tokens"]
 
     def resolved(words="--arch poly"):

@@ -8,6 +8,8 @@ import pytest
 from transformers import AutoModelForPreTraining
 
 from polyenc import Ranker
+from polyenc.cli import parse
+from polyenc.commands.training import prepare_training
 from tests.fixtures import write_version_2, write_version_3
 from tests.fixtures.write import CONTEXT, FINETUNE, LAST_STEP, PRETRAIN, losses
 from tests.processes import polyenc, refusal
@@ -72,6 +74,24 @@ def test_a_run_of_the_dialogue_recipe_of_version_2_keeps_what_that_recipe_gave(s
     command = "pretrain dialogue --data shards --size tiny --layers 1 --width 8 --log-steps 1 --out dialogue --steps 4"
     assert "Continuing from step 2" in polyenc(*command.split(), cwd=stored).err
     assert losses(stored / "dialogue") == pytest.approx(expected(stored)["losses"], rel=1e-4)
+
+
+def test_a_branch_of_version_2_keeps_what_its_recipe_gave_over_its_parents_values(stored, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "version-2-dialogue", stored, dirs_exist_ok=True))
+
+    def planned(flags=""):
+        words = f"pretrain dialogue --from dialogue --size tiny --steps 4 --out branch {flags}".split()
+        _, plan, run = prepare_training(parse(words)[1])
+        run.check(job := plan())
+        return job, run
+
+    # As the earlier recipe did, this gives the branch a batch of its own.
+    job, run = planned("--global-batch-tokens 512")
+    run.path.mkdir()
+    run.begin(job)
+    run.confirm(job)
+    run.update(settings={key: value for key, value in run.description()["settings"].items() if key != "one_set"})
+    assert planned()[0].config.global_batch_tokens == 512
 
 
 @pytest.mark.parametrize("model", write_version_2.INDEXES)

@@ -145,6 +145,14 @@ def test_sets_that_take_turns_skip_and_repeat_nothing_in_any_branch(tmp_path, co
     for flags in ([], ["--weights", 1, 4], ["--set", "objectives=mlm"], ["--global-batch-tokens", 700]):
         first, second = next_tokens(planned(branch(run, tmp_path / "branch", *flags, "--steps", 10, step=4)))
         assert first == list(range(900, 900 + len(first))) and second == list(range(300, 300 + len(second))), flags
+    # A rescue passes the very batches that its parent would have read.
+    parent = planned(words)
+    for skipped in (1, 2, 3):
+        job = planned(branch(run, tmp_path / "branch", "--skip-steps", skipped, "--steps", 10, step=4))
+        stream = PairStream(open_sets(parent.config), 300, 0, parent.weights, one_set=True)
+        assert [tokens[0] for tokens in next_tokens(job)] == stream._positions(4 + skipped)
+    epochs = [list(parent.position(step).values())[1:] for step in (2, 3)]
+    assert epochs[0][1] == 0 < epochs[1][1] and epochs[0][0] == epochs[1][0]
 
 
 def test_a_branch_finds_its_parents_inputs_from_another_folder_and_leaves_the_ranks_to_slurm(

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from pretrain.engine.progress.divergence import Diverged, LossWatch
+from shards.stream.batches import steps_by_set
 from tests.pretrain.runs import logged, steps_saved
 from tests.processes import polyenc, started, wait_for_all
 
@@ -87,6 +88,31 @@ def test_a_stall_at_chance_is_noticed_and_slow_learning_is_not():
     with pytest.raises(Diverged, match="stalled at 6"):
         watched(np.concatenate([falling(50, 9, 6.5), np.full(1950, 6.5)]) + noise, watch, chance=6.5)
     assert watch.healthy_step == 0 and watch.last_step <= 400
+
+
+def turns(steps, weights):
+    """The set that each step reads."""
+    return np.diff([steps_by_set(step, weights) for step in range(steps + 1)], axis=0).argmax(1)
+
+
+@pytest.mark.parametrize("weights", [[1, 1], [3, 1], [1, 3]])
+def test_a_stall_is_noticed_where_sets_with_unlike_chances_take_turns(weights):
+    watch, chances = LossWatch(), 6 + np.log([64, 20])[turns(400, weights)]
+    with pytest.raises(Diverged, match="stalled"):
+        for step, chance in enumerate(chances, 1):
+            watch.note(step, chance, 1e-3, 100, chance)
+            watch.note_stall(step, chance, 100, chance)
+
+
+def test_a_run_may_end_among_the_turns_of_its_harder_sets_but_not_in_a_spike():
+    levels = np.array([7, 3, 7])[turns(2000, [1201, 7600, 1199])]
+    losses, watch = levels + (13 - levels) * np.exp(-np.arange(2000) / 50), LossWatch()
+    for step, loss in enumerate(losses, 1):
+        watch.note(step, loss, 1e-3, 100, 14.0)
+        if step > 1000:
+            watch.note_end(step, 100)
+    with pytest.raises(Diverged, match="by the run's end"):
+        watched(with_rise(losses, 1980, 2000, 6))
 
 
 def rescue_in(err):

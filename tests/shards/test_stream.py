@@ -235,9 +235,8 @@ def test_sets_that_take_turns_give_whole_batches_in_their_own_order_on_any_ranks
     turns = stream_of(finished_set, finished_set, weights=[3, 1], one_set=True)
     batches = [turns.batch(step) for step in range(8)]
     assert [set(batch.sets.tolist()) for batch in batches] == [{0}, {0}, {0}, {1}] * 2
-    mixed = stream_of(finished_set, finished_set, weights=[3, 1])
-    assert Counter(pair for batch in batches for pair in sequences_of(batch)) == Counter(
-        pair for step in range(8) for pair in sequences_of(mixed.batch(step))
-    )
+    alone = stream_of(finished_set)
+    first_set = [batch for batch in batches if batch.sets[0] == 0]
+    assert list(map(sequences_of, first_set)) == [sequences_of(alone.batch(step)) for step in range(6)]
     shares = [pair for rank in range(3) for pair in sequences_of(turns.batch(7, rank, 3))]
     assert Counter(shares) == Counter(sequences_of(batches[7]))

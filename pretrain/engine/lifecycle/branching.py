@@ -116,6 +116,8 @@ class Branch:
                     f"Give the data again: {key}=... in Python, or {settings.spelling(key)} FILE."
                 )
         stale = set() if starts_ranks else {"nproc"}
+        if earlier := self.run.earlier():  # The branch's stored values hold for these, and not its parent's.
+            stale |= settings.dropped_from_recipe(earlier)
         if given.keys() & {"zero_stage", "ds_config"}:
             stale |= {"zero_stage", "ds_config"}
         return overlay({key: value for key, value in inherited.items() if key not in stale}, given)

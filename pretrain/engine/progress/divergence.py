@@ -10,6 +10,8 @@ from polyenc_core.errors import RunFailed
 _LEVEL_STEPS = 9
 # The usual level, and its noise, are moving averages over about this many steps.
 _USUAL_STEPS = 100
+# After this many short rises that passed, another one is no spike.
+_RECURRING = 3
 # A model that had learnt has collapsed above the first part of the loss at chance. One that stays above the second
 # has stalled, unless its loss keeps falling to the third part of what it was.
 _COLLAPSED, _STALLED, _PROGRESS = 0.95, 0.98, 0.99
@@ -46,8 +48,10 @@ class LossWatch:
     limit: float | None = None
     lowest: float = 0.0
     steps_above_limit: int = 0
+    short_rises: int = 0
     # The current window of losses; the last window's mean that showed progress, and the steps seen by then.
     window_sum: float = 0.0
+    window_chance: float = 0.0
     window_steps: int = 0
     progress_mean: float | None = None
     progress_steps: int = 0
@@ -77,6 +81,7 @@ class LossWatch:
         if self.limit is not None and level > self.limit:
             self.steps_above_limit += 1
         else:
+            self.short_rises += 0 < self.steps_above_limit < _LEVEL_STEPS
             self.steps_above_limit = 0
             self._learn(level, chance)
         assert self.limit is not None
@@ -90,9 +95,11 @@ class LossWatch:
     def note_stall(self, step: int, loss: float, spike_steps: int, chance: float) -> None:
         """Call after `note`, for the steps after the warm-up."""
         self.window_sum, self.window_steps = self.window_sum + loss, self.window_steps + 1
+        self.window_chance += chance  # It differs between shard sets that take turns.
         if self.window_steps < max(spike_steps, _USUAL_STEPS):
             return
-        mean, self.window_sum, self.window_steps = self.window_sum / self.window_steps, 0.0, 0
+        mean, chance = self.window_sum / self.window_steps, self.window_chance / self.window_steps
+        self.window_sum, self.window_chance, self.window_steps = 0.0, 0.0, 0
         if self.progress_mean is None or mean < max(_STALLED * chance, _PROGRESS * self.progress_mean):
             self.progress_mean, self.progress_steps = mean, self.steps_seen
         # Learning slows down as a run gets older, so it gets half as long again.
@@ -106,7 +113,9 @@ class LossWatch:
     def note_end(self, step: int, spike_steps: int | None) -> None:
         """A run that ends in a spike, however short, has no good model to give."""
         if spike_steps and self.limit is not None:
-            is_high = self.steps_above_limit > 0 and self.recent[-1] > self.limit
+            # Where shard sets take turns, the harder ones lift the level for a few steps again and again.
+            usual_rise = _LEVEL_STEPS if self.short_rises >= _RECURRING else 0
+            is_high = self.steps_above_limit > usual_rise and self.recent[-1] > self.limit
             # A spike that is too new to have moved the level counts if it is huge, and more than one bad batch.
             is_huge = min(*self.recent[-2:], self.last_loss or 0) > 5 * self.limit
             if is_high or is_huge:

@@ -193,7 +193,7 @@ class RunFolder:
         if earlier["kind"] != kind:
             raise UserError(f"{self.path} holds a {earlier['kind']} run. Choose another --out, or add --overwrite.")
         stored = stored_settings(earlier, settings)
-        given = settings.keys_to_repeat(set(earlier["given"]), stored)
+        given = set(earlier["given"]) - settings.dropped_from_recipe(earlier)
         return {key: stored[key] for key in stored if key in settings.model_fields and key not in given}
 
     def check(self, job: JobPlan) -> None:
