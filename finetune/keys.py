@@ -57,9 +57,7 @@ class _ModelKeys(Settings):
     start_competes: bool = setting(False, "Deliver the untrained start, if it ranks the held-out rows better.")
     freeze_embeddings: bool = setting(False, "Keep the embeddings as they are.")
     top_layers: int | None = setting(None, "Train only this many of the top layers.", ge=1)
-    output_scale: float | None = setting(
-        None, "Multiplies the towers' outputs.", auto="by head and data", gt=0
-    )
+    output_scale: float | None = setting(None, "Multiplies the towers' outputs.", auto="by head and data", gt=0)
 
     @field_validator("init")
     @classmethod
