@@ -96,5 +96,6 @@ def install(gpus):
         synchronize=lambda device=None: counters.count_sync("synchronize"),
     )
     torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop = _returning(None), _returning(None)
+    torch._C._accelerator_getAccelerator = _returning(None)  # A CUDA build's optimizers would ask the driver.
     torch.cuda.nccl.version = _returning((2, 28, 9))
     torch.UntypedStorage.is_pinned = _returning(True)

@@ -1,4 +1,4 @@
-"""A simulated GPU, on which polyenc and DeepSpeed take their CUDA branches with a CPU-only torch.
+"""A simulated GPU, on which polyenc and DeepSpeed take their CUDA branches without a card.
 
 It computes real values, refuses mixed devices, NumPy views of GPU tensors and CPU tensors in NCCL, and counts host
 syncs and collectives. Only the thread that installed it sees it. Launches, memory and compiled code are the business

@@ -1,4 +1,3 @@
-import bz2
 import json
 import textwrap
 
@@ -61,10 +60,13 @@ def test_joined_streams_are_read_to_the_end(saved, compression):
     assert texts_of(saved(compress(content[:300]) + compress(content[300:]))) == DOCUMENTS
 
 
-def test_a_damaged_later_stream_is_not_taken_for_the_end(saved):
-    rest = bz2.compress(json_lines({"turns": ["a", str(n**9)]} for n in range(3000)).encode())
+@pytest.mark.parametrize("compression", COMPRESSORS)
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_a_damaged_later_stream_is_not_taken_for_the_end(saved, compression, rows):
+    compress = COMPRESSORS[compression]
+    rest = compress(json_lines({"turns": ["a", str(n**9)]} for n in range(rows)).encode())
     with pytest.raises(UserError, match="damaged"):
-        read(saved(bz2.compress(FORMS["turns"].content()) + b"XX" + rest[2:]))
+        read(saved(compress(FORMS["turns"].content()) + b"XX" + rest[2:]))
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)

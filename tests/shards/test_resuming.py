@@ -132,7 +132,7 @@ def test_a_parsers_error_reaches_the_user(saved, tmp_path):
 
 
 def test_progress_is_shown_inside_a_file(saved, tmp_path, monkeypatch, often):
-    path, clock = saved(month() * 4), iter(range(0, 10**6, 2))
+    path, clock = saved(month() * 16), iter(range(0, 10**6, 2))
     monkeypatch.setattr(scatter, "time", type("Clock", (), {"monotonic": clock.__next__}))
     reports = failing(monkeypatch, Worker, "report", None, lambda _: False)
     build(path, build(path, tmp_path / "set", "plan"), "scatter")

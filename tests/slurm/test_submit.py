@@ -71,12 +71,12 @@ def test_a_dry_run_of_a_sweep_prints_a_script_that_submits_each_combination(dry_
 def test_the_plan_warns_of_a_set_that_is_repeated_and_of_too_little_memory(dry_run, small_shards, tmp_path):
     tokens = json.loads((small_shards / "manifest.json").read_bytes())["train"]["tokens"]
     (tmp_path / "rare").symlink_to(small_shards)
-    inner = ("pretrain", "--data", small_shards, "rare", "--weights", 3, 1, "--out", "R", "--steps", 50)
+    inner = ("pretrain", "--data", small_shards, "rare", "--weights", 3, 1, "--out", "R", "--steps", 52)
     inner += ("--global-batch-tokens", 4 * tokens)
     err = dry_run("--gpus-per-node", 2, "--mem", "2g", "--", *inner).err
-    readings = 150 * tokens / ShardSet(str(small_shards)).text_tokens
+    readings = 156 * tokens / ShardSet(str(small_shards)).text_tokens
     assert re.findall(r"reads the text of (\S+) ([\d,]+) times.*--weights.* --steps (\d+)", err) == [
-        (str(small_shards), f"{readings:,.0f}", str(math.ceil(50 * 10 / readings)))
+        (str(small_shards), f"{readings:,.0f}", str(math.ceil(52 * 10 / readings)))
     ]
     assert "keep a GPU busy" not in err
     enough = re.search(r"--mem 2g gives it 2.1 GB.* Give --mem (\d+G)", err)[1]

@@ -41,10 +41,18 @@ def _open_zstd(file: IO[bytes]) -> Any:
     return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
+def _strict(opener: Callable[[IO[bytes]], Any], file: IO[bytes]) -> Any:
+    """bz2 and lzma would take a later stream whose beginning is damaged for the end of the file."""
+    stream = opener(file)
+    stream._buffer.raw._trailing_error = ()
+    return stream
+
+
+_BZ2_STARTS = tuple(b"BZh%d%s" % (level, start) for level in range(1, 10) for start in (b"1AY&SY", b"\x17rE8P"))
 _DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
     (b"\x1f\x8b",): gzip.open,
-    tuple(b"BZh%d%s" % (level, start) for level in range(1, 10) for start in (b"1AY&SY", b"\x17rE8P")): bz2.open,
-    (b"\xfd7zXZ\x00",): lzma.open,
+    _BZ2_STARTS: functools.partial(_strict, bz2.open),
+    (b"\xfd7zXZ\x00",): functools.partial(_strict, lzma.open),
     (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"): _open_zstd,
 }
 
@@ -99,9 +107,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         try:
             stream = decompress(file) if decompress else file
             yield stream
-            # bz2 and xz take a later stream whose beginning is damaged for the end of the file.
-            if decompress and not stream.read(1) and file.read(1):
-                raise EOFError("it continues after the last stream that can be read")
+            if decompress:
+                stream.read(1)  # A parser may stop just before the damage.
         except (*_DAMAGE, MemoryError) as error:
             if isinstance(error, MemoryError) and decompress is not _open_zstd:
                 raise

@@ -66,10 +66,9 @@ def _fill_merged(rows: Grid, ranges: list[tuple[tuple[int, int], tuple[int, int]
 
 def _check_merged_in_ods(path: Path, content: bytes) -> None:
     """calamine gives no merged cells of OpenDocument, so a shared answer would read as one answer and blanks."""
-    if b"opendocument.spreadsheet" in content[:200]:
-        xml = zipfile.ZipFile(io.BytesIO(content)).read("content.xml")
-        if re.search(rb'number-rows-spanned="(?!1")', xml):
-            raise UserError(f"{path} has cells merged over rows, which cannot be read from .ods. Save it as .xlsx.")
+    xml = zipfile.ZipFile(io.BytesIO(content)).read("content.xml")
+    if re.search(rb'number-rows-spanned="(?!1")', xml):
+        raise UserError(f"{path} has cells merged over rows, which cannot be read from .ods. Save it as .xlsx.")
 
 
 def _sheets_in(path: Path) -> Iterator[tuple[str, Grid]]:
@@ -85,7 +84,8 @@ def _sheets_in(path: Path) -> Iterator[tuple[str, Grid]]:
         raise UserError(
             f"{path} is no spreadsheet that can be read ({first_line(error)}). If it is a zip archive, unpack it first."
         ) from None
-    _check_merged_in_ods(path, content)
+    if is_ods := b"opendocument.spreadsheet" in content[:200]:
+        _check_merged_in_ods(path, content)
 
     @functools.cache
     def with_formats() -> Any:
@@ -105,7 +105,8 @@ def _sheets_in(path: Path) -> Iterator[tuple[str, Grid]]:
                 _apply_formats(rows, with_formats()[sheet.name])
             except Exception:  # It is no .xlsx, or one that only calamine accepts.
                 _mark_unformatted(rows)
-        _fill_merged(rows, sheet.merged_cell_ranges or [])
+        if not is_ods:
+            _fill_merged(rows, sheet.merged_cell_ranges or [])
     yield from grids.items()
 
 
