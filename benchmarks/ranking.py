@@ -215,7 +215,8 @@ def stored_bytes(index):
 
 
 def found_of(exact, found):
-    return np.mean([len(set(best) & set(rows)) / len(best) for best, rows in zip(exact, found, strict=True)])
+    pairs = zip(exact, found, strict=True)
+    return np.mean([len(set(best) & set(rows)) / len(best) for best, rows in pairs if best])
 
 
 def late(args, examples):
