@@ -111,7 +111,7 @@ class LossWatch:
             )
 
     def note_end(self, step: int, spike_steps: int | None) -> None:
-        """A run that ends in a spike, however short, has no good model to give."""
+        """A run that ends in a spike has no good model to give, unless such short rises have kept passing."""
         if spike_steps and self.limit is not None:
             # Where shard sets take turns, the harder ones lift the level for a few steps again and again.
             usual_rise = _LEVEL_STEPS if self.short_rises >= _RECURRING else 0
